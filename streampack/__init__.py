@@ -1,0 +1,66 @@
+"""A streaming, incremental converter for very large neural-network models.
+
+The names in `__all__` are the public API. Everything else is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from streampack.errors import (
+    ConversionError,
+    FolderBusyError,
+    OutputError,
+    PackError,
+    SourceError,
+    StreampackError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from streampack.commands.build import build
+    from streampack.commands.inspect import inspect
+    from streampack.commands.reports import BuildReport, Inspection, Verification
+    from streampack.commands.verify import verify
+    from streampack.pack.reader import Pack, open
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BuildReport",
+    "ConversionError",
+    "FolderBusyError",
+    "Inspection",
+    "OutputError",
+    "Pack",
+    "PackError",
+    "SourceError",
+    "StreampackError",
+    "UsageError",
+    "Verification",
+    "build",
+    "inspect",
+    "open",
+    "verify",
+]
+
+# Imported on first use: a build with nothing to do must not pay for numpy or protobuf.
+_LAZY = {
+    "build": "commands.build",
+    "inspect": "commands.inspect",
+    "verify": "commands.verify",
+    "BuildReport": "commands.reports",
+    "Inspection": "commands.reports",
+    "Verification": "commands.reports",
+    "Pack": "pack.reader",
+    "open": "pack.reader",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'streampack' has no attribute {name!r}")
+        return getattr(import_module(f"streampack.{_LAZY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

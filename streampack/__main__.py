@@ -1,0 +1,3 @@
+from streampack.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""What a model is: dtypes, lazy tensors, recipes and their kernels."""

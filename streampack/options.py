@@ -1,0 +1,162 @@
+"""Build options, checked once for the command line and the Python API alike."""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from streampack.errors import UsageError
+
+DTYPES = ("keep", "f32", "f16", "bf16")
+OVERFLOW_POLICIES = ("error", "clamp", "inf")
+MAX_ALIGN = 2 << 20
+MIN_MEMORY = 1 << 20
+
+# The options that decide what is written. The rest only decide how.
+_OUTPUT_OPTIONS = (
+    "target",
+    "dtype",
+    "rule",
+    "on_overflow",
+    "include",
+    "exclude",
+    "weights_only",
+    "tag",
+    "align",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    target: str = "c"
+    dtype: str = "keep"
+    rule: tuple[str, ...] = ()
+    on_overflow: str = "error"
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    weights_only: bool = False
+    tag: str = "model"
+    align: int = 64
+    jobs: int = 0
+    max_memory: int = 64 << 20
+    no_mmap: bool = False
+    no_compact: bool = False
+    incremental: bool = False
+    dry_run: bool = False
+    check: bool = False
+    explain: bool = False
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        """Options from keywords as a user writes them. None means the default."""
+        known = [field.name for field in fields(cls)]
+        values: dict[str, Any] = {"jobs": _usable_cores()}
+        for name, value in given.items():
+            if name not in known:
+                raise UsageError(f"unknown option {name!r}{_suggestion(name, known)}")
+            if value is not None:
+                values[name] = _PARSERS.get(name, _flag)("--" + name.replace("_", "-"), value)
+        if values.get("check"):
+            values.update(incremental=True, dry_run=True)
+        return cls(**values)
+
+    def for_output(self) -> dict[str, Any]:
+        """What the manifest and the stamps record, as JSON values."""
+        values = {name: getattr(self, name) for name in _OUTPUT_OPTIONS}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+    @property
+    def rules(self) -> list[tuple[str, str]]:
+        return [(glob, dtype) for glob, _, dtype in (rule.rpartition("=") for rule in self.rule)]
+
+
+def choose(option: str, value: object, choices: Collection[str]) -> str:
+    chosen = str(value).strip().lower()
+    if chosen not in choices:
+        raise UsageError(f"{option}: {value!r} is not one of {', '.join(choices)}")
+    return chosen
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _suggestion(name: str, known: list[str]) -> str:
+    from difflib import get_close_matches
+
+    return "".join(f"; did you mean {match!r}?" for match in get_close_matches(name, known, n=1))
+
+
+def _flag(option: str, value: object) -> bool:
+    if value not in (True, False):
+        raise UsageError(f"{option}: expected true or false, not {value!r}")
+    return bool(value)
+
+
+def _texts(option: str, value: object) -> tuple[str, ...]:
+    texts = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(text, str) for text in texts):
+        raise UsageError(f"{option}: expected a string or a list of strings, not {value!r}")
+    return tuple(map(str, texts))
+
+
+def _rules(option: str, value: object) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        value = [f"{glob}={dtype}" for glob, dtype in value.items()]
+    rules = []
+    for rule in _texts(option, value):
+        glob, _, dtype = rule.rpartition("=")
+        if not glob:
+            raise UsageError(f"{option}: {rule!r} is not GLOB=DTYPE, such as 'encoder.*=f16'")
+        rules.append(f"{glob}={choose(f'{option} {rule!r}', dtype, DTYPES)}")
+    return tuple(rules)
+
+
+def _tag(option: str, value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"\w[\w.-]{0,63}", value, re.ASCII):
+        raise UsageError(
+            f"{option}: {value!r} cannot name files; use up to 64 ASCII letters, digits, '_', '.' or '-'"
+        )
+    return value
+
+
+def _size(option: str, value: object) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmg])(?:i?b)?|b)?", str(value).strip().lower())
+    if not match:
+        raise UsageError(f"{option}: {value!r} is not a size, such as 4096, 64M or 1G")
+    return int(float(match[1]) * {None: 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}[match[2]])
+
+
+def _align(option: str, value: object) -> int:
+    align = _size(option, value)
+    if align.bit_count() != 1 or align > MAX_ALIGN:
+        raise UsageError(f"{option}: {value!r} is not a power of two from 1 to 2M")
+    return align
+
+
+def _memory(option: str, value: object) -> int:
+    size = _size(option, value)
+    if size < MIN_MEMORY:
+        raise UsageError(f"{option}: {value!r} is below the minimum of 1M; a bare number counts bytes")
+    return size
+
+
+def _jobs(option: str, value: object) -> int:
+    if not re.fullmatch(r"[1-9]\d{0,5}", str(value)):
+        raise UsageError(f"{option}: {value!r} is not a positive whole number")
+    return int(str(value))
+
+
+_PARSERS: dict[str, Any] = {
+    "target": lambda _, value: str(value).strip().lower(),  # the table of targets checks the name
+    "dtype": lambda option, value: choose(option, value, DTYPES),
+    "on_overflow": lambda option, value: choose(option, value, OVERFLOW_POLICIES),
+    "rule": _rules,
+    "include": _texts,
+    "exclude": _texts,
+    "tag": _tag,
+    "align": _align,
+    "jobs": _jobs,
+    "max_memory": _memory,
+}
