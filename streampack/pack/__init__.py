@@ -1,0 +1,1 @@
+"""The output folder: data file, manifest, lock, commit, stamps and reader."""

@@ -1,0 +1,132 @@
+"""Publishing a build, in the one order that leaves the old model or the new one after a kill."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+from xxhash import xxh3_128_digest
+
+from streampack.pack import manifest as manifests
+from streampack.pack.datafile import DataWriter
+from streampack.pack.folder import is_data_name, remove_temporaries, sync, temporary_path
+from streampack.pack.manifest_pb2 import File, Manifest
+from streampack.pack.ownership import Ownership, checksum_of
+
+
+class GeneratedFile(NamedTuple):
+    name: str
+    content: bytes
+    # Index files refer to the others, so they are renamed last.
+    is_index: bool
+
+
+@dataclass
+class Changes:
+    # Each file to write, with the reason.
+    written: dict[str, str] = field(default_factory=dict)
+    removed: list[str] = field(default_factory=list)
+    restored: list[str] = field(default_factory=list)
+
+
+class Transaction:
+    """Leaving the block before `commit` takes back everything that was written."""
+
+    def __init__(self, owned: Ownership, data: DataWriter) -> None:
+        self._owned = owned
+        self._folder = owned.folder
+        self._data = data
+        self._data_name = ""
+        self._files: list[GeneratedFile] = []
+        self._manifest: bytes | None = None
+        self._changes = Changes()
+        self._published = False
+
+    def __enter__(self) -> Self:
+        if not self._data.dry_run:
+            remove_temporaries(self._folder)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._data.close(keep=self._published)
+        if not self._data.dry_run:
+            with suppress(OSError):
+                remove_temporaries(self._folder)
+
+    def plan(self, manifest: Manifest, files: Sequence[GeneratedFile]) -> Changes:
+        """Compare with the folder, and complete the manifest with the list of files."""
+        owned, changes = self._owned, self._changes
+        self._data_name = manifest.data_file
+        if self._data.appended:
+            changes.written[manifest.data_file] = "new data file" if self._data.is_new else "appended"
+        recorded = {file.name: file.checksum for file in owned.previous.files} if owned.previous else {}
+        for file in files:
+            checksum = xxh3_128_digest(file.content)
+            manifest.files.add(name=file.name, checksum=checksum)
+            found = checksum_of(self._folder / file.name)
+            if found == checksum:
+                continue
+            owned.refuse_foreign(file.name)
+            self._files.append(file)
+            if file.name not in recorded:
+                changes.written[file.name] = "new file"
+            elif found == recorded[file.name]:
+                changes.written[file.name] = "its content changed"
+            else:
+                changes.written[file.name] = "it was edited or out of date" if found else "it was missing"
+                changes.restored.append(file.name)
+
+        kept = {owned.manifest_name, manifest.data_file, *(file.name for file in files)}
+        changes.removed = sorted(name for name in owned.names - kept if not (self._folder / name).is_dir())
+        if changes.removed or not _same_build(owned.previous, manifest):
+            owned.refuse_foreign(owned.manifest_name)
+            manifest.obsolete.extend(self._obsolete(name, manifest) for name in changes.removed)
+            self._manifest = manifests.encode(manifest)
+            changes.written[owned.manifest_name] = "the build changed" if owned.previous else "new file"
+        return changes
+
+    def _obsolete(self, name: str, manifest: Manifest) -> File:
+        is_data = is_data_name(name, manifests.options_of(manifest)["tag"])
+        return File(name=name, checksum=None if is_data else checksum_of(self._folder / name))
+
+    def stage(self) -> None:
+        """Write every changed file under a temporary name. A full disk fails here at the latest."""
+        contents = {file.name: file.content for file in self._files}
+        if self._manifest:
+            contents[self._owned.manifest_name] = self._manifest
+        for name, content in contents.items():
+            with temporary_path(self._folder, name).open("xb") as file:
+                file.write(content)
+        # Syncing after all the writes lets the file system share one journal commit.
+        for name in contents:
+            sync(temporary_path(self._folder, name))
+
+    def commit(self) -> None:
+        # Set first: if a manifest may have been seen, its bytes must stay.
+        self._published = True
+        if self._data.is_new:
+            os.replace(self._data.path, self._folder / self._data_name)
+            sync(self._folder)
+        self._rename([self._owned.manifest_name] if self._manifest else [])
+        self._rename([file.name for file in self._files if not file.is_index])
+        self._rename([file.name for file in self._files if file.is_index])
+        for name in self._changes.removed:
+            (self._folder / name).unlink(missing_ok=True)
+        if self._changes.removed:
+            sync(self._folder)
+
+    def _rename(self, names: list[str]) -> None:
+        for name in names:
+            os.replace(temporary_path(self._folder, name), self._folder / name)
+        if names:
+            sync(self._folder)
+
+
+def _same_build(previous: Manifest | None, manifest: Manifest) -> bool:
+    if previous is None:
+        return False
+    settled = Manifest()
+    settled.CopyFrom(previous)
+    del settled.obsolete[:]
+    return settled == manifest

@@ -1,0 +1,102 @@
+"""The manifest file: protobuf behind a magic, a format version and a checksum."""
+
+import json
+import struct
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from xxhash import xxh3_128_digest
+
+from streampack.errors import PackError, os_errors_as
+from streampack.model import dtypes
+from streampack.pack.folder import MANIFEST_SUFFIX, listing
+from streampack.pack.manifest_pb2 import Manifest
+
+FORMAT_VERSION = 1
+_MAGIC = b"SPACKMAN"
+_HEADER = struct.Struct("<8sI16s")
+
+
+class DamagedManifestError(PackError):
+    """Unlike a manifest from a newer release, this one may be replaced."""
+
+
+def encode(manifest: Manifest) -> bytes:
+    body = manifest.SerializeToString(deterministic=True)
+    return _HEADER.pack(_MAGIC, FORMAT_VERSION, xxh3_128_digest(body)) + body
+
+
+def load(path: Path) -> Manifest:
+    with os_errors_as(PackError, f"cannot read {path}"):
+        content = path.read_bytes()
+
+    def damaged(cause: str) -> DamagedManifestError:
+        return DamagedManifestError(f"{path} is damaged ({cause}); build again to replace it")
+
+    if len(content) < _HEADER.size or not content.startswith(_MAGIC):
+        raise damaged("it lacks a manifest's header")
+    _, version, checksum = _HEADER.unpack_from(content)
+    if version > FORMAT_VERSION:
+        raise PackError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade streampack, or use another folder"
+        )
+    body = content[_HEADER.size :]
+    if version < 1 or xxh3_128_digest(body) != checksum:
+        raise damaged("its checksum does not match")
+    try:
+        manifest = Manifest.FromString(body)
+    except DecodeError:
+        raise damaged("it does not parse") from None
+    if not _is_consistent(manifest):
+        raise damaged("it contradicts itself")
+    return manifest
+
+
+def _is_consistent(manifest: Manifest) -> bool:
+    # A build deletes the files named here, so none may lead out of the folder.
+    names = [manifest.data_file, *(file.name for file in (*manifest.files, *manifest.obsolete))]
+    return (
+        len(manifest.commits) > 0
+        and all(name and not name.startswith(".") and "/" not in name for name in names)
+        and all(tensor.extent < len(manifest.extents) for tensor in manifest.tensors)
+        and all(
+            extent.dtype in dtypes.BY_NAME
+            and extent.length == dtypes.BY_NAME[extent.dtype].shape_nbytes(extent.shape)
+            and extent.offset + extent.length <= manifest.commits[-1].end
+            for extent in manifest.extents
+        )
+    )
+
+
+def options_of(manifest: Manifest) -> dict[str, Any]:
+    options: dict[str, Any] = json.loads(manifest.options)
+    return options
+
+
+def has_magic(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+
+
+def candidates(folder: Path) -> list[Path]:
+    return [folder / name for name in listing(folder) if name.endswith(MANIFEST_SUFFIX) and name[0] != "."]
+
+
+def find(path: Path) -> Path:
+    """The manifest of an output folder, given the folder or the manifest itself."""
+    with os_errors_as(PackError, f"cannot read {path}"):
+        if path.suffix == MANIFEST_SUFFIX and path.is_file():
+            return path
+        if not path.is_dir():
+            raise PackError(f"{path} is not an output folder" if path.exists() else f"{path} does not exist")
+        named = candidates(path)
+        found = list(filter(has_magic, named)) or named
+    if not found:
+        raise PackError(f"{path} holds no manifest (<tag>{MANIFEST_SUFFIX}); run streampack build first")
+    if len(found) > 1:
+        raise PackError(f"{path} holds several manifests ({found[0].name}, {found[1].name}); name one")
+    return found[0]

@@ -1,0 +1,75 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Manifest(_message.Message):
+    __slots__ = ("options", "data_file", "commits", "extents", "tensors", "graph", "source_checksum", "files", "obsolete")
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FILE_FIELD_NUMBER: _ClassVar[int]
+    COMMITS_FIELD_NUMBER: _ClassVar[int]
+    EXTENTS_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    OBSOLETE_FIELD_NUMBER: _ClassVar[int]
+    options: str
+    data_file: str
+    commits: _containers.RepeatedCompositeFieldContainer[Commit]
+    extents: _containers.RepeatedCompositeFieldContainer[Extent]
+    tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
+    graph: bytes
+    source_checksum: bytes
+    files: _containers.RepeatedCompositeFieldContainer[File]
+    obsolete: _containers.RepeatedCompositeFieldContainer[File]
+    def __init__(self, options: _Optional[str] = ..., data_file: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., graph: _Optional[bytes] = ..., source_checksum: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., obsolete: _Optional[_Iterable[_Union[File, _Mapping]]] = ...) -> None: ...
+
+class Commit(_message.Message):
+    __slots__ = ("start", "end", "digest")
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    end: int
+    digest: bytes
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
+
+class Extent(_message.Message):
+    __slots__ = ("offset", "length", "dtype", "shape", "checksum", "key", "probe")
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
+    offset: int
+    length: int
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    checksum: bytes
+    key: bytes
+    probe: bytes
+    def __init__(self, offset: _Optional[int] = ..., length: _Optional[int] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., checksum: _Optional[bytes] = ..., key: _Optional[bytes] = ..., probe: _Optional[bytes] = ...) -> None: ...
+
+class Tensor(_message.Message):
+    __slots__ = ("name", "extent", "fingerprint")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    EXTENT_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    extent: int
+    fingerprint: bytes
+    def __init__(self, name: _Optional[str] = ..., extent: _Optional[int] = ..., fingerprint: _Optional[bytes] = ...) -> None: ...
+
+class File(_message.Message):
+    __slots__ = ("name", "checksum")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    checksum: bytes
+    def __init__(self, name: _Optional[str] = ..., checksum: _Optional[bytes] = ...) -> None: ...

@@ -1,0 +1,62 @@
+"""Reading a committed pack through the engine, and checking its bytes."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from streampack.errors import name_some
+from streampack.model import dtypes
+from streampack.model.files import InputFile, Stamp
+from streampack.model.tensors import View
+from streampack.pack.datafile import MARK_SIZE, mark, open_checked
+from streampack.pack.manifest_pb2 import Extent, Manifest
+from streampack.stream.units import Job
+from streampack.stream.workers import Workers
+
+
+@dataclass
+class StoredPack:
+    manifest: Manifest
+    file: InputFile
+
+    @classmethod
+    def open(cls, folder: Path, manifest: Manifest) -> Self:
+        descriptor = open_checked(folder, manifest)
+        try:
+            return cls(manifest, InputFile(str(folder / manifest.data_file), Stamp.of(os.fstat(descriptor))))
+        finally:
+            os.close(descriptor)
+
+    def view(self, extent: Extent) -> View:
+        return View(dtypes.BY_NAME[extent.dtype], tuple(extent.shape), self.file, extent.offset)
+
+    def faults(self, workers: Workers) -> list[str]:
+        """One line for each part of the data file that differs from what was committed."""
+        extents = self.manifest.extents
+        names: dict[int, list[str]] = {}
+        for tensor in self.manifest.tensors:
+            names.setdefault(tensor.extent, []).append(tensor.name)
+        results = workers.run([Job("", self.view(extent)) for extent in extents])
+        parts = [
+            f"tensor {name_some(names[index])}" if index in names else f"the dead extent at {extent.offset}"
+            for index, (extent, digests) in enumerate(zip(extents, results, strict=True))
+            if digests.checksum != extent.checksum
+        ]
+        parts += self._damaged_filler()
+        return [f"{self.file.path}: {part} is damaged" for part in parts]
+
+    def _damaged_filler(self) -> Iterator[str]:
+        extents = iter(self.manifest.extents)
+        extent = next(extents, None)
+        with self.file.open() as descriptor:
+            for commit in self.manifest.commits:
+                position = commit.start
+                while extent is not None and extent.offset < commit.end:
+                    gap = extent.offset - position
+                    if self.file.read_at(descriptor, position, gap) != bytes(gap):
+                        yield f"the padding at {position}"
+                    position, extent = extent.offset + extent.length, next(extents, None)
+                if self.file.read_at(descriptor, commit.end - MARK_SIZE, MARK_SIZE) != mark(commit):
+                    yield f"the mark at {commit.end - MARK_SIZE}"

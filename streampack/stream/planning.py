@@ -1,0 +1,132 @@
+"""Deciding which tensors need an extent, and filling those extents.
+
+An extent's place must be known before its tensor is converted, but whether it needs one depends
+on its key, which takes a full read. Probes break that circle: a tensor whose probe is unknown is
+certainly new, so it is hashed and converted in the same pass. Only the others are hashed first.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+
+from streampack.errors import PackError
+from streampack.model.files import InputFile
+from streampack.model.tensors import Tensor
+from streampack.pack.datafile import DataWriter
+from streampack.pack.manifest_pb2 import Extent
+from streampack.pack.stamps import Memo
+from streampack.stream.checking import StoredPack
+from streampack.stream.fingerprints import key_of, sample_ranges, start_fingerprint
+from streampack.stream.reading import read_range
+from streampack.stream.units import Job
+from streampack.stream.workers import Workers
+
+
+@dataclass(slots=True)
+class Item:
+    """A tensor on its way into the pack."""
+
+    name: str
+    tensor: Tensor
+    # The hex digests of the source's sample and fingerprint. Part of its file's memo.
+    known: list[str]
+    extent: int = -1
+    converted: bool = False
+
+    @property
+    def probe(self) -> bytes:
+        return key_of(self.tensor, bytes.fromhex(self.known[0]))
+
+    @property
+    def fingerprint(self) -> bytes:
+        return bytes.fromhex(self.known[1])
+
+    @property
+    def key(self) -> bytes | None:
+        return key_of(self.tensor, self.fingerprint) if self.known[1] else None
+
+
+def identify(
+    tensors: Mapping[str, Tensor],
+    memo_of: Callable[[InputFile], Memo],
+    stored: Iterable[Extent],
+    workers: Workers,
+) -> list[Item]:
+    """Learn enough to tell the stored tensors from the new ones. Writes nothing."""
+    items = []
+    for name, tensor in tensors.items():
+        view = tensor.source
+        place = f"{view.offset} {view.dtype.name} {view.shape}"
+        items.append(
+            Item(name, tensor, memo_of(view.file).setdefault("tensors", {}).setdefault(place, ["", ""]))
+        )
+    _sample(item for item in items if not item.known[0])
+    probes = {extent.probe for extent in stored}
+    _hash([item for item in items if item.probe in probes], workers)
+    return items
+
+
+def store(items: list[Item], data: DataWriter, old: StoredPack | None, workers: Workers) -> None:
+    """Give each item an extent. The layout depends on the tensors alone, not on what was known before."""
+    placed = {extent.key: index for index, extent in enumerate(data.extents)}
+    copyable = {extent.key: extent for extent in old.manifest.extents} if old else {}
+    probes: set[bytes] = set()
+    first: list[Item] = []
+    lookalikes: list[Item] = []
+    for item in items:
+        if item.key not in placed:
+            (lookalikes if item.probe in probes else first).append(item)
+            probes.add(item.probe)
+
+    def fill(new: list[Item]) -> None:
+        jobs, originals = [], []
+        for item in new:
+            item.extent = data.reserve(item.tensor.dtype, item.tensor.shape)
+            original = copyable.get(item.key or b"")
+            tensor = old.view(original) if old and original else item.tensor
+            jobs.append(Job(item.name, tensor, data.extents[item.extent].offset))
+            originals.append(original)
+        results = workers.run(jobs, None if data.dry_run else str(data.path))
+        for item, job, original, digests in zip(new, jobs, originals, results, strict=True):
+            if original is None:
+                if item.key and digests.fingerprint != item.fingerprint:
+                    raise item.tensor.source.file.changed()
+                item.known[1], item.converted = digests.fingerprint.hex(), True
+            elif digests.checksum != original.checksum:
+                raise PackError(
+                    f"{job.tensor.source.file.path}: the stored bytes of {item.name!r} are damaged; "
+                    "build without --incremental"
+                )
+            extent = data.extents[item.extent]
+            extent.key, extent.probe = key_of(item.tensor, item.fingerprint), item.probe
+            extent.checksum = digests.checksum
+            placed[extent.key] = item.extent
+
+    fill(first)
+    _hash(lookalikes, workers)
+    distinct: dict[bytes | None, Item] = {}
+    for item in lookalikes:
+        if item.key not in placed:
+            distinct.setdefault(item.key, item)
+    fill(list(distinct.values()))
+    for item in items:
+        item.extent = placed[key_of(item.tensor, item.fingerprint)]
+
+
+def _sample(items: Iterable[Item]) -> None:
+    for file, group in groupby(items, key=lambda item: item.tensor.source.file):
+        with file.open() as descriptor:
+            for item in group:
+                view = item.tensor.source
+                digest = start_fingerprint(view)
+                for start, stop in sample_ranges(view.count):
+                    digest.update(read_range(view, descriptor, start, stop))
+                item.known[0] = digest.hexdigest()
+
+
+def _hash(items: list[Item], workers: Workers) -> None:
+    # Names that share their bytes in the source share `known`, and are read once.
+    unknown = list({id(item.known): item for item in items if item.key is None}.values())
+    results = workers.run([Job(item.name, item.tensor.source) for item in unknown])
+    for item, digests in zip(unknown, results, strict=True):
+        item.known[1] = digests.fingerprint.hex()

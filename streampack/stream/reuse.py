@@ -1,0 +1,57 @@
+"""Whether a build may use the previous data file, and whether it should append to it."""
+
+from pathlib import Path
+
+from streampack.errors import PackError
+from streampack.options import Options
+from streampack.pack import manifest as manifests
+from streampack.pack.datafile import MARK_SIZE, can_append
+from streampack.pack.ownership import Ownership
+from streampack.pack.stamps import Stamps
+from streampack.stream.checking import StoredPack
+from streampack.stream.planning import Item
+from streampack.stream.workers import Workers
+
+DEAD_ALLOWANCE = 256 << 20
+
+
+def intact_pack(owned: Ownership, stamps: Stamps, workers: Workers, notes: list[str]) -> StoredPack | None:
+    """The previous pack, if its bytes can be trusted. If its stamp does not show that, they are read."""
+    if owned.previous is None:
+        if owned.manifest_name in owned.names:
+            notes.append(f"{owned.folder / owned.manifest_name} was damaged; building everything again")
+        return None
+    try:
+        pack = StoredPack.open(owned.folder, owned.previous)
+        faults = (
+            [] if stamps.output_unchanged(owned.folder, owned.previous.data_file) else pack.faults(workers)
+        )
+    except PackError as error:
+        faults = [str(error)]
+    if faults:
+        notes.append(f"{faults[0]}; building everything again")
+        return None
+    return pack
+
+
+def reason_to_compact(old: StoredPack, items: list[Item], options: Options) -> str | None:
+    """Why the live extents have to move to a new data file, if they do."""
+    before, now = manifests.options_of(old.manifest), options.for_output()
+    if before["align"] != now["align"]:
+        return "the alignment changed"
+
+    def padded(length: int) -> int:
+        return -(-length // options.align) * options.align
+
+    stored = {extent.key: extent.length for extent in old.manifest.extents}
+    reused = {item.key: padded(item.tensor.nbytes) for item in items if item.key in stored}
+    # Excluded tensors must not ship as dead bytes.
+    if any(before[name] != now[name] for name in ("include", "exclude")) and len(reused) < len(stored):
+        return "the tensor selection changed"
+    new = {item.probe: padded(item.tensor.nbytes) for item in items if item.key not in stored}
+    if new and not can_append(Path(old.file.path)):
+        return "the data file is linked or read-only"
+    dead = old.file.size - MARK_SIZE - sum(reused.values())
+    if not options.no_compact and dead > max(sum(reused.values()) + sum(new.values()), DEAD_ALLOWANCE):
+        return "dead bytes outweigh live ones"
+    return None
