@@ -1,0 +1,1 @@
+"""Byte-level codecs that sources and targets share."""

@@ -1,0 +1,1 @@
+"""Model to Model steps. They describe changes and move no weights."""

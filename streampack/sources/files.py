@@ -1,0 +1,118 @@
+"""The files of one source: finding them, stamping them, and what is remembered about each."""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path, PureWindowsPath
+from typing import TypeVar
+
+from streampack.errors import SourceError, os_errors_as
+from streampack.model.files import InputFile, Stamp
+from streampack.pack.folder import sync
+from streampack.pack.stamps import Memo
+
+T = TypeVar("T")
+
+# File times advance in ticks, and a second write within one tick leaves them unchanged.
+_TICK_NS = 20_000_000
+_COARSE_TICK_NS = 2_100_000_000
+# Syncing a large file that was just saved takes longer than hashing it again next time.
+_RECENT_NS = 2_000_000_000
+_QUICK_TO_SYNC = 64 << 20
+
+
+class SourceFiles:
+    def __init__(self, earlier: Mapping[str, tuple[Stamp, Memo]] | None = None) -> None:
+        """With `earlier`, the last build's memos, files are brought to rest so that they can be stamped."""
+        self._earlier = earlier
+        self._files: dict[str, InputFile] = {}
+        self._memos: dict[InputFile, Memo] = {}
+        self._trusted: set[str] = set()
+
+    def open(self, path: Path, role: str = "") -> InputFile:
+        """`role` says why the file is needed, should it be missing."""
+        key = str(path.absolute())
+        if key not in self._files:
+            file = self._files[key] = InputFile(str(path), _stamp_regular_file(path, role))
+            stamp, memo = (self._earlier or {}).get(key, (None, {}))
+            self._memos[file] = memo if stamp == file.stamp else {}
+            if stamp == file.stamp or (self._earlier is not None and _bring_to_rest(file)):
+                self._trusted.add(key)
+            if stamp != file.stamp:
+                _refuse_lfs_pointer(file)
+        return self._files[key]
+
+    def open_beside(self, owner: InputFile, location: str, role: str) -> InputFile:
+        """A file that `owner` names by a relative path."""
+        relative = PureWindowsPath(location)  # takes both kinds of slash
+        if not relative.parts or relative.anchor or ".." in relative.parts or "\0" in location:
+            raise SourceError(
+                f"{owner.path}: the path {location!r} ({role}) escapes the model's folder or names no file; "
+                "it must be relative, without '..'"
+            )
+        # Not resolved first: in the Hugging Face cache, siblings are only found beside the link.
+        return self.open(Path(owner.path).parent.joinpath(*relative.parts), f"{role}, named in {owner.path}")
+
+    def memo(self, file: InputFile) -> Memo:
+        return self._memos[file]
+
+    def remembered(self, file: InputFile, topic: str, read: Callable[[InputFile], T]) -> T:
+        """`read(file)`, which gives JSON values, unless an earlier build did that to the same bytes."""
+        memo = self._memos[file]
+        if topic not in memo:
+            memo[topic] = read(file)
+        value: T = memo[topic]
+        return value
+
+    def identities(self) -> dict[tuple[int, int], str]:
+        return {file.stamp.identity: file.path for file in self._files.values()}
+
+    def check_unchanged(self) -> None:
+        for file in self._files.values():
+            if Stamp.at(file.path) != file.stamp:
+                raise file.changed()
+
+    def stamps(self) -> dict[str, list[int] | None]:
+        return {key: list(file.stamp) if key in self._trusted else None for key, file in self._files.items()}
+
+    def memos(self) -> dict[str, tuple[Stamp, Memo]]:
+        return {
+            key: (file.stamp, self._memos[file]) for key, file in self._files.items() if key in self._trusted
+        }
+
+
+def _stamp_regular_file(path: Path, role: str) -> Stamp:
+    with os_errors_as(SourceError, f"cannot read {path}"):
+        try:
+            status = path.stat()
+        except FileNotFoundError:
+            cause = f"it is a link to {os.readlink(path)}" if path.is_symlink() else role
+            raise SourceError(f"{path} is missing" + (f" ({cause})" if cause else "")) from None
+    if not stat.S_ISREG(status.st_mode):
+        raise SourceError(f"{path} is not a regular file")
+    return Stamp.of(status)
+
+
+def _refuse_lfs_pointer(file: InputFile) -> None:
+    if file.size < 1024 and b"version https://git-lfs" in file.head(32):
+        raise SourceError(f"{file.path} is a Git LFS pointer, not the file itself; run 'git lfs pull'")
+
+
+def _bring_to_rest(file: InputFile) -> bool:
+    """True if any later write to the file will change its stamp."""
+    stamp = file.stamp
+    age = time.time_ns() - stamp.ctime_ns
+    tick = _TICK_NS if stamp.ctime_ns % 10**9 else _COARSE_TICK_NS
+    if 0 <= age < tick == _TICK_NS:
+        time.sleep((tick - age) / 1e9)
+        age = tick
+    if age < tick or (age < _RECENT_NS and stamp.size > _QUICK_TO_SYNC):
+        return False
+    try:
+        # A write through a mapping only updates the times if its page was clean.
+        sync(Path(file.path))
+    except OSError as error:
+        return error.errno in (errno.EINVAL, errno.EROFS)  # read-only file systems
+    return True
