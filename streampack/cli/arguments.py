@@ -1,0 +1,67 @@
+"""The command line's grammar. Option values are checked in streampack.options."""
+
+from argparse import ArgumentParser
+from typing import NoReturn
+
+from streampack import __version__
+from streampack.commands.build import DEFAULT_OUTPUT
+from streampack.options import DTYPES, OVERFLOW_POLICIES
+from streampack.targets import TARGETS
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"streampack: error: {message}; see '{self.prog} --help'\n")
+
+
+def parser() -> ArgumentParser:
+    # Without abbreviations, a new option cannot break an old command.
+    root = _Parser(
+        prog="streampack", description="Convert very large models, incrementally.", allow_abbrev=False
+    )
+    root.add_argument("--version", action="version", version=f"streampack {__version__}")
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.add_argument("--json", action="store_true", help="print the result as one line of JSON")
+        return sub
+
+    _add_build_arguments(command("build", "convert a model into an output folder"))
+    inspect = command("inspect", "list the tensors and ops of a source or an output folder")
+    inspect.add_argument("path", metavar="PATH")
+    verify = command("verify", "check every checksum and generated file of an output folder")
+    verify.add_argument("output", metavar="DIR")
+    verify.add_argument("--source", metavar="PATH", help="also compare the values with this source")
+    return root
+
+
+def _add_build_arguments(build: ArgumentParser) -> None:
+    add = build.add_argument
+    add("source", metavar="SOURCE", help="an ONNX or safetensors file, or a safetensors index or folder")
+    add("-o", "--output", metavar="DIR", default=DEFAULT_OUTPUT, help=f"default: {DEFAULT_OUTPUT}")
+    add("--incremental", action="store_true", help="reuse the build in DIR, and write only what changed")
+
+    add = build.add_argument_group("what is written").add_argument
+    add("--target", metavar="|".join(TARGETS), help="default: c")
+    add("--dtype", metavar="|".join(DTYPES), help="how float weights are stored (default: keep)")
+    add("--rule", action="append", metavar="GLOB=DTYPE", help="beats --dtype; repeatable, last match wins")
+    add(
+        "--on-overflow",
+        metavar="|".join(OVERFLOW_POLICIES),
+        help="for a value too large for its dtype (default: error)",
+    )
+    add("--include", action="append", metavar="GLOB", help="store only these tensors; repeatable")
+    add("--exclude", action="append", metavar="GLOB", help="leave these tensors out; repeatable")
+    add("--weights-only", action="store_true", help="drop the graph")
+    add("--tag", metavar="NAME", help="names the files and C symbols (default: model)")
+    add("--align", metavar="BYTES", help="of each tensor in the data file (default: 64)")
+
+    add = build.add_argument_group("how it runs").add_argument
+    add("--jobs", metavar="N", help="worker threads (default: the usable cores)")
+    add("--max-memory", metavar="SIZE", help="for weight buffers (default: 64M)")
+    add("--no-mmap", action="store_true", help="read the source by position, not through mappings")
+    add("--no-compact", action="store_true", help="keep appending, however many bytes are dead")
+    add("--dry-run", action="store_true", help="say what would be done, and write nothing")
+    add("--check", action="store_true", help="a dry, incremental run that exits 1 if DIR is stale")
+    add("--explain", action="store_true", help="give one reason for each thing rebuilt")

@@ -1,0 +1,37 @@
+"""The part of a build that moves no weights, which `verify --source` repeats."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from xxhash import xxh3_128, xxh3_128_digest
+
+from streampack import sources, targets
+from streampack.model.model import Model
+from streampack.options import Options
+from streampack.passes.precision import choose_dtypes
+from streampack.passes.select import drop_graph, select
+from streampack.sources.files import SourceFiles
+
+
+class Description(NamedTuple):
+    model: Model
+    lowered_graph: bytes
+    source_graph_digest: bytes
+
+    def source_checksum(self, fingerprints: dict[str, bytes]) -> bytes:
+        """The identity of the source's content, whatever its files' layout and the output's dtypes."""
+        digest = xxh3_128(self.source_graph_digest)
+        for name in sorted(fingerprints):
+            digest.update(xxh3_128_digest(name.encode()) + fingerprints[name])
+        return digest.digest()
+
+
+def describe(entries: list[Path], files: SourceFiles, options: Options) -> Description:
+    target = targets.load(options.target)
+    model = sources.read(entries, files)
+    digest = xxh3_128_digest(model.graph.SerializeToString(deterministic=True) if model.graph else b"")
+    if options.weights_only:
+        model = drop_graph(model)
+    model = choose_dtypes(model, options)
+    model = select(model, options, needs_graph=target.RENDERS_GRAPH)
+    return Description(model, target.lower(model), digest)

@@ -1,0 +1,31 @@
+"""--explain: one reason for each thing that was rebuilt."""
+
+from streampack.commands.reports import Reason
+from streampack.options import Options
+from streampack.pack.commit import Changes
+from streampack.pack.manifest_pb2 import Manifest, Tensor
+from streampack.stream.planning import Item
+
+
+def explain(items: list[Item], old: Manifest | None, changes: Changes, options: Options) -> list[Reason]:
+    before = {tensor.name: tensor for tensor in old.tensors} if old else {}
+
+    def why(item: Item) -> str:
+        if old is None:
+            return "no earlier build to reuse" if options.incremental else "full build, without --incremental"
+        return _difference(item, before[item.name], old) if item.name in before else "new tensor"
+
+    return [
+        *(Reason(kind="tensor", name=item.name, reason=why(item)) for item in items if item.converted),
+        *(Reason(kind="file", name=name, reason=reason) for name, reason in changes.written.items()),
+        *(Reason(kind="file", name=name, reason="removed: no longer used") for name in changes.removed),
+    ]
+
+
+def _difference(item: Item, before: Tensor, old: Manifest) -> str:
+    extent = old.extents[before.extent]
+    if tuple(extent.shape) != item.tensor.shape:
+        return f"shape changed from {list(extent.shape)} to {list(item.tensor.shape)}"
+    if extent.dtype != item.tensor.dtype.name:
+        return f"dtype changed from {extent.dtype} to {item.tensor.dtype.name}"
+    return "values changed" if before.fingerprint != item.fingerprint else "conversion settings changed"

@@ -1,0 +1,83 @@
+"""`verify`: every checksum of an output folder, and on request its agreement with a source."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from streampack.commands.describe import describe
+from streampack.commands.reports import Verification
+from streampack.errors import ConversionError, PackError, UsageError, os_errors_as
+from streampack.options import Options
+from streampack.pack import manifest as manifests
+from streampack.pack.folder import as_path, locked
+from streampack.pack.manifest_pb2 import Manifest
+from streampack.pack.ownership import checksum_of
+from streampack.sources.files import SourceFiles
+from streampack.sources.locate import entry_files
+from streampack.stream.checking import StoredPack
+from streampack.stream.units import Job
+from streampack.stream.workers import Progress, Workers
+
+
+def verify(
+    output: str | os.PathLike[str],
+    source: str | os.PathLike[str] | None = None,
+    *,
+    progress: Progress | None = None,
+) -> Verification:
+    """Check an output folder. With `source`, also convert that again, in memory, and compare."""
+    manifest_path = manifests.find(as_path(output, "the output folder"))
+    folder = manifest_path.parent
+    with os_errors_as(PackError, f"cannot read {folder}"), locked(folder, write=False):
+        try:
+            manifest = manifests.load(manifest_path)
+        except manifests.DamagedManifestError as error:
+            return Verification(ok=False, problems=[str(error)])
+        options = Options.parse(manifests.options_of(manifest))
+        with Workers(options, progress) as workers:
+            try:
+                problems = StoredPack.open(folder, manifest).faults(workers)
+            except PackError as error:
+                problems = [str(error)]
+            problems += _file_problems(folder, manifest)
+            if source is not None:
+                problems += _differences(as_path(source, "the source"), manifest, options, workers)
+    return Verification(
+        ok=not problems,
+        problems=problems,
+        tensors=len(manifest.tensors),
+        files=len(manifest.files),
+        bytes_read=workers.bytes_read,
+    )
+
+
+def _file_problems(folder: Path, manifest: Manifest) -> Iterator[str]:
+    for file in manifest.files:
+        found = checksum_of(folder / file.name)
+        if found != file.checksum:
+            yield f"{folder / file.name} " + ("was edited or is out of date" if found else "is missing")
+
+
+def _differences(source: Path, manifest: Manifest, options: Options, workers: Workers) -> Iterator[str]:
+    files = SourceFiles()
+    # Here an overflow is one more difference: its infinity is not what the pack holds.
+    if options.on_overflow == "error":
+        options = replace(options, on_overflow="inf")
+    try:
+        description = describe(entry_files(source), files, options)
+    except (UsageError, ConversionError) as error:
+        yield f"{source} does not fit the options of this build: {error}"
+        return
+    tensors = description.model.tensors
+    stored = {tensor.name: manifest.extents[tensor.extent].checksum for tensor in manifest.tensors}
+    jobs = [Job(name, tensor) for name, tensor in tensors.items() if name in stored]
+    results = workers.run(jobs)
+    files.check_unchanged()
+    for job, digests in zip(jobs, results, strict=True):
+        if digests.checksum != stored[job.name]:
+            yield f"tensor {job.name!r} differs from the source"
+    yield from (f"tensor {name!r} is only in the source" for name in tensors if name not in stored)
+    yield from (f"tensor {name!r} is not in the source" for name in stored if name not in tensors)
+    if description.lowered_graph != manifest.graph:
+        yield "the graph differs from the source's"

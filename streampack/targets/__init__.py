@@ -1,0 +1,31 @@
+"""Targets lower the graph, then render files from the manifest alone."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Protocol, cast
+
+from streampack.options import Options, choose
+
+if TYPE_CHECKING:
+    from streampack.model.model import Model
+    from streampack.pack.commit import GeneratedFile
+    from streampack.pack.manifest_pb2 import Manifest
+
+# Each is a module of this package.
+TARGETS = ("c", "pack", "onnx")
+
+
+class Target(Protocol):
+    # False if its files work without the graph's weights, so that a selection may drop the graph.
+    RENDERS_GRAPH: bool
+
+    def index_files(self, options: Options) -> list[str]:
+        """The files with fixed names. Also refuses options that the target cannot honour."""
+
+    def lower(self, model: "Model") -> bytes:
+        """The graph as the manifest stores it."""
+
+    def emit(self, manifest: "Manifest", tag: str) -> "list[GeneratedFile]": ...
+
+
+def load(name: str) -> Target:
+    return cast(Target, import_module(f"{__name__}.{choose('--target', name, TARGETS)}"))

@@ -1,0 +1,1 @@
+"""Jinja2 templates, a folder per target. Installed as streampack.templates."""
