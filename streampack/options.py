@@ -3,8 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from streampack.errors import UsageError
 
@@ -27,8 +26,7 @@ _OUTPUT_OPTIONS = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(NamedTuple):
     target: str = "c"
     dtype: str = "keep"
     rule: tuple[str, ...] = ()
@@ -50,11 +48,10 @@ class Options:
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         """Options from keywords as a user writes them. None means the default."""
-        known = [field.name for field in fields(cls)]
         values: dict[str, Any] = {"jobs": _usable_cores()}
         for name, value in given.items():
-            if name not in known:
-                raise UsageError(f"unknown option {name!r}{_suggestion(name, known)}")
+            if name not in cls._fields:
+                raise UsageError(f"unknown option {name!r}{_suggestion(name, cls._fields)}")
             if value is not None:
                 values[name] = _PARSERS.get(name, _flag)("--" + name.replace("_", "-"), value)
         if values.get("check"):
@@ -82,7 +79,7 @@ def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _suggestion(name: str, known: list[str]) -> str:
+def _suggestion(name: str, known: Collection[str]) -> str:
     from difflib import get_close_matches
 
     return "".join(f"; did you mean {match!r}?" for match in get_close_matches(name, known, n=1))

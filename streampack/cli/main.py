@@ -6,7 +6,6 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import streampack
@@ -30,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _prepare_process()
     try:
         outcome = command(**arguments)
-        _print([json.dumps(asdict(outcome.result))] if as_json else outcome.lines)
+        _print([json.dumps(outcome.result, default=vars)] if as_json else outcome.lines)
     except streampack.StreampackError as error:
         _say(f"error: {error}")
         return FAILED

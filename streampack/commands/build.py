@@ -49,10 +49,18 @@ def build(
         elif stamps.nothing_changed(folder, fresh.entries, settings.tag):
             return BuildReport(
                 tensors=stamps.tensors,
+                converted=0,
                 reused=stamps.tensors,
+                bytes_read=0,
+                bytes_appended=0,
                 data_file=stamps.data_file,
+                files_written=[],
+                files_removed=[],
                 seconds=time.perf_counter() - started,
                 dry_run=settings.dry_run,
+                stale=False,
+                reasons=[],
+                notes=[],
             )
         # Everything above runs without numpy, protobuf or Jinja2.
         from streampack.commands.rebuild import rebuild

@@ -44,7 +44,17 @@ def _inspect_source(path: Path) -> Inspection:
         )
         for name, tensor in model.tensors.items()
     ]
-    return Inspection(kind="source", tensors=tensors, nbytes=sum(info.nbytes for info in tensors), ops=ops)
+    return Inspection(
+        kind="source",
+        tensors=tensors,
+        nbytes=sum(info.nbytes for info in tensors),
+        ops=ops,
+        options=None,
+        data_file=None,
+        live_bytes=None,
+        dead_bytes=None,
+        source_checksum=None,
+    )
 
 
 def _inspect_output(manifest_path: Path) -> Inspection:

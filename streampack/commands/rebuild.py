@@ -47,10 +47,9 @@ def rebuild(
         data = DataWriter(folder, base, options.align, dry_run=options.dry_run)
 
         with Transaction(owned, data) as transaction:
-            store(items, data, old, workers)
-            data.seal()
-            # The disk finishes while the files are rendered.
-            with workers.meanwhile(data.sync):
+            with data.syncing():
+                store(items, data, old, workers)
+                data.seal()
                 manifest = _manifest(description, items, data, owned, options)
                 changes = transaction.plan(manifest, target.emit(manifest, options.tag))
             if not options.dry_run:
@@ -112,9 +111,12 @@ def _save_stamps(
     stamps: Stamps, owned: Ownership, manifest: Manifest, files: SourceFiles, notes: list[str]
 ) -> None:
     names = [owned.manifest_name, manifest.data_file, *(file.name for file in manifest.files)]
-    stamps.outputs = {name: list(Stamp.at(owned.folder / name) or ()) for name in names}
-    stamps.sources = files.stamps()
-    stamps.tensors, stamps.data_file = len(manifest.tensors), manifest.data_file
+    stamps = stamps._replace(
+        sources=files.stamps(),
+        outputs={name: list(Stamp.at(owned.folder / name) or ()) for name in names},
+        tensors=len(manifest.tensors),
+        data_file=manifest.data_file,
+    )
     try:
         stamps.save(owned.folder, files.memos())
     except OSError as error:

@@ -1,37 +1,40 @@
 """What the public operations return. `--json` prints the same fields."""
 
-from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import dataclass_transform
 
 
-@dataclass(frozen=True, kw_only=True)
-class Reason:
+@dataclass_transform(kw_only_default=True)
+class _Record(SimpleNamespace):
+    """Not a dataclass: importing those would add a third to a build with nothing to do."""
+
+
+class Reason(_Record):
     kind: str  # "tensor" or "file"
     name: str
     reason: str
 
 
-@dataclass(frozen=True, kw_only=True)
-class BuildReport:
+class BuildReport(_Record):
     """After a dry run, what a build would have done."""
 
     tensors: int
-    converted: int = 0
+    converted: int
     reused: int
-    bytes_read: int = 0
-    bytes_appended: int = 0
+    bytes_read: int
+    bytes_appended: int
     data_file: str
-    files_written: list[str] = field(default_factory=list)
-    files_removed: list[str] = field(default_factory=list)
+    files_written: list[str]
+    files_removed: list[str]
     seconds: float
     dry_run: bool
     # True if the folder differed from what the source and the options call for.
-    stale: bool = False
-    reasons: list[Reason] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    stale: bool
+    reasons: list[Reason]
+    notes: list[str]
 
 
-@dataclass(frozen=True, kw_only=True)
-class TensorInfo:
+class TensorInfo(_Record):
     name: str
     dtype: str
     shape: list[int]
@@ -41,24 +44,22 @@ class TensorInfo:
     offset: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class Inspection:
+class Inspection(_Record):
     kind: str  # "source" or "output"
     tensors: list[TensorInfo]
     nbytes: int
     ops: dict[str, int]
     # These are None for a source.
-    options: dict[str, object] | None = None
-    data_file: str | None = None
-    live_bytes: int | None = None
-    dead_bytes: int | None = None
-    source_checksum: str | None = None
+    options: dict[str, object] | None
+    data_file: str | None
+    live_bytes: int | None
+    dead_bytes: int | None
+    source_checksum: str | None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Verification:
+class Verification(_Record):
     ok: bool
     problems: list[str]
-    tensors: int = 0
-    files: int = 0
-    bytes_read: int = 0
+    tensors: int
+    files: int
+    bytes_read: int

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from streampack.commands.describe import describe
@@ -33,7 +32,7 @@ def verify(
         try:
             manifest = manifests.load(manifest_path)
         except manifests.DamagedManifestError as error:
-            return Verification(ok=False, problems=[str(error)])
+            return Verification(ok=False, problems=[str(error)], tensors=0, files=0, bytes_read=0)
         options = Options.parse(manifests.options_of(manifest))
         with Workers(options, progress) as workers:
             try:
@@ -63,7 +62,7 @@ def _differences(source: Path, manifest: Manifest, options: Options, workers: Wo
     files = SourceFiles()
     # Here an overflow is one more difference: its infinity is not what the pack holds.
     if options.on_overflow == "error":
-        options = replace(options, on_overflow="inf")
+        options = options._replace(on_overflow="inf")
     try:
         description = describe(entry_files(source), files, options)
     except (UsageError, ConversionError) as error:

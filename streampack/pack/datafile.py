@@ -2,9 +2,12 @@
 
 import os
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from threading import Event
 
 from xxhash import xxh3_64_hexdigest, xxh3_128
 
@@ -16,6 +19,7 @@ from streampack.pack.manifest_pb2 import Commit, Extent, Manifest
 _MAGIC = b"SPACKEND"
 _MARK = struct.Struct("<8sQ16s")
 MARK_SIZE = _MARK.size
+_SYNC_INTERVAL = 0.05  # seconds
 
 
 def mark(commit: Commit) -> bytes:
@@ -108,7 +112,26 @@ class DataWriter:
         paths = (self.path.with_name(f"{tag}.{xxh3_64_hexdigest(digest, seed=n)}.data") for n in count())
         return next(p.name for p in paths if not os.path.lexists(p) or last_commit_digest(p) == digest)
 
-    def sync(self) -> None:
+    @contextmanager
+    def syncing(self) -> Iterator[None]:
+        """Sync all through the block, so that the disk works meanwhile. Afterwards every byte is on it."""
+        done = Event()
+
+        def keep_syncing() -> None:
+            while not done.wait(_SYNC_INTERVAL):
+                self._sync()
+
+        with ThreadPoolExecutor(1, "streampack-sync") as executor:
+            background = executor.submit(keep_syncing)
+            try:
+                yield
+            finally:
+                done.set()
+        # The system reports a failed write only once, and that may have been in the background.
+        background.result()
+        self._sync()
+
+    def _sync(self) -> None:
         if self._descriptor is not None:
             os.fsync(self._descriptor)
 

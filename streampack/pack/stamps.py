@@ -7,9 +7,9 @@ so that check costs the same for any number of tensors. The second holds the mem
 import json
 import os
 from binascii import crc32
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from streampack.model.files import Stamp
 from streampack.pack.folder import CACHE_FOLDER, is_data_name, is_temporary, listing, temporary_path
@@ -18,15 +18,14 @@ from streampack.pack.folder import CACHE_FOLDER, is_data_name, is_temporary, lis
 Memo = dict[str, Any]
 
 
-@dataclass
-class Stamps:
+class Stamps(NamedTuple):
     # The release, its templates and the options.
     setup: Any = None
     # The files that the source's path led to.
-    entries: list[str] = field(default_factory=list)
+    entries: Sequence[str] = ()
     # None for a file whose stamp could miss a change.
-    sources: dict[str, list[int] | None] = field(default_factory=dict)
-    outputs: dict[str, list[int]] = field(default_factory=dict)
+    sources: Mapping[str, list[int] | None] = {}
+    outputs: Mapping[str, list[int]] = {}
     tensors: int = 0
     data_file: str = ""
 
@@ -40,7 +39,7 @@ class Stamps:
     def output_unchanged(self, folder: Path, name: str) -> bool:
         return _matches(folder / name, self.outputs.get(name))
 
-    def nothing_changed(self, folder: Path, entries: list[str], tag: str) -> bool:
+    def nothing_changed(self, folder: Path, entries: Sequence[str], tag: str) -> bool:
         return (
             self.entries == entries
             and all(_matches(path, stamp) for path, stamp in self.sources.items())
@@ -57,7 +56,7 @@ class Stamps:
         return {path: (Stamp(*stamp), memo) for path, (stamp, memo) in stored.items()}
 
     def save(self, folder: Path, memos: dict[str, tuple[Stamp, Memo]]) -> None:
-        lines = (json.dumps(value, separators=(",", ":")).encode() for value in (asdict(self), memos))
+        lines = (json.dumps(value, separators=(",", ":")).encode() for value in (self._asdict(), memos))
         content = b"".join(b"%08x %s\n" % (crc32(line), line) for line in lines)
         path = _path(folder)
         if path.is_file() and path.read_bytes() == content:

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 from streampack.model.tensors import Tensor
@@ -61,15 +60,6 @@ class Workers:
             for future in [future for _, future in pending if not future.cancel()]:
                 future.exception()
         return results
-
-    @contextmanager
-    def meanwhile(self, task: Callable[[], None]) -> Iterator[None]:
-        """Run a task beside the block, and wait for both."""
-        future = self._executor.submit(task)
-        try:
-            yield
-        finally:
-            future.result()
 
     def _batches(self, jobs: Iterable[Job]) -> Iterator[list[Span]]:
         """Up to a window of source bytes each: part of a large tensor, or many small ones."""

@@ -1,0 +1,103 @@
+"""Writes the benchmark's source models a tensor at a time, and edits them in place."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+WIDTH = 2048
+TENSORS = 128
+TENSOR_BYTES = WIDTH * WIDTH * 4
+SHARDS = 8
+# Protobuf stops at 2 GiB, so the model with inline weights is a little smaller: 1.9 GB.
+INLINE_TENSORS = 114
+HUGE_TENSORS = 256
+
+
+def weight(index: int) -> np.ndarray:
+    return np.random.default_rng(index).standard_normal((WIDTH, WIDTH), np.float32) / np.float32(WIDTH**0.5)
+
+
+def write_safetensors(path: Path, shapes: dict[str, tuple[int, int]], blocks: Iterable[int]) -> None:
+    header, offset = {}, 0
+    for name, (rows, columns) in shapes.items():
+        header[name] = {
+            "dtype": "F32",
+            "shape": [rows, columns],
+            "data_offsets": [offset, offset + rows * columns * 4],
+        }
+        offset += rows * columns * 4
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for index in blocks:
+            file.write(weight(index))
+
+
+def write_layers(path: Path, layers: range) -> None:
+    write_safetensors(path, {f"w{index}": (WIDTH, WIDTH) for index in layers}, layers)
+
+
+def write_sharded(folder: Path) -> None:
+    folder.mkdir()
+    weight_map = {}
+    for shard in range(SHARDS):
+        name = f"model-{shard + 1:05}-of-{SHARDS:05}.safetensors"
+        layers = range(shard * TENSORS // SHARDS, (shard + 1) * TENSORS // SHARDS)
+        write_layers(folder / name, layers)
+        weight_map.update({f"w{index}": name for index in layers})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
+def write_onnx(path: Path, weights: list[TensorProto]) -> None:
+    nodes = [
+        helper.make_node("MatMul", [f"x{i}", w.name], [f"x{i + 1}"], f"m{i}") for i, w in enumerate(weights)
+    ]
+    first = helper.make_tensor_value_info("x0", TensorProto.FLOAT, [1, weights[0].dims[0]])
+    last = helper.make_tensor_value_info(f"x{len(weights)}", TensorProto.FLOAT, [1, WIDTH])
+    graph = helper.make_graph(nodes, "layers", [first], [last], weights)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
+
+
+def external(name: str, rows: int, location: str, offset: int) -> TensorProto:
+    tensor = TensorProto(name=name, dims=[rows, WIDTH], data_type=TensorProto.FLOAT, data_location="EXTERNAL")
+    for key, value in {"location": location, "offset": offset, "length": rows * WIDTH * 4}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor
+
+
+def write_all(folder: Path) -> None:
+    write_layers(folder / "model.safetensors", range(TENSORS))
+    write_layers(folder / "edited.safetensors", range(TENSORS))
+    write_sharded(folder / "sharded")
+    with (folder / "model.onnx.data").open("wb") as file:
+        for index in range(TENSORS):
+            file.write(weight(index))
+    layers = [external(f"w{i}", WIDTH, "model.onnx.data", i * TENSOR_BYTES) for i in range(TENSORS)]
+    write_onnx(folder / "model.onnx", layers)
+    write_onnx(
+        folder / "inline.onnx", [numpy_helper.from_array(weight(i), f"w{i}") for i in range(INLINE_TENSORS)]
+    )
+    huge = folder / "huge.safetensors"
+    write_safetensors(huge, {"w": (HUGE_TENSORS * WIDTH, WIDTH)}, range(HUGE_TENSORS))
+    header = huge.stat().st_size - HUGE_TENSORS * TENSOR_BYTES
+    write_onnx(folder / "huge.onnx", [external("w", HUGE_TENSORS * WIDTH, huge.name, header)])
+
+
+def edit(path: Path) -> None:
+    """Change one value of one tensor, where no sample shows it: the slowest case for a rebuild."""
+    with path.open("r+b") as file:
+        file.seek(-TENSOR_BYTES * 9 // 4, os.SEEK_END)
+        file.write(np.random.default_rng().random(1, np.float32))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+if __name__ == "__main__":
+    {"write": write_all, "edit": edit}[sys.argv[1]](Path(sys.argv[2]))
