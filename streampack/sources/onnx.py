@@ -1,5 +1,6 @@
 """ONNX: finds each tensor of a model, inline or external, and leaves a placeholder in its place."""
 
+from collections.abc import Iterable
 from functools import partial
 from itertools import count, pairwise
 from math import prod
@@ -153,27 +154,36 @@ def _check_structure(model: ModelProto) -> None:
     domains = {entry.domain for entry in model.opset_import}
     if "ai.onnx" in domains:
         domains.add("")
-    for node in model.graph.node:
-        if node.domain not in domains and not str(node.domain).startswith(_IMPLIED_DOMAINS):
-            raise WireError(f"it imports no opset for the domain {node.domain!r} of {node.op_type}")
     _check_values(model.graph, [])
     for function in model.functions:
         _check_values(function, [])
+    for node in model.graph.node:
+        if node.domain not in domains and not node.domain.startswith(_IMPLIED_DOMAINS):
+            raise WireError(f"it imports no opset for the domain {node.domain!r} of {node.op_type}")
 
 
 def _check_values(body: GraphProto | FunctionProto, outer: list[set[str]]) -> None:
     scopes = [graph.defined_values(body) | {""}, *outer]
+    _check_text(scopes[0])
     if isinstance(body, GraphProto):
-        names = sorted(str(tensor.name) for tensor in body.initializer)
+        names = sorted(tensor.name for tensor in body.initializer)
         for name, following in pairwise(names):
             if name == following:
                 raise WireError(f"it has two initializers named {name!r}")
     used = [output if isinstance(output, str | bytes) else output.name for output in body.output]
     for node in body.node:
         used += node.input
+        _check_text((node.op_type, node.domain))
         for attribute in node.attribute:
             for subgraph in graph.subgraphs(attribute):
                 _check_values(subgraph, scopes)
     for value in used:
         if not any(value in scope for scope in scopes):
             raise WireError(f"nothing defines the value {value!r}")
+
+
+def _check_text(names: Iterable[str | bytes]) -> None:
+    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    for name in names:
+        if isinstance(name, bytes):
+            raise WireError(f"the name {name!r} is not valid UTF-8")
