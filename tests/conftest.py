@@ -1,0 +1,49 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
+
+
+def missing(reason):
+    """A developer may lack a tool or a download. CI may not."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def samples():
+    if not SAMPLES.is_dir():
+        missing("../shared/samples is not there")
+    return SAMPLES
+
+
+@pytest.fixture(scope="session")
+def need_tool():
+    def need(*names):
+        for name in names:
+            if not shutil.which(name):
+                missing(f"{name} is not installed")
+
+    return need
+
+
+@pytest.fixture(scope="session")
+def download():
+    def fetch(repository, file):
+        import huggingface_hub
+
+        cached = huggingface_hub.try_to_load_from_cache(repository, file)
+        if isinstance(cached, str):
+            return Path(cached)
+        if not (os.environ.get("CI") or os.environ.get("STREAMPACK_DOWNLOAD")):
+            pytest.skip(f"{repository} is not downloaded; set STREAMPACK_DOWNLOAD=1 to fetch it")
+        return Path(huggingface_hub.hf_hub_download(repository, file))
+
+    return fetch

@@ -1,0 +1,58 @@
+"""No path holds a whole tensor. scripts/bench has the figures; these bounds only catch a load."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from onnx import TensorProto, helper
+from support import COMMAND, make_model, raw_safetensors
+
+from streampack.formats.wire import varint
+
+SHAPE = [16384, 8192]
+NBYTES = 512 << 20
+# A child's peak starts from its parent's, so a small process has to stand between.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << (0 if sys.platform == "darwin" else 10))
+"""
+
+
+def safetensors_head():
+    return raw_safetensors({"w": {"dtype": "F32", "shape": SHAPE, "data_offsets": [0, NBYTES]}})
+
+
+def onnx_head(values_field):
+    def opening(number, head):
+        return varint(number << 3 | 2) + varint(len(head) + NBYTES) + head
+
+    model = make_model([helper.make_node("MatMul", ["x", "w"], ["y"])])
+    graph = model.graph.SerializeToString()
+    model.ClearField("graph")
+    tensor = TensorProto(name="w", data_type=TensorProto.FLOAT, dims=SHAPE).SerializeToString()
+    return model.SerializeToString() + opening(7, graph + opening(5, tensor + opening(values_field, b"")))
+
+
+@pytest.mark.parametrize(
+    ("head", "options"),
+    [
+        (safetensors_head(), []),
+        (safetensors_head(), ["--no-mmap", "--jobs", "64"]),
+        (onnx_head(TensorProto.RAW_DATA_FIELD_NUMBER), ["--target", "onnx"]),
+        (onnx_head(TensorProto.FLOAT_DATA_FIELD_NUMBER), []),
+    ],
+    ids=["safetensors", "many jobs", "raw_data", "float_data"],
+)
+def test_a_large_tensor_is_streamed(tmp_path, out, head, options):
+    source = tmp_path / "m"
+    with source.open("wb") as file:
+        file.write(head)
+        file.truncate(len(head) + NBYTES)
+    command = [*COMMAND, "build", source, "-o", out, "--dtype", "f16", "--json", *options]
+    report, peak = subprocess.check_output([sys.executable, "-c", MEASURE, *command]).splitlines()
+    shutil.rmtree(tmp_path)
+    assert json.loads(report)["bytes_appended"] == NBYTES // 2 + 32
+    assert int(peak) < 160 << 20
