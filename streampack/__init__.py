@@ -18,16 +18,21 @@ from streampack.errors import (
 
 if TYPE_CHECKING:
     from streampack.commands.build import build
+    from streampack.commands.compact import compact
+    from streampack.commands.diff import diff
     from streampack.commands.inspect import inspect
-    from streampack.commands.reports import BuildReport, Inspection, Verification
+    from streampack.commands.reports import BuildReport, Compaction, Difference, Inspection, Verification
     from streampack.commands.verify import verify
+    from streampack.commands.watching.loop import watch
     from streampack.pack.reader import Pack, open
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BuildReport",
+    "Compaction",
     "ConversionError",
+    "Difference",
     "FolderBusyError",
     "Inspection",
     "OutputError",
@@ -38,17 +43,25 @@ __all__ = [
     "UsageError",
     "Verification",
     "build",
+    "compact",
+    "diff",
     "inspect",
     "open",
     "verify",
+    "watch",
 ]
 
 # Imported on first use: a build with nothing to do must not pay for numpy or protobuf.
 _LAZY = {
     "build": "commands.build",
+    "watch": "commands.watching.loop",
+    "compact": "commands.compact",
+    "diff": "commands.diff",
     "inspect": "commands.inspect",
     "verify": "commands.verify",
     "BuildReport": "commands.reports",
+    "Compaction": "commands.reports",
+    "Difference": "commands.reports",
     "Inspection": "commands.reports",
     "Verification": "commands.reports",
     "Pack": "pack.reader",

@@ -44,3 +44,11 @@ def name_some(names: Sequence[str]) -> str:
     """The first few names, for a message that has to stay a line or two."""
     listed = ", ".join(map(repr, names[:3]))
     return f"{listed} and {len(names) - 3} more" if len(names) > 3 else listed
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.1f} TiB"

@@ -9,6 +9,7 @@ from streampack.errors import UsageError
 
 DTYPES = ("keep", "f32", "f16", "bf16")
 OVERFLOW_POLICIES = ("error", "clamp", "inf")
+WATCH_OPTIONS = ("quiet_period", "ready", "exec", "poll")
 MAX_ALIGN = 2 << 20
 MIN_MEMORY = 1 << 20
 
@@ -46,14 +47,16 @@ class Options(NamedTuple):
     explain: bool = False
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
-        """Options from keywords as a user writes them. None means the default."""
+    def parse(cls, given: Mapping[str, Any], others: Collection[str] = ()) -> Self:
+        """Options from keywords as a user writes them. None means the default; `others` are skipped."""
         values: dict[str, Any] = {"jobs": _usable_cores()}
         for name, value in given.items():
+            if name in others:
+                continue
             if name not in cls._fields:
-                raise UsageError(f"unknown option {name!r}{_suggestion(name, cls._fields)}")
+                raise UsageError(f"unknown option {name!r}{suggestion(name, [*cls._fields, *others])}")
             if value is not None:
-                values[name] = _PARSERS.get(name, _flag)("--" + name.replace("_", "-"), value)
+                values[name] = _PARSERS.get(name, flag)("--" + name.replace("_", "-"), value)
         if values.get("check"):
             values.update(incremental=True, dry_run=True)
         return cls(**values)
@@ -79,13 +82,13 @@ def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _suggestion(name: str, known: Collection[str]) -> str:
+def suggestion(name: str, known: Collection[str]) -> str:
     from difflib import get_close_matches
 
     return "".join(f"; did you mean {match!r}?" for match in get_close_matches(name, known, n=1))
 
 
-def _flag(option: str, value: object) -> bool:
+def flag(option: str, value: object) -> bool:
     if value not in (True, False):
         raise UsageError(f"{option}: expected true or false, not {value!r}")
     return bool(value)

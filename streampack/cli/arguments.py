@@ -1,11 +1,12 @@
 """The command line's grammar. Option values are checked in streampack.options."""
 
-from argparse import ArgumentParser
+from argparse import ArgumentParser, BooleanOptionalAction
 from typing import NoReturn
 
 from streampack import __version__
+from streampack.cli.config import CONFIG_NAME
 from streampack.commands.build import DEFAULT_OUTPUT
-from streampack.options import DTYPES, OVERFLOW_POLICIES
+from streampack.options import DTYPES, OVERFLOW_POLICIES, WATCH_OPTIONS, Options
 from streampack.targets import TARGETS
 
 
@@ -33,14 +34,24 @@ def parser() -> ArgumentParser:
     verify = command("verify", "check every checksum and generated file of an output folder")
     verify.add_argument("output", metavar="DIR")
     verify.add_argument("--source", metavar="PATH", help="also compare the values with this source")
+    diff = command("diff", "list the tensors that differ between two sources or output folders")
+    diff.add_argument("before", metavar="A")
+    diff.add_argument("after", metavar="B")
+    command("compact", "drop the dead bytes of an output folder").add_argument("output", metavar="DIR")
     return root
 
 
 def _add_build_arguments(build: ArgumentParser) -> None:
     add = build.add_argument
-    add("source", metavar="SOURCE", help="an ONNX or safetensors file, or a safetensors index or folder")
-    add("-o", "--output", metavar="DIR", default=DEFAULT_OUTPUT, help=f"default: {DEFAULT_OUTPUT}")
-    add("--incremental", action="store_true", help="reuse the build in DIR, and write only what changed")
+    add(
+        "source",
+        metavar="SOURCE",
+        nargs="?",
+        help="an ONNX or safetensors file, or a safetensors index or folder",
+    )
+    add("-o", "--output", metavar="DIR", help=f"default: {DEFAULT_OUTPUT}")
+    add("--config", metavar="FILE", help=f"settings; flags win (default without SOURCE: {CONFIG_NAME})")
+    add("--incremental", action=BooleanOptionalAction, help="reuse the build in DIR; write only what changed")
 
     add = build.add_argument_group("what is written").add_argument
     add("--target", metavar="|".join(TARGETS), help="default: c")
@@ -65,3 +76,13 @@ def _add_build_arguments(build: ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="say what would be done, and write nothing")
     add("--check", action="store_true", help="a dry, incremental run that exits 1 if DIR is stale")
     add("--explain", action="store_true", help="give one reason for each thing rebuilt")
+
+    add = build.add_argument_group("watching").add_argument
+    add("--watch", action=BooleanOptionalAction, help="build now, and after each change to the source")
+    add("--exec", metavar="COMMAND", help="a shell command to run after each commit")
+    add("--ready", metavar="FILE", help="wait for this marker, which the trainer writes last")
+    add("--quiet-period", metavar="SECONDS", help="how long the source must rest first (default: 0.3)")
+    add("--poll", action="store_true", help="for network file systems, which send no events")
+
+    # An absent flag leaves the choice to the config file.
+    build.set_defaults(**dict.fromkeys((*Options._fields, *WATCH_OPTIONS)))

@@ -1,42 +1,32 @@
-"""Running a command, printing its result, and choosing the exit code."""
+"""Running a command, and choosing the exit code."""
 
-import io
-import json
 import os
 import signal
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 import streampack
-from streampack.cli import summaries
+from streampack.cli import config, summaries
 from streampack.cli.arguments import parser
-from streampack.cli.progress import progress_bar
+from streampack.cli.console import Console
 from streampack.cli.signals import exit_on_bus_error
 
 OK, FINDING, FAILED, INTERRUPTED = 0, 1, 2, 130
 
 
-class _Outcome(NamedTuple):
-    result: Any
-    lines: Iterable[str]
-    exit_code: int = OK
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(parser().parse_args(argv))
-    command, as_json = _COMMANDS[arguments.pop("command")], arguments.pop("json")
-    _prepare_process()
+    command, console = _COMMANDS[arguments.pop("command")], Console(as_json=arguments.pop("json"))
     try:
-        outcome = command(**arguments)
-        _print([json.dumps(outcome.result, default=vars)] if as_json else outcome.lines)
+        _prepare_process()
+        return command(console, **arguments)
     except streampack.StreampackError as error:
-        _say(f"error: {error}")
+        console.error(error)
         return FAILED
     except KeyboardInterrupt:
-        _say("interrupted")
+        console.say("interrupted")
         return INTERRUPTED
-    return outcome.exit_code
 
 
 def _prepare_process() -> None:
@@ -44,45 +34,69 @@ def _prepare_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     exit_on_bus_error()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
 
 
-def _print(lines: Iterable[str]) -> None:
-    try:
-        for line in lines:
-            print(summaries.printable(line))
-        sys.stdout.flush()
-    except OSError as error:
-        # Without this, Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if not isinstance(error, BrokenPipeError):
-            raise streampack.OutputError(f"cannot print the result: {error.strerror}") from error
+def _build(console: Console, **flags: Any) -> int:
+    config_path = config.config_path(flags)
+    settings = config.merged(flags, config_path)
+    if settings.pop("watch"):
+        return _watch(console, flags, config_path)
+    report = streampack.build(progress=console.progress, **settings)
+    console.result(report, summaries.of_build(report, settings["output"]))
+    return FINDING if settings.get("check") and report.stale else OK
 
 
-def _say(message: str) -> None:
-    print(f"streampack: {summaries.printable(message)}", file=sys.stderr)
+def _watch(console: Console, flags: dict[str, Any], config_path: Path | None) -> int:
+    from threading import Event
 
+    from streampack.commands.watching.loop import Listener, Watcher
+    from streampack.commands.watching.settings import Settings
 
-def _build(source: str, output: str, **options: Any) -> _Outcome:
-    with progress_bar() as progress:
-        report = streampack.build(source, output, progress=progress, **options)
-    for note in report.notes:
-        _say(note)
-    return _Outcome(
-        report, summaries.of_build(report, output), FINDING if options["check"] and report.stale else OK
+    def load() -> Settings:
+        settings = config.merged(flags | {"watch": True}, config_path)
+        del settings["watch"]
+        return Settings.parse(settings.pop("source"), settings.pop("output"), settings)
+
+    def built(report: streampack.BuildReport) -> None:
+        console.result(report, summaries.of_build(report, str(watcher.settings.folder)))
+
+    watcher = Watcher(
+        load, config_path, Listener(built, console.error, console.say, console.progress), Event()
     )
+    console.say(f"watching {watcher.settings.source}; Ctrl-C stops")
+    for _ in watcher.run():
+        pass
+    return OK
 
 
-def _inspect(path: str) -> _Outcome:
+def _inspect(console: Console, path: str) -> int:
     inspection = streampack.inspect(path)
-    return _Outcome(inspection, summaries.of_inspection(inspection))
+    console.result(inspection, summaries.of_inspection(inspection))
+    return OK
 
 
-def _verify(output: str, source: str | None) -> _Outcome:
-    with progress_bar() as progress:
-        result = streampack.verify(output, source, progress=progress)
-    return _Outcome(result, summaries.of_verification(result, output), OK if result.ok else FINDING)
+def _verify(console: Console, output: str, source: str | None) -> int:
+    result = streampack.verify(output, source, progress=console.progress)
+    console.result(result, summaries.of_verification(result, output))
+    return OK if result.ok else FINDING
 
 
-_COMMANDS: dict[str, Callable[..., _Outcome]] = {"build": _build, "inspect": _inspect, "verify": _verify}
+def _diff(console: Console, before: str, after: str) -> int:
+    difference = streampack.diff(before, after, progress=console.progress)
+    console.result(difference, summaries.of_difference(difference))
+    return OK if difference.equal else FINDING
+
+
+def _compact(console: Console, output: str) -> int:
+    result = streampack.compact(output, progress=console.progress)
+    console.result(result, summaries.of_compaction(result, output))
+    return OK
+
+
+_COMMANDS: dict[str, Callable[..., int]] = {
+    "build": _build,
+    "inspect": _inspect,
+    "verify": _verify,
+    "diff": _diff,
+    "compact": _compact,
+}

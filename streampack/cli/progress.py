@@ -1,26 +1,27 @@
 """A progress bar in bytes, on a terminal only."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 
-@contextmanager
-def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
-    bar: Any = None
+class ProgressBar:
+    """Appears when it is first called, and again after each `clear`."""
 
-    def show(done: int, due: int) -> None:
-        nonlocal bar
-        if bar is None:
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._is_wanted = sys.stderr is not None and sys.stderr.isatty()
+
+    def __call__(self, done: int, due: int) -> None:
+        if not self._is_wanted:
+            return
+        if self._bar is None:
             from tqdm import tqdm
 
-            bar = tqdm(total=due, unit="B", unit_scale=True, unit_divisor=1024, leave=False)
-        bar.total = due
-        bar.update(done - bar.n)
+            self._bar = tqdm(total=due, unit="B", unit_scale=True, unit_divisor=1024, leave=False)
+        self._bar.total = due
+        self._bar.update(done - self._bar.n)
 
-    try:
-        yield show if sys.stderr.isatty() else None
-    finally:
-        if bar is not None:
-            bar.close()
+    def clear(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None

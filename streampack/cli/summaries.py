@@ -3,15 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from streampack.commands.reports import BuildReport, Inspection, Verification
-
-
-def size(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1024:
-            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
-        nbytes /= 1024
-    return f"{nbytes:.1f} TiB"
+from streampack.commands.reports import BuildReport, Compaction, Difference, Inspection, Verification
+from streampack.errors import name_some, size_text
 
 
 def printable(text: str) -> str:
@@ -29,17 +22,57 @@ def of_build(report: BuildReport, folder: str) -> Iterator[str]:
     if not report.stale:
         yield f"{folder} is up to date: {_count(report.tensors, 'tensor')} ({report.seconds:.2f} s)"
         return
+    head = "".join([f"{folder}: ", *(f"{part}; " for part in _what_changed(report.difference))])
+    if report.bytes_resumed:
+        head += f"resumed after {size_text(report.bytes_resumed)}; "
     tensors = f"{report.converted:,} of {_count(report.tensors, 'tensor')}"
-    appended, files = size(report.bytes_appended), _count(len(report.files_written), "file")
+    appended, files = size_text(report.bytes_appended), _count(len(report.files_written), "file")
     if report.dry_run:
-        yield f"{folder}: would convert {tensors}, append {appended} and write {files}"
+        yield f"{head}would store {tensors}, append {appended} and write {files}"
     else:
-        yield f"{folder}: converted {tensors}, appended {appended}, wrote {files} ({report.seconds:.2f} s)"
+        yield f"{head}stored {tensors}, appended {appended}, wrote {files} ({report.seconds:.2f} s)"
+
+
+def _what_changed(difference: Difference | None) -> Iterator[str]:
+    if difference is None:
+        return
+    changed = [change.name for change in difference.changed]
+    for verb, names in (("changed", changed), ("added", difference.added), ("removed", difference.removed)):
+        if names:
+            yield f"{verb} {name_some(names)}"
+    if difference.renamed:
+        yield f"renamed {_count(len(difference.renamed), 'tensor')}"
+    if difference.graph_changed:
+        yield "changed the graph"
+
+
+def of_difference(difference: Difference) -> Iterator[str]:
+    kinds = {
+        "added": difference.added,
+        "removed": difference.removed,
+        "renamed": [f"{rename.old} -> {rename.new}" for rename in difference.renamed],
+        "changed": [f"{change.name}: {change.reason}" for change in difference.changed],
+    }
+    for kind, lines in kinds.items():
+        yield from (f"{kind:8}{line}" for line in lines)
+    if difference.graph_changed:
+        yield "the graph differs"
+    counts = [f"{len(lines):,} {kind}" for kind, lines in kinds.items() if lines]
+    yield ", ".join([*counts, f"{_count(difference.unchanged, 'tensor')} unchanged"])
+
+
+def of_compaction(result: Compaction, folder: str) -> Iterator[str]:
+    if result.files_written:
+        files = _count(len(result.files_written), "file")
+        yield f"{folder}: freed {size_text(result.bytes_freed)}, wrote {files} ({result.seconds:.2f} s)"
+    else:
+        yield f"{folder} is compact already ({result.seconds:.2f} s)"
 
 
 def of_inspection(inspection: Inspection) -> Iterator[str]:
     rows = [
-        (printable(info.name), info.dtype, str(info.shape), size(info.nbytes)) for info in inspection.tensors
+        (printable(info.name), info.dtype, str(info.shape), size_text(info.nbytes))
+        for info in inspection.tensors
     ]
     widths = [min(80, max((len(row[column]) for row in rows), default=0)) for column in range(4)]
     for name, dtype, shape, nbytes in rows:
@@ -47,13 +80,13 @@ def of_inspection(inspection: Inspection) -> Iterator[str]:
     by_dtype: Counter[str] = Counter()
     for info in inspection.tensors:
         by_dtype[info.dtype] += info.nbytes
-    shares = "".join(f"; {dtype} {size(nbytes)}" for dtype, nbytes in by_dtype.most_common())
-    yield f"{_count(len(rows), 'tensor')}, {size(inspection.nbytes)}{shares}"
+    shares = "".join(f"; {dtype} {size_text(nbytes)}" for dtype, nbytes in by_dtype.most_common())
+    yield f"{_count(len(rows), 'tensor')}, {size_text(inspection.nbytes)}{shares}"
     if inspection.ops:
         counts = ", ".join(f"{op} {number}" for op, number in inspection.ops.items())
         yield f"{_count(sum(inspection.ops.values()), 'op')}: {counts}"
     if inspection.data_file:
-        live, dead = size(inspection.live_bytes or 0), size(inspection.dead_bytes or 0)
+        live, dead = size_text(inspection.live_bytes or 0), size_text(inspection.dead_bytes or 0)
         yield f"{inspection.data_file}: {live} live, {dead} dead"
 
 

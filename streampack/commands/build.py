@@ -3,21 +3,30 @@
 import os
 import time
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from streampack import __file__ as package_file
 from streampack import __version__
 from streampack.commands.reports import BuildReport
 from streampack.errors import OutputError, os_errors_as
-from streampack.model.files import Stamp
+from streampack.model.files import Stamp, StampsByPath
 from streampack.options import Options
 from streampack.pack.folder import MANIFEST_SUFFIX, as_path, locked
 from streampack.pack.stamps import Stamps
 from streampack.sources.locate import entry_files
+from streampack.targets import template_files
 
 DEFAULT_OUTPUT = "streampack-out"
+
+
+class Request(NamedTuple):
+    source: Path
+    folder: Path
+    options: Options
+    progress: Callable[[int, int], None] | None = None
+    # Told the source's files before any weight is read. It may raise to stop the build.
+    admit: Callable[[StampsByPath], None] = lambda files: None
 
 
 def build(
@@ -32,48 +41,59 @@ def build(
     The keywords are the command line's options, with underscores: `dtype="f16"`, `incremental=True`,
     `rule=["head.*=keep"]`. `progress` is called with the bytes done and the bytes due.
     """
-    started = time.perf_counter()
-    settings = Options.parse(options)
-    folder = as_path(output, "the output folder")
-    entries = entry_files(as_path(source, "the source"))
-    fresh = Stamps(setup=_setup(settings), entries=[str(path.absolute()) for path in entries])
+    paths = as_path(source, "the source"), as_path(output, "the output folder")
+    return run(Request(*paths, Options.parse(options), progress))
 
-    with os_errors_as(OutputError, f"cannot write to {folder}"), locked(folder, write=not settings.dry_run):
+
+def run(request: Request) -> BuildReport:
+    started = time.perf_counter()
+    folder, options = request.folder, request.options
+    entries = entry_files(request.source)
+    fresh = Stamps(setup=setup_of(options), entries=[str(path.absolute()) for path in entries])
+
+    with os_errors_as(OutputError, f"cannot write to {folder}"), locked(folder, write=not options.dry_run):
         stamps = Stamps.load(folder)
         is_valid = stamps.setup == fresh.setup and stamps.output_unchanged(
-            folder, settings.tag + MANIFEST_SUFFIX
+            folder, options.tag + MANIFEST_SUFFIX
         )
-        if not (settings.incremental and is_valid):
-            # The names alone still say which files are ours.
-            stamps = Stamps(outputs={name: [] for name in stamps.outputs})
-        elif stamps.nothing_changed(folder, fresh.entries, settings.tag):
-            return BuildReport(
-                tensors=stamps.tensors,
-                converted=0,
-                reused=stamps.tensors,
-                bytes_read=0,
-                bytes_appended=0,
-                data_file=stamps.data_file,
-                files_written=[],
-                files_removed=[],
-                seconds=time.perf_counter() - started,
-                dry_run=settings.dry_run,
-                stale=False,
-                reasons=[],
-                notes=[],
-            )
-        # Everything above runs without numpy, protobuf or Jinja2.
-        from streampack.commands.rebuild import rebuild
+        if not (options.incremental and is_valid):
+            stamps = stamps.names_only()
+        if stamps.nothing_changed(folder, fresh.entries, options.tag):
+            report = _up_to_date(request, stamps)
+        else:
+            # Everything above runs without numpy, protobuf or Jinja2.
+            from streampack.commands.rebuild import rebuild
 
-        return rebuild(entries, folder, settings, stamps, fresh, progress, started)
+            report = rebuild(request, entries, stamps, fresh)
+    report.seconds = time.perf_counter() - started
+    return report
 
 
-def _setup(options: Options) -> dict[str, Any]:
+def setup_of(options: Options) -> dict[str, Any]:
     """Everything besides the source that decides the output. A reinstall changes the package's stamp."""
-    templates = Path(import_module("streampack.templates").__path__[0])
-    installed = [Path(package_file), *sorted(templates.glob("*/*.j2"))]
     return {
         "version": __version__,
-        "installed": [list(Stamp.at(path) or ()) for path in installed],
+        "installed": [list(Stamp.at(path) or ()) for path in (Path(package_file), *template_files())],
         "options": options.for_output(),
     }
+
+
+def _up_to_date(request: Request, stamps: Stamps) -> BuildReport:
+    request.admit({Path(path): Stamp(*stamp) for path, stamp in stamps.sources.items() if stamp})
+    return BuildReport(
+        tensors=stamps.tensors,
+        converted=0,
+        reused=stamps.tensors,
+        bytes_read=0,
+        bytes_resumed=0,
+        bytes_appended=0,
+        data_file=stamps.data_file,
+        files_written=[],
+        files_removed=[],
+        seconds=0,
+        dry_run=request.options.dry_run,
+        stale=False,
+        difference=None,
+        reasons=[],
+        notes=[],
+    )

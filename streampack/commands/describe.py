@@ -26,10 +26,14 @@ class Description(NamedTuple):
         return digest.digest()
 
 
+def graph_digest(model: Model) -> bytes:
+    return xxh3_128_digest(model.graph.SerializeToString(deterministic=True) if model.graph else b"")
+
+
 def describe(entries: list[Path], files: SourceFiles, options: Options) -> Description:
     target = targets.load(options.target)
     model = sources.read(entries, files)
-    digest = xxh3_128_digest(model.graph.SerializeToString(deterministic=True) if model.graph else b"")
+    digest = graph_digest(model)
     if options.weights_only:
         model = drop_graph(model)
     model = choose_dtypes(model, options)

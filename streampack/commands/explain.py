@@ -1,5 +1,6 @@
 """--explain: one reason for each thing that was rebuilt."""
 
+from streampack.commands.comparison import Entry, how_changed
 from streampack.commands.reports import Reason
 from streampack.options import Options
 from streampack.pack.commit import Changes
@@ -24,8 +25,7 @@ def explain(items: list[Item], old: Manifest | None, changes: Changes, options: 
 
 def _difference(item: Item, before: Tensor, old: Manifest) -> str:
     extent = old.extents[before.extent]
-    if tuple(extent.shape) != item.tensor.shape:
-        return f"shape changed from {list(extent.shape)} to {list(item.tensor.shape)}"
-    if extent.dtype != item.tensor.dtype.name:
-        return f"dtype changed from {extent.dtype} to {item.tensor.dtype.name}"
-    return "values changed" if before.fingerprint != item.fingerprint else "conversion settings changed"
+    return how_changed(
+        Entry(before.fingerprint, extent.dtype, tuple(extent.shape)),
+        Entry(item.fingerprint, item.tensor.dtype.name, item.tensor.shape),
+    )

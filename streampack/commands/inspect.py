@@ -16,14 +16,14 @@ from streampack.stream.checking import StoredPack
 def inspect(path: str | os.PathLike[str]) -> Inspection:
     """List the tensors and ops of a source or an output folder."""
     location = as_path(path, "the path")
-    with os_errors_as(SourceError, f"cannot read {location}"):
-        if location.is_dir():
-            is_output = (location / CACHE_FOLDER).exists() or any(
-                map(manifests.has_magic, manifests.candidates(location))
-            )
-        else:
-            is_output = location.suffix == MANIFEST_SUFFIX
-    return _inspect_output(manifests.find(location)) if is_output else _inspect_source(location)
+    return _inspect_output(manifests.find(location)) if is_output(location) else _inspect_source(location)
+
+
+def is_output(path: Path) -> bool:
+    with os_errors_as(SourceError, f"cannot read {path}"):
+        if not path.is_dir():
+            return path.suffix == MANIFEST_SUFFIX
+        return (path / CACHE_FOLDER).exists() or any(map(manifests.has_magic, manifests.candidates(path)))
 
 
 def _inspect_source(path: Path) -> Inspection:

@@ -1,62 +1,79 @@
 """A build that has something to look at, step by step."""
 
 import json
-import time
 from pathlib import Path
 
 from streampack import targets
+from streampack.commands.build import Request
+from streampack.commands.comparison import Contents, compare
 from streampack.commands.describe import Description, describe
 from streampack.commands.explain import explain
 from streampack.commands.reports import BuildReport
-from streampack.errors import name_some
-from streampack.model.files import Stamp
+from streampack.errors import SourceError, StreampackError, name_some
 from streampack.options import Options
 from streampack.pack.commit import Transaction
-from streampack.pack.datafile import DataWriter
+from streampack.pack.datafile import DamagedDataError, DataWriter
+from streampack.pack.journal import Journal
+from streampack.pack.manifest import file_names
 from streampack.pack.manifest_pb2 import Manifest, Tensor
 from streampack.pack.ownership import Ownership, survey
 from streampack.pack.stamps import Stamps
 from streampack.sources.files import SourceFiles
+from streampack.sources.locate import entry_files
 from streampack.stream.planning import Item, identify, store
+from streampack.stream.resume import Checkpoints
 from streampack.stream.reuse import intact_pack, reason_to_compact
-from streampack.stream.workers import Progress, Workers
+from streampack.stream.workers import Workers
 
 
-def rebuild(
-    entries: list[Path],
-    folder: Path,
-    options: Options,
-    stamps: Stamps,
-    new_stamps: Stamps,
-    progress: Progress | None,
-    started: float,
-) -> BuildReport:
+def rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: Stamps) -> BuildReport:
+    try:
+        return _rebuild(request, entries, stamps, new_stamps)
+    except DamagedDataError:
+        # The stamps vouched for bytes that have decayed. Without them, the build finds that first.
+        return _rebuild(request, entries, stamps.names_only(), new_stamps)
+
+
+def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: Stamps) -> BuildReport:
+    folder, options = request.folder, request.options
     target = targets.load(options.target)
     index_files = target.index_files(options)
     owned = survey(folder, options.tag, index_files, stamps.outputs)
     files = SourceFiles(stamps.memos(folder))
-    description = describe(entries, files, options)
+    try:
+        description = describe(entries, files, options)
+    except StreampackError:
+        request.admit(files.sought)  # a save in progress may be the cause
+        raise
+    request.admit(files.sought)
     _refuse_early(owned, index_files, files)
-    notes = description.model.notes
+    tensors, notes = description.model.tensors, description.model.notes
 
-    with Workers(options, progress) as workers:
+    with Workers(options, request.progress) as workers:
         old = intact_pack(owned, stamps, workers, notes) if options.incremental else None
-        items = identify(description.model.tensors, files.memo, old.manifest.extents if old else (), workers)
-        compaction = reason_to_compact(old, items, options) if old else None
-        base = old.manifest if old and not compaction else None
-        data = DataWriter(folder, base, options.align, dry_run=options.dry_run)
+        inputs = [
+            new_stamps.setup,
+            {str(path): stamp for path, stamp in files.sought.items()},
+            old and old.identity,
+        ]
+        with Journal(folder, inputs, dry_run=options.dry_run) as journal:
+            checkpoints = Checkpoints(workers, journal, files.is_trusted)
+            items = identify(tensors, files.memo, old.manifest.extents if old else (), checkpoints)
+            compaction = reason_to_compact(old, items, options, journal) if old else None
+            data = DataWriter(
+                folder, old.manifest if old and not compaction else None, options.align, journal
+            )
 
-        with Transaction(owned, data) as transaction:
-            with data.syncing():
-                store(items, data, old, workers)
+            with Transaction(owned, data, journal) as transaction:
+                store(items, data, old, checkpoints)
                 data.seal()
                 manifest = _manifest(description, items, data, owned, options)
                 changes = transaction.plan(manifest, target.emit(manifest, options.tag))
-            if not options.dry_run:
-                transaction.stage()
-            files.check_unchanged()
-            if not options.dry_run:
-                transaction.commit()
+                if not options.dry_run:
+                    transaction.stage()
+                _check_unchanged(request.source, entries, files)
+                if not options.dry_run:
+                    transaction.commit()
 
     if compaction:
         changes.written[manifest.data_file] = f"new data file: {compaction}"
@@ -64,20 +81,24 @@ def rebuild(
         verb = "would restore" if options.dry_run else "restored"
         notes.append(f"{verb} {name_some(changes.restored)}: missing, edited or out of date")
     if not options.dry_run:
-        _save_stamps(new_stamps, owned, manifest, files, notes)
+        _save_stamps(new_stamps, folder, manifest, files, notes)
     converted = sum(item.converted for item in items)
     return BuildReport(
         tensors=len(items),
         converted=converted,
         reused=len(items) - converted,
         bytes_read=workers.bytes_read,
+        bytes_resumed=checkpoints.bytes_resumed,
         bytes_appended=data.appended,
         data_file=manifest.data_file,
         files_written=list(changes.written),
         files_removed=changes.removed,
-        seconds=time.perf_counter() - started,
+        seconds=0,
         dry_run=options.dry_run,
         stale=bool(changes.written),
+        difference=compare(Contents.stored(old.manifest), Contents.stored(manifest))
+        if old and changes.written
+        else None,
         reasons=explain(items, old.manifest if old else None, changes, options) if options.explain else [],
         notes=notes,
     )
@@ -93,6 +114,12 @@ def _refuse_early(owned: Ownership, index_files: list[str], files: SourceFiles) 
             owned.refuse_foreign(name)
 
 
+def _check_unchanged(source: Path, entries: list[Path], files: SourceFiles) -> None:
+    files.check_unchanged()
+    if entry_files(source) != entries:
+        raise SourceError(f"{source}: its files changed while it was being read; try again once it is saved")
+
+
 def _manifest(
     description: Description, items: list[Item], data: DataWriter, owned: Ownership, options: Options
 ) -> Manifest:
@@ -104,20 +131,17 @@ def _manifest(
         tensors=[Tensor(name=item.name, extent=item.extent, fingerprint=item.fingerprint) for item in items],
         graph=description.lowered_graph,
         source_checksum=description.source_checksum({item.name: item.fingerprint for item in items}),
+        source_graph_checksum=description.source_graph_digest if description.lowered_graph else None,
     )
 
 
 def _save_stamps(
-    stamps: Stamps, owned: Ownership, manifest: Manifest, files: SourceFiles, notes: list[str]
+    stamps: Stamps, folder: Path, manifest: Manifest, files: SourceFiles, notes: list[str]
 ) -> None:
-    names = [owned.manifest_name, manifest.data_file, *(file.name for file in manifest.files)]
     stamps = stamps._replace(
-        sources=files.stamps(),
-        outputs={name: list(Stamp.at(owned.folder / name) or ()) for name in names},
-        tensors=len(manifest.tensors),
-        data_file=manifest.data_file,
+        sources=files.stamps(), tensors=len(manifest.tensors), data_file=manifest.data_file
     )
     try:
-        stamps.save(owned.folder, files.memos())
+        stamps.with_outputs(folder, file_names(manifest)).save(folder, files.memos())
     except OSError as error:
         notes.append(f"cannot save the stamps ({error.strerror}); the next build will read the source again")

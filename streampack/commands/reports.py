@@ -15,6 +15,27 @@ class Reason(_Record):
     reason: str
 
 
+class Rename(_Record):
+    old: str
+    new: str
+
+
+class Change(_Record):
+    name: str
+    reason: str
+
+
+class Difference(_Record):
+    equal: bool
+    added: list[str]
+    removed: list[str]
+    renamed: list[Rename]
+    changed: list[Change]
+    unchanged: int
+    # False unless both models have a graph.
+    graph_changed: bool
+
+
 class BuildReport(_Record):
     """After a dry run, what a build would have done."""
 
@@ -22,6 +43,7 @@ class BuildReport(_Record):
     converted: int
     reused: int
     bytes_read: int
+    bytes_resumed: int
     bytes_appended: int
     data_file: str
     files_written: list[str]
@@ -30,8 +52,19 @@ class BuildReport(_Record):
     dry_run: bool
     # True if the folder differed from what the source and the options call for.
     stale: bool
+    # From the build that was reused. None without one, or if nothing was written.
+    difference: Difference | None
     reasons: list[Reason]
     notes: list[str]
+
+
+class Compaction(_Record):
+    tensors: int
+    bytes_freed: int
+    data_file: str
+    files_written: list[str]
+    files_removed: list[str]
+    seconds: float
 
 
 class TensorInfo(_Record):
@@ -60,6 +93,7 @@ class Inspection(_Record):
 class Verification(_Record):
     ok: bool
     problems: list[str]
+    notes: list[str]
     tensors: int
     files: int
     bytes_read: int

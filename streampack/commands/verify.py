@@ -9,7 +9,8 @@ from streampack.commands.reports import Verification
 from streampack.errors import ConversionError, PackError, UsageError, os_errors_as
 from streampack.options import Options
 from streampack.pack import manifest as manifests
-from streampack.pack.folder import as_path, locked
+from streampack.pack import stamps
+from streampack.pack.folder import as_path, locked, stamps_path
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.ownership import checksum_of
 from streampack.sources.files import SourceFiles
@@ -26,25 +27,39 @@ def verify(
     progress: Progress | None = None,
 ) -> Verification:
     """Check an output folder. With `source`, also convert that again, in memory, and compare."""
-    manifest_path = manifests.find(as_path(output, "the output folder"))
-    folder = manifest_path.parent
-    with os_errors_as(PackError, f"cannot read {folder}"), locked(folder, write=False):
+    path = as_path(output, "the output folder")
+    try:
+        manifest_path = manifests.find(path)
+        folder = manifest_path.parent
+        with os_errors_as(PackError, f"cannot read {folder}"), locked(folder, write=False):
+            source_path = None if source is None else as_path(source, "the source")
+            return _verify(folder, manifests.load(manifest_path), source_path, progress)
+    except manifests.DamagedManifestError as error:
+        return Verification(ok=False, problems=[str(error)], notes=[], tensors=0, files=0, bytes_read=0)
+
+
+def _verify(folder: Path, manifest: Manifest, source: Path | None, progress: Progress | None) -> Verification:
+    options = Options.parse(manifests.options_of(manifest))
+    notes = []
+    with Workers(options, progress) as workers:
         try:
-            manifest = manifests.load(manifest_path)
-        except manifests.DamagedManifestError as error:
-            return Verification(ok=False, problems=[str(error)], tensors=0, files=0, bytes_read=0)
-        options = Options.parse(manifests.options_of(manifest))
-        with Workers(options, progress) as workers:
-            try:
-                problems = StoredPack.open(folder, manifest).faults(workers)
-            except PackError as error:
-                problems = [str(error)]
-            problems += _file_problems(folder, manifest)
-            if source is not None:
-                problems += _differences(as_path(source, "the source"), manifest, options, workers)
+            problems = StoredPack.open(folder, manifest).faults(workers)
+        except PackError as error:
+            problems = [str(error)]
+        problems += _file_problems(folder, manifest)
+        known = stamps.Stamps.load(folder)
+        if stamps.is_damaged(folder):
+            problems.append(f"{stamps_path(folder)} is damaged; the next build replaces it")
+        elif not stamps_path(folder).exists():
+            notes.append(f"{stamps_path(folder)} is missing; the next build reads everything again")
+        elif problems and all(known.output_unchanged(folder, name) for name in known.outputs):
+            stamps.distrust(folder)
+        if source is not None:
+            problems += _differences(source, manifest, options, workers)
     return Verification(
         ok=not problems,
         problems=problems,
+        notes=notes,
         tensors=len(manifest.tensors),
         files=len(manifest.files),
         bytes_read=workers.bytes_read,

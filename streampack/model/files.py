@@ -3,9 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple, Self
 
 from streampack.errors import SourceError, os_errors_as
+
+# File times advance in ticks, and a second write within one tick leaves them unchanged.
+TICK_NS = 20_000_000
 
 
 class Stamp(NamedTuple):
@@ -29,6 +33,10 @@ class Stamp(NamedTuple):
     @property
     def identity(self) -> tuple[int, int]:
         return self.device, self.inode
+
+
+# None for a file that is missing.
+StampsByPath = dict[Path, Stamp | None]
 
 
 class InputFile(NamedTuple):

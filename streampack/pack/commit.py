@@ -8,9 +8,11 @@ from typing import NamedTuple, Self
 
 from xxhash import xxh3_128_digest
 
+from streampack.interrupts import uninterrupted
 from streampack.pack import manifest as manifests
 from streampack.pack.datafile import DataWriter
-from streampack.pack.folder import is_data_name, remove_temporaries, sync, temporary_path
+from streampack.pack.folder import is_data_name, remove_temporaries, sync, temporary_path, write_file
+from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import File, Manifest
 from streampack.pack.ownership import Ownership, checksum_of
 
@@ -31,9 +33,10 @@ class Changes:
 
 
 class Transaction:
-    """Leaving the block before `commit` takes back everything that was written."""
+    """Leaving the block before `commit` takes back what was written, unless the journal can resume it."""
 
-    def __init__(self, owned: Ownership, data: DataWriter) -> None:
+    def __init__(self, owned: Ownership, data: DataWriter, journal: Journal) -> None:
+        self._journal = journal
         self._owned = owned
         self._folder = owned.folder
         self._data = data
@@ -45,20 +48,21 @@ class Transaction:
 
     def __enter__(self) -> Self:
         if not self._data.dry_run:
-            remove_temporaries(self._folder)
+            remove_temporaries(self._folder, spare=self._data.path if self._data.is_resumed else None)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._data.close(keep=self._published)
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        resumable = kind is KeyboardInterrupt and self._journal.holds_output
+        self._data.close(keep=self._published or resumable)
         if not self._data.dry_run:
             with suppress(OSError):
-                remove_temporaries(self._folder)
+                remove_temporaries(self._folder, spare=self._data.path if resumable else None)
 
     def plan(self, manifest: Manifest, files: Sequence[GeneratedFile]) -> Changes:
         """Compare with the folder, and complete the manifest with the list of files."""
         owned, changes = self._owned, self._changes
         self._data_name = manifest.data_file
-        if self._data.appended:
+        if self._data.has_content:
             changes.written[manifest.data_file] = "new data file" if self._data.is_new else "appended"
         recorded = {file.name: file.checksum for file in owned.previous.files} if owned.previous else {}
         for file in files:
@@ -92,16 +96,17 @@ class Transaction:
 
     def stage(self) -> None:
         """Write every changed file under a temporary name. A full disk fails here at the latest."""
+        self._data.sync()
         contents = {file.name: file.content for file in self._files}
         if self._manifest:
             contents[self._owned.manifest_name] = self._manifest
         for name, content in contents.items():
-            with temporary_path(self._folder, name).open("xb") as file:
-                file.write(content)
+            write_file(temporary_path(self._folder, name), content)
         # Syncing after all the writes lets the file system share one journal commit.
         for name in contents:
             sync(temporary_path(self._folder, name))
 
+    @uninterrupted()
     def commit(self) -> None:
         # Set first: if a manifest may have been seen, its bytes must stay.
         self._published = True

@@ -1,25 +1,27 @@
 """The append-only data file: where extents go, the marks that end commits, and its name."""
 
 import os
+import shutil
 import struct
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from threading import Event
 
 from xxhash import xxh3_64_hexdigest, xxh3_128
 
-from streampack.errors import PackError, os_errors_as
+from streampack.errors import OutputError, PackError, os_errors_as, size_text
 from streampack.model.dtypes import DType
-from streampack.pack.folder import temporary_path
+from streampack.pack.folder import temporary_path, write_at
+from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import Commit, Extent, Manifest
 
 _MAGIC = b"SPACKEND"
 _MARK = struct.Struct("<8sQ16s")
 MARK_SIZE = _MARK.size
-_SYNC_INTERVAL = 0.05  # seconds
+
+
+class DamagedDataError(PackError):
+    """Stored bytes differ from their checksum."""
 
 
 def mark(commit: Commit) -> bytes:
@@ -53,29 +55,32 @@ def last_commit_digest(path: Path) -> bytes | None:
     return digest if (magic, end) == (_MAGIC, size) else None
 
 
-def can_append(path: Path) -> bool:
-    """Through a link, an append would reach a file that another folder counts on."""
-    return not path.is_symlink() and path.stat().st_nlink == 1 and os.access(path, os.W_OK)
-
-
 class DataWriter:
     """One commit to a data file: `base`'s, or a new one. Workers fill the extents through `path`."""
 
-    def __init__(self, folder: Path, base: Manifest | None, align: int, *, dry_run: bool) -> None:
+    def __init__(self, folder: Path, base: Manifest | None, align: int, journal: Journal) -> None:
         self.is_new = base is None
         self.path = folder / base.data_file if base else temporary_path(folder, "data")
-        self.dry_run = dry_run
+        self.dry_run = journal.dry_run
         self.extents = list(base.extents) if base else []
         self.commits = list(base.commits) if base else []
         self._first_new = len(self.extents)
         self._align = align
-        # Whatever follows the last commit stays: a reader may know it from a manifest that we lost.
-        self._start = self._end = self.path.stat().st_size if base else 0
+        unfinished = journal.unfinished_start(self.path)
+        self.is_resumed = unfinished is not None
+        self._found_size = self.path.stat().st_size if base or self.is_resumed else 0
+        # Other bytes after the last commit stay: a reader may know them from a manifest that we lost.
+        self._start = self._end = self._found_size if unfinished is None else unfinished
         self._descriptor: int | None = None
+        journal.write_to(self.path, self._start)
+
+    @property
+    def has_content(self) -> bool:
+        return self._end > self._start
 
     @property
     def appended(self) -> int:
-        return self._end - self._start
+        return max(0, self._end - self._found_size)
 
     def reserve(self, dtype: DType, shape: tuple[int, ...]) -> int:
         """Add an extent, and return its index."""
@@ -84,8 +89,23 @@ class DataWriter:
         offset = -(-self._end // align) * align
         extent = Extent(offset=offset, length=dtype.shape_nbytes(shape), dtype=dtype.name, shape=shape)
         self.extents.append(extent)
+        if self._end < self._found_size and self._descriptor is not None:
+            # The journal does not vouch for padding.
+            write_at(self._descriptor, memoryview(bytes(offset - self._end)), self._end)
         self._end = offset + extent.length
         return len(self.extents) - 1
+
+    def check_space(self) -> None:
+        """Fail now, not at the end of a long write, if the reserved extents cannot fit."""
+        if self._descriptor is None:
+            return
+        needed, disk = self._end - os.fstat(self._descriptor).st_size, shutil.disk_usage(self.path)
+        # Some network file systems report no size at all.
+        if disk.total and needed > disk.free:
+            raise OutputError(
+                f"not enough space in {self.path.parent}: the data file needs {size_text(needed)} more, "
+                f"and {size_text(disk.free)} is free; the previous build stays until the new one is whole"
+            )
 
     def seal(self) -> None:
         """End the commit with its mark, unless it adds nothing."""
@@ -112,44 +132,19 @@ class DataWriter:
         paths = (self.path.with_name(f"{tag}.{xxh3_64_hexdigest(digest, seed=n)}.data") for n in count())
         return next(p.name for p in paths if not os.path.lexists(p) or last_commit_digest(p) == digest)
 
-    @contextmanager
-    def syncing(self) -> Iterator[None]:
-        """Sync all through the block, so that the disk works meanwhile. Afterwards every byte is on it."""
-        done = Event()
-
-        def keep_syncing() -> None:
-            while not done.wait(_SYNC_INTERVAL):
-                self._sync()
-
-        with ThreadPoolExecutor(1, "streampack-sync") as executor:
-            background = executor.submit(keep_syncing)
-            try:
-                yield
-            finally:
-                done.set()
-        # The system reports a failed write only once, and that may have been in the background.
-        background.result()
-        self._sync()
-
-    def _sync(self) -> None:
+    def sync(self) -> None:
         if self._descriptor is not None:
             os.fsync(self._descriptor)
 
     def close(self, *, keep: bool) -> None:
         if self._descriptor is not None:
-            if not keep:
+            if not keep and not self.is_new:
                 with suppress(OSError):
-                    os.ftruncate(self._descriptor, self._start)
+                    os.ftruncate(self._descriptor, self._found_size)
             os.close(self._descriptor)
             self._descriptor = None
 
     def _open(self) -> None:
         if self._descriptor is None and not self.dry_run:
-            flags = os.O_WRONLY | (os.O_CREAT | os.O_EXCL if self.is_new else 0)
+            flags = os.O_WRONLY | (os.O_CREAT | os.O_EXCL if self.is_new and not self.is_resumed else 0)
             self._descriptor = os.open(self.path, flags, 0o666)
-
-
-def write_at(descriptor: int, content: memoryview, offset: int) -> None:
-    while len(content):
-        written = os.pwrite(descriptor, content, offset)
-        content, offset = content[written:], offset + written

@@ -11,10 +11,13 @@ from streampack.errors import FolderBusyError, OutputError, UsageError, os_error
 
 CACHE_FOLDER = ".streampack"
 MANIFEST_SUFFIX = ".manifest"
+DATA_NAME = re.compile(r"(.+)\.[0-9a-f]{16}\.data")
 _TEMPORARY_PREFIX = ".streampack-tmp-"
 
 
 def as_path(path: str | os.PathLike[str], what: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"{what} {path!r} is not a path")
     # Path("") would silently mean the current folder.
     if not os.fspath(path) or "\0" in os.fspath(path):
         raise UsageError(f"{what} {os.fspath(path)!r} is not a path")
@@ -25,12 +28,20 @@ def temporary_path(folder: Path, name: str) -> Path:
     return folder / (_TEMPORARY_PREFIX + name)
 
 
+def stamps_path(folder: Path) -> Path:
+    return folder / CACHE_FOLDER / "stamps"
+
+
+def journal_path(folder: Path) -> Path:
+    return folder / CACHE_FOLDER / "journal"
+
+
 def is_temporary(name: str) -> bool:
     return name.startswith(_TEMPORARY_PREFIX)
 
 
 def is_data_name(name: str, tag: str) -> bool:
-    return re.fullmatch(re.escape(tag) + r"\.[0-9a-f]{16}\.data", name) is not None
+    return (match := DATA_NAME.fullmatch(name)) is not None and match[1] == tag
 
 
 def listing(folder: Path) -> list[str]:
@@ -38,6 +49,26 @@ def listing(folder: Path) -> list[str]:
         return sorted(os.listdir(folder))
     except FileNotFoundError:
         return []
+
+
+def can_append(path: Path) -> bool:
+    """Through a link, an append would reach a file that another folder counts on."""
+    return not path.is_symlink() and path.stat().st_nlink == 1 and os.access(path, os.W_OK)
+
+
+def write_at(descriptor: int, content: memoryview, offset: int) -> None:
+    while len(content):
+        written = os.pwrite(descriptor, content, offset)
+        content, offset = content[written:], offset + written
+
+
+def write_file(path: Path, content: bytes, *, append: bool = False) -> None:
+    """Create the file, or with `append` add to it. Never overwrites."""
+    descriptor = os.open(path, os.O_WRONLY | (0 if append else os.O_CREAT | os.O_EXCL), 0o666)
+    try:
+        write_at(descriptor, memoryview(content), os.fstat(descriptor).st_size)
+    finally:
+        os.close(descriptor)
 
 
 def sync(path: Path) -> None:
@@ -48,9 +79,10 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def remove_temporaries(folder: Path) -> None:
+def remove_temporaries(folder: Path, spare: Path | None = None) -> None:
     for name in filter(is_temporary, listing(folder)):
-        (folder / name).unlink()
+        if folder / name != spare:
+            (folder / name).unlink()
 
 
 @contextmanager

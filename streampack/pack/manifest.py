@@ -10,7 +10,7 @@ from xxhash import xxh3_128_digest
 
 from streampack.errors import PackError, os_errors_as
 from streampack.model import dtypes
-from streampack.pack.folder import MANIFEST_SUFFIX, listing
+from streampack.pack.folder import DATA_NAME, MANIFEST_SUFFIX, listing
 from streampack.pack.manifest_pb2 import Manifest
 
 FORMAT_VERSION = 1
@@ -19,7 +19,7 @@ _HEADER = struct.Struct("<8sI16s")
 
 
 class DamagedManifestError(PackError):
-    """Unlike a manifest from a newer release, this one may be replaced."""
+    """Damaged or missing. Unlike a manifest from a newer release, this one may be replaced."""
 
 
 def encode(manifest: Manifest) -> bytes:
@@ -75,6 +75,12 @@ def options_of(manifest: Manifest) -> dict[str, Any]:
     return options
 
 
+def file_names(manifest: Manifest) -> list[str]:
+    """Every file of the build."""
+    own_name = options_of(manifest)["tag"] + MANIFEST_SUFFIX
+    return [own_name, manifest.data_file, *(file.name for file in manifest.files)]
+
+
 def has_magic(path: Path) -> bool:
     if not path.is_file():
         return False
@@ -95,6 +101,9 @@ def find(path: Path) -> Path:
             raise PackError(f"{path} is not an output folder" if path.exists() else f"{path} does not exist")
         named = candidates(path)
         found = list(filter(has_magic, named)) or named
+        tags = [match[1] for name in listing(path) if (match := DATA_NAME.fullmatch(name))]
+    if tags and not found:
+        raise DamagedManifestError(f"{path / tags[0]}{MANIFEST_SUFFIX} is missing; build again to replace it")
     if not found:
         raise PackError(f"{path} holds no manifest (<tag>{MANIFEST_SUFFIX}); run streampack build first")
     if len(found) > 1:

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Manifest(_message.Message):
-    __slots__ = ("options", "data_file", "commits", "extents", "tensors", "graph", "source_checksum", "files", "obsolete")
+    __slots__ = ("options", "data_file", "commits", "extents", "tensors", "graph", "source_checksum", "files", "obsolete", "source_graph_checksum")
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     DATA_FILE_FIELD_NUMBER: _ClassVar[int]
     COMMITS_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,7 @@ class Manifest(_message.Message):
     SOURCE_CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     OBSOLETE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_GRAPH_CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     options: str
     data_file: str
     commits: _containers.RepeatedCompositeFieldContainer[Commit]
@@ -26,7 +27,8 @@ class Manifest(_message.Message):
     source_checksum: bytes
     files: _containers.RepeatedCompositeFieldContainer[File]
     obsolete: _containers.RepeatedCompositeFieldContainer[File]
-    def __init__(self, options: _Optional[str] = ..., data_file: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., graph: _Optional[bytes] = ..., source_checksum: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., obsolete: _Optional[_Iterable[_Union[File, _Mapping]]] = ...) -> None: ...
+    source_graph_checksum: bytes
+    def __init__(self, options: _Optional[str] = ..., data_file: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., graph: _Optional[bytes] = ..., source_checksum: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., obsolete: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., source_graph_checksum: _Optional[bytes] = ...) -> None: ...
 
 class Commit(_message.Message):
     __slots__ = ("start", "end", "digest")

@@ -1,5 +1,6 @@
 """Which files in an output folder are ours. Only those are ever overwritten or deleted."""
 
+import mmap
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -74,7 +75,8 @@ def survey(folder: Path, tag: str, index_files: Iterable[str], stamped: Iterable
         if names or manifests.has_magic(manifest_path):
             names |= {manifest_path.name, *stamped}
         generated = (name for name in present if name in index_files or _SHARD_NAME.fullmatch(name))
-        names.update(name for name in generated if _has_banner(folder / name))
+        signs = [BANNER.encode(), *(name.encode() for name in names if is_data_name(name, tag))]
+        names.update(name for name in generated if _holds_any(folder / name, signs))
     return Ownership(folder, manifest_path.name, previous, names.intersection(present))
 
 
@@ -86,8 +88,9 @@ def checksum_of(path: Path) -> bytes | None:
         return bytes(file_digest(file, hasher).digest())
 
 
-def _has_banner(path: Path) -> bool:
-    if not path.is_file():
+def _holds_any(path: Path, signs: list[bytes]) -> bool:
+    """Our text has the banner, and our graphs name our data file."""
+    if not path.is_file() or not path.stat().st_size:
         return False
-    with path.open("rb") as file:
-        return BANNER.encode() in file.read(len(BANNER) + 8)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return any(content.find(sign) >= 0 for sign in signs)

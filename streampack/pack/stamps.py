@@ -1,18 +1,28 @@
 """The stamp file, which lets a build skip files that have not changed. Losing it only costs time.
 
-It has two lines, each a CRC-32 and JSON. The first alone decides that there is nothing to do,
-so that check costs the same for any number of tensors. The second holds the memos.
+It has two records. The first alone decides that there is nothing to do, so that check parses the
+same for any number of tensors. The second holds the memos.
 """
 
 import json
 import os
-from binascii import crc32
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from streampack.model.files import Stamp
-from streampack.pack.folder import CACHE_FOLDER, is_data_name, is_temporary, listing, temporary_path
+from streampack.model.files import TICK_NS, Stamp
+from streampack.pack import records
+from streampack.pack.folder import (
+    is_data_name,
+    is_temporary,
+    journal_path,
+    listing,
+    stamps_path,
+    temporary_path,
+    write_file,
+)
 
 # What was learnt from one source file's bytes, as JSON values by topic.
 Memo = dict[str, Any]
@@ -31,10 +41,15 @@ class Stamps(NamedTuple):
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        """Empty if the file is missing or damaged."""
         try:
-            return cls(**_read_line(folder, 0))
+            return cls(**_read_record(folder, 0))
         except TypeError:  # another release's fields
             return cls()
+
+    def names_only(self) -> "Stamps":
+        """Vouches for nothing, but still says which files are ours."""
+        return Stamps(outputs={name: [] for name in self.outputs})
 
     def output_unchanged(self, folder: Path, name: str) -> bool:
         return _matches(folder / name, self.outputs.get(name))
@@ -45,6 +60,7 @@ class Stamps(NamedTuple):
             and all(_matches(path, stamp) for path, stamp in self.sources.items())
             and all(self.output_unchanged(folder, name) for name in self.outputs)
             # These are signs of a killed build.
+            and not journal_path(folder).exists()
             and not any(
                 is_temporary(name) or (is_data_name(name, tag) and name != self.data_file)
                 for name in listing(folder)
@@ -52,34 +68,49 @@ class Stamps(NamedTuple):
         )
 
     def memos(self, folder: Path) -> dict[str, tuple[Stamp, Memo]]:
-        stored = _read_line(folder, 1) if self.sources else {}
+        stored = _read_record(folder, 1) if self.sources else {}
         return {path: (Stamp(*stamp), memo) for path, (stamp, memo) in stored.items()}
 
+    def with_outputs(self, folder: Path, names: Iterable[str]) -> Self:
+        stamps = {name: Stamp.at(folder / name) for name in names}
+        newest = max((stamp.ctime_ns for stamp in stamps.values() if stamp), default=0)
+        # Whoever edits a file after we return must do so in a later tick.
+        time.sleep(min(max(newest + TICK_NS - time.time_ns(), 0), TICK_NS) / 1e9)
+        return self._replace(outputs={name: list(stamp or ()) for name, stamp in stamps.items()})
+
     def save(self, folder: Path, memos: dict[str, tuple[Stamp, Memo]]) -> None:
-        lines = (json.dumps(value, separators=(",", ":")).encode() for value in (self._asdict(), memos))
-        content = b"".join(b"%08x %s\n" % (crc32(line), line) for line in lines)
-        path = _path(folder)
+        content = records.encode(self._asdict()) + records.encode(memos)
+        path = stamps_path(folder)
         if path.is_file() and path.read_bytes() == content:
             return
         path.parent.mkdir(exist_ok=True)
         temporary = temporary_path(folder, "stamps")
-        temporary.write_bytes(content)
-        os.replace(temporary, path)
+        try:
+            write_file(temporary, content)
+            os.replace(temporary, path)
+        except BaseException:
+            temporary.unlink(missing_ok=True)
+            raise
 
 
-def _path(folder: Path) -> Path:
-    return folder / CACHE_FOLDER / "stamps"
+def is_damaged(folder: Path) -> bool:
+    return os.path.lexists(stamps_path(folder)) and not _read_record(folder, 0)
+
+
+def distrust(folder: Path) -> None:
+    """After damage that the stamps did not show, make the next build check everything."""
+    with suppress(OSError):
+        stamps_path(folder).unlink()
 
 
 def _matches(path: str | Path, stamp: list[int] | None) -> bool:
     return stamp is not None and Stamp.at(path) == tuple(stamp)
 
 
-def _read_line(folder: Path, index: int) -> dict[str, Any]:
+def _read_record(folder: Path, index: int) -> dict[str, Any]:
     try:
-        with _path(folder).open("rb") as file:
-            line = [file.readline() for _ in range(index + 1)][-1]
+        with stamps_path(folder).open("rb") as file:
+            texts = [records.checked_json(line) for line in file]
     except OSError:
         return {}
-    checksum, _, text = line.rstrip(b"\n").partition(b" ")
-    return dict(json.loads(text)) if text and checksum == b"%08x" % crc32(text) else {}
+    return dict(json.loads(texts[index] or "")) if len(texts) == 2 and all(texts) else {}

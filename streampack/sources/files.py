@@ -1,5 +1,6 @@
 """The files of one source: finding them, stamping them, and what is remembered about each."""
 
+import ctypes
 import errno
 import os
 import stat
@@ -9,18 +10,20 @@ from pathlib import Path, PureWindowsPath
 from typing import TypeVar
 
 from streampack.errors import SourceError, os_errors_as
-from streampack.model.files import InputFile, Stamp
-from streampack.pack.folder import sync
+from streampack.model.files import TICK_NS, InputFile, Stamp, StampsByPath
 from streampack.pack.stamps import Memo
 
 T = TypeVar("T")
 
-# File times advance in ticks, and a second write within one tick leaves them unchanged.
-_TICK_NS = 20_000_000
 _COARSE_TICK_NS = 2_100_000_000
 # Syncing a large file that was just saved takes longer than hashing it again next time.
 _RECENT_NS = 2_000_000_000
 _QUICK_TO_SYNC = 64 << 20
+# Seconds after which any unchanged file can be stamped.
+RESTED_AFTER = max(_COARSE_TICK_NS, _RECENT_NS) / 1e9
+
+_SYNC_PIECE = 32 << 20
+_WRITE_AND_WAIT = 7  # all three flags of sync_file_range
 
 
 class SourceFiles:
@@ -30,12 +33,15 @@ class SourceFiles:
         self._files: dict[str, InputFile] = {}
         self._memos: dict[InputFile, Memo] = {}
         self._trusted: set[str] = set()
+        self.sought: StampsByPath = {}
 
     def open(self, path: Path, role: str = "") -> InputFile:
         """`role` says why the file is needed, should it be missing."""
         key = str(path.absolute())
         if key not in self._files:
+            self.sought[Path(key)] = Stamp.at(path)
             file = self._files[key] = InputFile(str(path), _stamp_regular_file(path, role))
+            self.sought[Path(key)] = file.stamp
             stamp, memo = (self._earlier or {}).get(key, (None, {}))
             self._memos[file] = memo if stamp == file.stamp else {}
             if stamp == file.stamp or (self._earlier is not None and _bring_to_rest(file)):
@@ -54,6 +60,10 @@ class SourceFiles:
             )
         # Not resolved first: in the Hugging Face cache, siblings are only found beside the link.
         return self.open(Path(owner.path).parent.joinpath(*relative.parts), f"{role}, named in {owner.path}")
+
+    def is_trusted(self, file: InputFile) -> bool:
+        """False for a source file whose stamp could miss a change."""
+        return file not in self._memos or str(Path(file.path).absolute()) in self._trusted
 
     def memo(self, file: InputFile) -> Memo:
         return self._memos[file]
@@ -104,15 +114,24 @@ def _bring_to_rest(file: InputFile) -> bool:
     """True if any later write to the file will change its stamp."""
     stamp = file.stamp
     age = time.time_ns() - stamp.ctime_ns
-    tick = _TICK_NS if stamp.ctime_ns % 10**9 else _COARSE_TICK_NS
-    if 0 <= age < tick == _TICK_NS:
+    tick = TICK_NS if stamp.ctime_ns % 10**9 else _COARSE_TICK_NS
+    if 0 <= age < tick == TICK_NS:
         time.sleep((tick - age) / 1e9)
         age = tick
     if age < tick or (age < _RECENT_NS and stamp.size > _QUICK_TO_SYNC):
         return False
-    try:
-        # A write through a mapping only updates the times if its page was clean.
-        sync(Path(file.path))
-    except OSError as error:
-        return error.errno in (errno.EINVAL, errno.EROFS)  # read-only file systems
+    # A write through a mapping only updates the times if its page was clean.
+    with file.open() as descriptor:
+        _write_back_in_pieces(descriptor, stamp.size)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            return error.errno in (errno.EINVAL, errno.EROFS)  # read-only file systems
     return True
+
+
+def _write_back_in_pieces(descriptor: int, size: int) -> None:
+    """Do most of a sync's work in short steps, between which Ctrl-C gets a turn."""
+    if size > _SYNC_PIECE and (sync_range := getattr(ctypes.CDLL(None), "sync_file_range", None)):
+        for offset in range(0, size, _SYNC_PIECE):
+            sync_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(_SYNC_PIECE), _WRITE_AND_WAIT)

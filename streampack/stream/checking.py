@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from xxhash import xxh3_128_hexdigest
+
 from streampack.errors import name_some
 from streampack.model import dtypes
 from streampack.model.files import InputFile, Stamp
@@ -28,6 +30,10 @@ class StoredPack:
             return cls(manifest, InputFile(str(folder / manifest.data_file), Stamp.of(os.fstat(descriptor))))
         finally:
             os.close(descriptor)
+
+    @property
+    def identity(self) -> str:
+        return xxh3_128_hexdigest(self.manifest.SerializeToString(deterministic=True))
 
     def view(self, extent: Extent) -> View:
         return View(dtypes.BY_NAME[extent.dtype], tuple(extent.shape), self.file, extent.offset)

@@ -6,6 +6,7 @@ from streampack.model.tensors import Tensor
 
 # Elements per chunk. Fingerprints are built from chunk digests, so this is part of the format.
 CHUNK = 1 << 18
+DIGEST_SIZE = 16
 
 _SAMPLE = 64  # elements
 _SAMPLED_WHOLE = 1024
@@ -14,6 +15,11 @@ _SAMPLED_WHOLE = 1024
 def start_fingerprint(tensor: Tensor) -> xxh3_128:
     """A hasher that still needs the digest of each chunk, in order."""
     return xxh3_128(f"{tensor.dtype.name}[{','.join(map(str, tensor.shape))}]".encode())
+
+
+def elements_in(chunk_digests: bytes | bytearray, tensor: Tensor) -> int:
+    """How many of the tensor's first elements these digests cover."""
+    return min(len(chunk_digests) // DIGEST_SIZE * CHUNK, tensor.count)
 
 
 def key_of(tensor: Tensor, source_digest: bytes) -> bytes:

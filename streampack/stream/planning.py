@@ -8,18 +8,19 @@ certainly new, so it is hashed and converted in the same pass. Only the others a
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
+from typing import TypeVar
 
-from streampack.errors import PackError
 from streampack.model.files import InputFile
 from streampack.model.tensors import Tensor
-from streampack.pack.datafile import DataWriter
-from streampack.pack.manifest_pb2 import Extent
+from streampack.pack.datafile import DamagedDataError, DataWriter
+from streampack.pack.manifest_pb2 import Extent, Manifest
 from streampack.pack.stamps import Memo
 from streampack.stream.checking import StoredPack
 from streampack.stream.fingerprints import key_of, sample_ranges, start_fingerprint
 from streampack.stream.reading import read_range
+from streampack.stream.resume import Checkpoints
 from streampack.stream.units import Job
-from streampack.stream.workers import Workers
+from streampack.stream.workers import Digests
 
 
 @dataclass(slots=True)
@@ -46,11 +47,14 @@ class Item:
         return key_of(self.tensor, self.fingerprint) if self.known[1] else None
 
 
+Probed = TypeVar("Probed", Item, Extent)
+
+
 def identify(
     tensors: Mapping[str, Tensor],
     memo_of: Callable[[InputFile], Memo],
     stored: Iterable[Extent],
-    workers: Workers,
+    workers: Checkpoints,
 ) -> list[Item]:
     """Learn enough to tell the stored tensors from the new ones. Writes nothing."""
     items = []
@@ -66,17 +70,11 @@ def identify(
     return items
 
 
-def store(items: list[Item], data: DataWriter, old: StoredPack | None, workers: Workers) -> None:
+def store(items: list[Item], data: DataWriter, old: StoredPack | None, workers: Checkpoints) -> None:
     """Give each item an extent. The layout depends on the tensors alone, not on what was known before."""
     placed = {extent.key: index for index, extent in enumerate(data.extents)}
     copyable = {extent.key: extent for extent in old.manifest.extents} if old else {}
-    probes: set[bytes] = set()
-    first: list[Item] = []
-    lookalikes: list[Item] = []
-    for item in items:
-        if item.key not in placed:
-            (lookalikes if item.probe in probes else first).append(item)
-            probes.add(item.probe)
+    first, lookalikes = _split_lookalikes(item for item in items if item.key not in placed)
 
     def fill(new: list[Item]) -> None:
         jobs, originals = [], []
@@ -86,17 +84,14 @@ def store(items: list[Item], data: DataWriter, old: StoredPack | None, workers: 
             tensor = old.view(original) if old and original else item.tensor
             jobs.append(Job(item.name, tensor, data.extents[item.extent].offset))
             originals.append(original)
-        results = workers.run(jobs, None if data.dry_run else str(data.path))
+        results = _write(jobs, data, workers)
         for item, job, original, digests in zip(new, jobs, originals, results, strict=True):
             if original is None:
                 if item.key and digests.fingerprint != item.fingerprint:
                     raise item.tensor.source.file.changed()
-                item.known[1], item.converted = digests.fingerprint.hex(), True
-            elif digests.checksum != original.checksum:
-                raise PackError(
-                    f"{job.tensor.source.file.path}: the stored bytes of {item.name!r} are damaged; "
-                    "build without --incremental"
-                )
+                item.known[1], item.converted = digests.fingerprint.hex(), not digests.resumed
+            else:
+                _check_copy(job, original, digests)
             extent = data.extents[item.extent]
             extent.key, extent.probe = key_of(item.tensor, item.fingerprint), item.probe
             extent.checksum = digests.checksum
@@ -113,6 +108,45 @@ def store(items: list[Item], data: DataWriter, old: StoredPack | None, workers: 
         item.extent = placed[key_of(item.tensor, item.fingerprint)]
 
 
+def clean_order(manifest: Manifest) -> list[Extent]:
+    """The live extents, in the order that `store` gives them in a new file."""
+    live = dict.fromkeys(tensor.extent for tensor in manifest.tensors)
+    first, lookalikes = _split_lookalikes(manifest.extents[index] for index in live)
+    return first + lookalikes
+
+
+def copy_extents(old: StoredPack, extents: list[Extent], data: DataWriter, workers: Checkpoints) -> None:
+    names = {old.manifest.extents[tensor.extent].key: tensor.name for tensor in old.manifest.tensors}
+    jobs = []
+    for original in extents:
+        view = old.view(original)
+        copy = data.extents[data.reserve(view.dtype, view.shape)]
+        copy.key, copy.probe, copy.checksum = original.key, original.probe, original.checksum
+        jobs.append(Job(names[original.key], view, copy.offset))
+    for job, original, digests in zip(jobs, extents, _write(jobs, data, workers), strict=True):
+        _check_copy(job, original, digests)
+
+
+def _split_lookalikes(things: Iterable[Probed]) -> tuple[list[Probed], list[Probed]]:
+    """The first of each probe, and the rest."""
+    first: dict[bytes, Probed] = {}
+    lookalikes = [thing for thing in things if first.setdefault(thing.probe, thing) is not thing]
+    return list(first.values()), lookalikes
+
+
+def _write(jobs: list[Job], data: DataWriter, workers: Checkpoints) -> list[Digests]:
+    data.check_space()
+    return workers.run(jobs, None if data.dry_run else data.path)
+
+
+def _check_copy(job: Job, original: Extent, digests: Digests) -> None:
+    if digests.checksum != original.checksum:
+        raise DamagedDataError(
+            f"{job.tensor.source.file.path}: the stored bytes of {job.name!r} are damaged; "
+            "build again to mend them"
+        )
+
+
 def _sample(items: Iterable[Item]) -> None:
     for file, group in groupby(items, key=lambda item: item.tensor.source.file):
         with file.open() as descriptor:
@@ -124,7 +158,7 @@ def _sample(items: Iterable[Item]) -> None:
                 item.known[0] = digest.hexdigest()
 
 
-def _hash(items: list[Item], workers: Workers) -> None:
+def _hash(items: list[Item], workers: Checkpoints) -> None:
     # Names that share their bytes in the source share `known`, and are read once.
     unknown = list({id(item.known): item for item in items if item.key is None}.values())
     results = workers.run([Job(item.name, item.tensor.source) for item in unknown])

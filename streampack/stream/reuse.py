@@ -5,7 +5,9 @@ from pathlib import Path
 from streampack.errors import PackError
 from streampack.options import Options
 from streampack.pack import manifest as manifests
-from streampack.pack.datafile import MARK_SIZE, can_append
+from streampack.pack.datafile import MARK_SIZE
+from streampack.pack.folder import can_append
+from streampack.pack.journal import Journal
 from streampack.pack.ownership import Ownership
 from streampack.pack.stamps import Stamps
 from streampack.stream.checking import StoredPack
@@ -34,7 +36,7 @@ def intact_pack(owned: Ownership, stamps: Stamps, workers: Workers, notes: list[
     return pack
 
 
-def reason_to_compact(old: StoredPack, items: list[Item], options: Options) -> str | None:
+def reason_to_compact(old: StoredPack, items: list[Item], options: Options, journal: Journal) -> str | None:
     """Why the live extents have to move to a new data file, if they do."""
     before, now = manifests.options_of(old.manifest), options.for_output()
     if before["align"] != now["align"]:
@@ -51,7 +53,8 @@ def reason_to_compact(old: StoredPack, items: list[Item], options: Options) -> s
     new = {item.probe: padded(item.tensor.nbytes) for item in items if item.key not in stored}
     if new and not can_append(Path(old.file.path)):
         return "the data file is linked or read-only"
-    dead = old.file.size - MARK_SIZE - sum(reused.values())
+    size = journal.unfinished_start(Path(old.file.path)) or old.file.size
+    dead = size - MARK_SIZE - sum(reused.values())
     if not options.no_compact and dead > max(sum(reused.values()) + sum(new.values()), DEAD_ALLOWANCE):
         return "dead bytes outweigh live ones"
     return None

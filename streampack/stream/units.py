@@ -5,7 +5,7 @@ Units and their results are plain, picklable values, so any executor can run the
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from xxhash import xxh3_128_digest
 
 from streampack.errors import OutputError, os_errors_as
 from streampack.model.tensors import Cast, Tensor
-from streampack.pack.datafile import write_at
+from streampack.pack.folder import write_at
 from streampack.stream.fingerprints import CHUNK
 from streampack.stream.reading import chunks
 
@@ -32,9 +32,14 @@ class Span(NamedTuple):
     stop: int
 
 
+class Destination(NamedTuple):
+    data_file: str
+    journal: str
+
+
 class Unit(NamedTuple):
     spans: list[Span]
-    data_file: str | None
+    destination: Destination | None
     mapped: bool
 
 
@@ -45,7 +50,7 @@ class ChunkDigests(NamedTuple):
 
 def run_unit(unit: Unit) -> list[ChunkDigests]:
     results = []
-    with _writer(unit) as write:
+    with _writer(unit.destination) as write:
         for file, spans in groupby(unit.spans, key=lambda span: span.job.tensor.source.file):
             with file.open() as descriptor:
                 results += [_run_span(span, descriptor, write, unit.mapped) for span in spans]
@@ -79,16 +84,18 @@ def converter(name: str, tensor: Tensor, chunk: int) -> Callable[[memoryview], m
 
 
 @contextmanager
-def _writer(unit: Unit) -> Iterator[Callable[[memoryview, int], None]]:
-    if unit.data_file is None:
+def _writer(destination: Destination | None) -> Iterator[Callable[[memoryview, int], None]]:
+    if destination is None:
         yield lambda chunk, offset: None
         return
-    action = f"cannot write the data file in {os.path.dirname(unit.data_file) or os.curdir}"
+    action = f"cannot write the data file in {os.path.dirname(destination.data_file) or os.curdir}"
     with os_errors_as(OutputError, action):
-        descriptor = os.open(unit.data_file, os.O_WRONLY)
+        descriptor = os.open(destination.data_file, os.O_WRONLY)
     written: list[tuple[int, int]] = []
 
     def write(chunk: memoryview, offset: int) -> None:
+        with suppress(OSError):
+            os.utime(destination.journal)  # shows that this write is ours
         with os_errors_as(OutputError, action):
             write_at(descriptor, chunk, offset)
         written.append((offset, offset + len(chunk)))

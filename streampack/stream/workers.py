@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 
 from streampack.model.tensors import Tensor
 from streampack.options import MIN_MEMORY, Options
-from streampack.stream.fingerprints import CHUNK, start_fingerprint
+from streampack.stream.fingerprints import CHUNK, elements_in, start_fingerprint
 from streampack.stream.reading import read_range
-from streampack.stream.units import ChunkDigests, Job, Span, Unit, converter, run_unit
+from streampack.stream.units import ChunkDigests, Destination, Job, Span, Unit, converter, run_unit
 
 # Called with the source bytes done so far, and those known to be due.
 Progress = Callable[[int, int], None]
@@ -23,6 +23,7 @@ _MOST_SPANS = 256
 class Digests(NamedTuple):
     fingerprint: bytes  # of the source tensor
     checksum: bytes  # the fingerprint of the result
+    resumed: bool  # an earlier run had done all of the job
 
 
 class Workers:
@@ -41,34 +42,50 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self._executor.shutdown()
 
-    def run(self, jobs: Sequence[Job], data_file: str | None = None) -> list[Digests]:
-        """The digests of each job. When this returns or raises, no worker is still writing."""
-        self._bytes_due += sum(job.tensor.source.nbytes for job in jobs)
-        units = (Unit(spans, data_file, self._mapped) for spans in self._batches(jobs))
-        results = []
+    def run(
+        self,
+        jobs: Sequence[Job],
+        destination: Destination | None = None,
+        done: Sequence[ChunkDigests] = (),
+        on_span: Callable[[Span, ChunkDigests], None] = lambda span, digests: None,
+    ) -> list[Digests]:
+        """The digests of each job. When this returns or raises, no worker is still writing.
+
+        `done` has, for each job, the digests of first chunks that need no doing.
+        """
+        done = done or [ChunkDigests(b"", b"")] * len(jobs)
+        starts = [elements_in(part.source, job.tensor) for job, part in zip(jobs, done, strict=True)]
+        rests = [Span(job, start, job.tensor.count) for job, start in zip(jobs, starts, strict=True)]
+        self._bytes_due += sum(job.tensor.source.dtype.nbytes(stop - start) for job, start, stop in rests)
+        units = (Unit(spans, destination, self._mapped) for spans in self._batches(rests))
+        results: list[Digests] = []
         pending: deque[tuple[Unit, Future[list[ChunkDigests]]]] = deque()
         try:
             for span, digests in self._in_order(units, pending):
-                tensor = span.job.tensor
-                if span.start == 0:
+                tensor, index = span.job.tensor, len(results)
+                if span.start == starts[index]:
                     source, output = start_fingerprint(tensor.source), start_fingerprint(tensor)
+                    source.update(done[index].source)
+                    output.update(done[index].output)
                 source.update(digests.source)
                 output.update(digests.output)
                 if span.stop == tensor.count:
-                    results.append(Digests(source.digest(), output.digest()))
+                    results.append(Digests(source.digest(), output.digest(), 0 < span.start == span.stop))
+                on_span(span, digests)
         finally:
             for future in [future for _, future in pending if not future.cancel()]:
                 future.exception()
         return results
 
-    def _batches(self, jobs: Iterable[Job]) -> Iterator[list[Span]]:
+    def _batches(self, rests: Iterable[Span]) -> Iterator[list[Span]]:
         """Up to a window of source bytes each: part of a large tensor, or many small ones."""
         batch: list[Span] = []
         size = 0
-        for job in jobs:
-            nbytes, count = job.tensor.source.dtype.nbytes, job.tensor.count
+        for job, first, count in rests:
+            nbytes = job.tensor.source.dtype.nbytes
             step = CHUNK * max(1, self._window // nbytes(CHUNK))
-            for start in range(0, max(count, 1), step):
+            # A job with nothing to do gets an empty span, which gives it a result.
+            for start in range(first, max(count, first + 1), step):
                 stop = min(start + step, count)
                 if batch and (size + nbytes(stop - start) > self._window or len(batch) == _MOST_SPANS):
                     yield batch

@@ -1,6 +1,7 @@
 """Targets lower the graph, then render files from the manifest alone."""
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
 from streampack.options import Options, choose
@@ -25,6 +26,14 @@ class Target(Protocol):
         """The graph as the manifest stores it."""
 
     def emit(self, manifest: "Manifest", tag: str) -> "list[GeneratedFile]": ...
+
+
+def template_folder() -> Path:
+    return Path(import_module("streampack.templates").__path__[0])
+
+
+def template_files() -> list[Path]:
+    return sorted(template_folder().glob("*/*.j2"))
 
 
 def load(name: str) -> Target:

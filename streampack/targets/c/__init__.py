@@ -1,8 +1,6 @@
 """Target `c`: a C99 library that maps the data file and knows its tensors and its graph."""
 
-from functools import cache
-from importlib.resources import files
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
@@ -11,13 +9,10 @@ from streampack.options import Options
 from streampack.pack.commit import GeneratedFile
 from streampack.pack.datafile import mark
 from streampack.pack.manifest_pb2 import Manifest
-from streampack.pack.ownership import BANNER
 from streampack.targets.c import text
+from streampack.targets.c.rendering import Renderer
 from streampack.targets.c.shards import group_extents
 from streampack.targets.pack import lower
-
-if TYPE_CHECKING:
-    from jinja2 import Environment
 
 __all__ = ["RENDERS_GRAPH", "emit", "index_files", "lower"]
 
@@ -39,13 +34,14 @@ def _index_templates(tag: str) -> dict[str, str]:
 
 
 def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
+    render = Renderer(tag)
     shards: dict[str, bytes] = {}
 
     def add_shard(kind: str, **variables: Any) -> str:
         """A shard's name, and so its symbol's, is a hash of its content."""
-        unnamed = _render(f"{kind}.c", tag, shard=kind, **variables)
+        unnamed = render(f"{kind}.c", shard=kind, **variables)
         shard = f"{kind}_{xxh3_64_hexdigest(unnamed)}"
-        shards[shard] = _render(f"{kind}.c", tag, shard=shard, **variables)
+        shards[shard] = render(f"{kind}.c", shard=shard, **variables)
         return shard
 
     places = {}
@@ -84,29 +80,7 @@ def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
     return [
         *(GeneratedFile(f"{shard}.c", shards[shard], is_index=False) for shard in sorted(shards)),
         *(
-            GeneratedFile(name, _render(template, tag, **variables), is_index=True)
+            GeneratedFile(name, render(template, **variables), is_index=True)
             for name, template in _index_templates(tag).items()
         ),
     ]
-
-
-def _render(template: str, tag: str, **variables: Any) -> bytes:
-    found = _environment().get_template(f"{template}.j2")
-    return found.render(variables, tag=tag, TAG=tag.upper(), banner=BANNER).encode()
-
-
-@cache
-def _environment() -> "Environment":
-    from jinja2 import Environment, FileSystemLoader, StrictUndefined
-
-    environment = Environment(
-        loader=FileSystemLoader(str(files("streampack.templates") / "c")),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters.update(
-        c_string=text.string_literal, c_lines=text.string_lines, c_numbers=text.number_lines
-    )
-    return environment

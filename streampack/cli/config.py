@@ -1,0 +1,76 @@
+"""streampack.toml: a build's settings, for a command that names no source."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from streampack.commands.build import DEFAULT_OUTPUT
+from streampack.errors import UsageError, os_errors_as
+from streampack.options import WATCH_OPTIONS, Options, flag, suggestion
+
+CONFIG_NAME = "streampack.toml"
+_PATH_KEYS = ("source", "output", "ready")
+_KEYS = (*_PATH_KEYS, "watch", *WATCH_OPTIONS, *Options._fields)
+
+
+def config_path(flags: dict[str, Any]) -> Path | None:
+    if flags["config"] is not None:
+        return Path(flags["config"])
+    if flags["source"] is not None:
+        return None
+    if not os.path.lexists(CONFIG_NAME):
+        raise UsageError(
+            f"name a SOURCE, or set 'source' in {CONFIG_NAME}; the current folder has no such file"
+        )
+    return Path(CONFIG_NAME)
+
+
+def merged(flags: dict[str, Any], config: Path | None) -> dict[str, Any]:
+    """The file's settings under the flags. Those of watch mode are only there if `watch` is true."""
+    given = {key: value for key, value in flags.items() if value is not None and key != "config"}
+    settings = {"output": DEFAULT_OUTPUT, "watch": False} | (_read(config) if config else {}) | given
+    if "source" not in settings:
+        raise UsageError(f"{config} does not set 'source'; add source = \"model.onnx\", or name a SOURCE")
+    if ("check" in given or "dry_run" in given) and "watch" not in given:
+        settings["watch"] = False
+    if not settings["watch"]:
+        for key in WATCH_OPTIONS:
+            if key in given:
+                raise UsageError(f"--{key.replace('_', '-')} needs --watch")
+            settings.pop(key, None)
+    return settings
+
+
+def _read(path: Path) -> dict[str, Any]:
+    import tomllib
+
+    with os_errors_as(UsageError, f"cannot read {path}"):
+        content = path.read_bytes()
+    try:
+        return _settings(tomllib.loads(content.decode("utf-8-sig")), path.parent)
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+    except UsageError as error:
+        raise UsageError(f"{path}: {str(error).removeprefix('--')}") from None
+
+
+def _settings(table: dict[str, Any], folder: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for written, value in table.items():
+        key = written.lower().replace("-", "_")
+        if key not in _KEYS:
+            hint = "; settings stand at the top, in no [table]" if isinstance(value, dict) else ""
+            raise UsageError(f"unknown key {written!r}{suggestion(key, _KEYS) or hint}")
+        if key in settings:
+            raise UsageError(f"{written!r} is set twice")
+        settings[key] = value
+    settings.setdefault("output", DEFAULT_OUTPUT)
+    for key in settings.keys() & _PATH_KEYS:
+        if not isinstance(settings[key], str) or not settings[key]:
+            raise UsageError(f"{key}: expected a path in quotes, not {settings[key]!r}")
+        settings[key] = str(folder / os.path.expanduser(settings[key]))
+    flag("watch", settings.get("watch", False))
+    Options.parse({key: settings[key] for key in settings.keys() & Options._fields})
+    return settings

@@ -1,0 +1,40 @@
+"""Results go to stdout; progress and messages go to stderr."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Iterable
+
+from streampack.cli.progress import ProgressBar
+from streampack.cli.summaries import printable
+from streampack.errors import OutputError
+
+
+class Console:
+    def __init__(self, *, as_json: bool) -> None:
+        self._as_json = as_json
+        self.progress = ProgressBar()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+
+    def result(self, result: object, lines: Iterable[str]) -> None:
+        self.progress.clear()
+        for note in getattr(result, "notes", ()):
+            self.say(note)
+        try:
+            for line in [json.dumps(result, default=vars)] if self._as_json else lines:
+                print(printable(line))
+            sys.stdout.flush()
+        except OSError as error:
+            # Without this, Python would fail again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            if not isinstance(error, BrokenPipeError):
+                raise OutputError(f"cannot print the result: {error.strerror}") from error
+
+    def say(self, message: str) -> None:
+        self.progress.clear()
+        print(f"streampack: {printable(message)}", file=sys.stderr)
+
+    def error(self, error: Exception) -> None:
+        self.say(f"error: {error}")

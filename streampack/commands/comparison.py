@@ -1,0 +1,63 @@
+"""Telling which tensors were added, removed, renamed and changed between two models."""
+
+from collections import deque
+from typing import NamedTuple, Self
+
+from streampack.commands.reports import Change, Difference, Rename
+from streampack.pack.manifest_pb2 import Manifest
+
+
+class Entry(NamedTuple):
+    fingerprint: bytes
+    dtype: str | None  # None if it is not known
+    shape: tuple[int, ...]
+
+
+class Contents(NamedTuple):
+    tensors: dict[str, Entry]
+    graph_checksum: bytes  # empty without a graph
+
+    @classmethod
+    def stored(cls, manifest: Manifest) -> Self:
+        extents = {tensor.name: manifest.extents[tensor.extent] for tensor in manifest.tensors}
+        entries = {name: Entry(at.checksum, at.dtype, tuple(at.shape)) for name, at in extents.items()}
+        return cls(entries, manifest.source_graph_checksum)
+
+
+def compare(before: Contents, after: Contents) -> Difference:
+    old, new = dict(before.tensors), dict(after.tensors)
+    same = [name for name in new if name in old and old[name].fingerprint == new[name].fingerprint]
+    for name in same:
+        del old[name], new[name]
+
+    # Values before names: exporters renumber, so a name may have passed to another tensor.
+    holders: dict[bytes, deque[str]] = {}
+    for name, entry in old.items():
+        holders.setdefault(entry.fingerprint, deque()).append(name)
+    renamed = [
+        Rename(old=holders[entry.fingerprint].popleft(), new=name)
+        for name, entry in new.items()
+        if holders.get(entry.fingerprint)
+    ]
+    for rename in renamed:
+        del old[rename.old], new[rename.new]
+
+    graphs = before.graph_checksum, after.graph_checksum
+    graph_changed = all(graphs) and graphs[0] != graphs[1]
+    return Difference(
+        equal=not (old or new or renamed or graph_changed),
+        added=[name for name in new if name not in old],
+        removed=[name for name in old if name not in new],
+        renamed=renamed,
+        changed=[Change(name=name, reason=how_changed(old[name], new[name])) for name in new if name in old],
+        unchanged=len(same),
+        graph_changed=graph_changed,
+    )
+
+
+def how_changed(old: Entry, new: Entry) -> str:
+    if old.shape != new.shape:
+        return f"shape changed from {list(old.shape)} to {list(new.shape)}"
+    if old.dtype and new.dtype and old.dtype != new.dtype:
+        return f"dtype changed from {old.dtype} to {new.dtype}"
+    return "values changed" if old.fingerprint != new.fingerprint else "conversion settings changed"

@@ -1,0 +1,59 @@
+"""`diff`: what differs between two sources or output folders."""
+
+import os
+from pathlib import Path
+
+from streampack import sources
+from streampack.commands.comparison import Contents, Entry, compare
+from streampack.commands.describe import graph_digest
+from streampack.commands.inspect import is_output
+from streampack.commands.reports import Difference
+from streampack.options import Options
+from streampack.pack import manifest as manifests
+from streampack.pack.folder import as_path
+from streampack.pack.manifest_pb2 import Manifest
+from streampack.sources.files import SourceFiles
+from streampack.sources.locate import entry_files
+from streampack.stream.units import Job
+from streampack.stream.workers import Progress, Workers
+
+
+def diff(
+    before: str | os.PathLike[str], after: str | os.PathLike[str], *, progress: Progress | None = None
+) -> Difference:
+    """Compare by content. A source is hashed; an output folder is known from its manifest."""
+    paths = [as_path(before, "the first path"), as_path(after, "the second path")]
+    stored = {path: manifests.load(manifests.find(path)) for path in paths if is_output(path)}
+    with Workers(Options.parse({}), progress) as workers:
+        contents = {path: _hashed(path, workers) for path in dict.fromkeys(paths) if path not in stored}
+    source = next(iter(contents.values()), None)
+    for path, manifest in stored.items():
+        contents[path] = _as_source(manifest, source) if source else Contents.stored(manifest)
+    return compare(contents[paths[0]], contents[paths[1]])
+
+
+def _hashed(path: Path, workers: Workers) -> Contents:
+    files = SourceFiles()
+    model = sources.read(entry_files(path), files)
+    results = workers.run([Job(name, tensor) for name, tensor in model.tensors.items()])
+    files.check_unchanged()
+    entries = {
+        name: Entry(digests.fingerprint, tensor.dtype.name, tensor.shape)
+        for (name, tensor), digests in zip(model.tensors.items(), results, strict=True)
+    }
+    return Contents(entries, graph_digest(model) if model.graph else b"")
+
+
+def _as_source(manifest: Manifest, source: Contents) -> Contents:
+    """Beside a source, a converted tensor stands for what it was converted from, or else for itself."""
+    stored = Contents.stored(manifest)
+    present = {entry.fingerprint for entry in source.tensors.values()}
+    for tensor in manifest.tensors:
+        entry, namesake = stored.tensors[tensor.name], source.tensors.get(tensor.name)
+        if entry.fingerprint == tensor.fingerprint or (
+            namesake and namesake.fingerprint == entry.fingerprint
+        ):
+            continue
+        if tensor.fingerprint in present or entry.fingerprint not in present:
+            stored.tensors[tensor.name] = Entry(tensor.fingerprint, None, entry.shape)
+    return stored

@@ -1,0 +1,171 @@
+"""The watch loop: wait for a change, wait for quiet, build."""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from pathlib import Path
+from threading import Event
+from typing import Any, NamedTuple
+
+from streampack.commands import build
+from streampack.commands.reports import BuildReport
+from streampack.commands.watching.events import Events
+from streampack.commands.watching.gate import Gate, NotYetError, UnsettledError, newest_change
+from streampack.commands.watching.hook import run_hook
+from streampack.commands.watching.settings import Settings
+from streampack.errors import OutputError, SourceError, StreampackError
+from streampack.model.files import Stamp, StampsByPath
+from streampack.pack.stamps import Stamps
+from streampack.sources.files import RESTED_AFTER
+from streampack.sources.locate import entry_files
+from streampack.targets import template_files
+
+_LOG = logging.getLogger("streampack")
+_LONGEST_RETRY = 60  # seconds
+_STAMPS_PER_QUIET_PERIOD = 10
+
+
+class Listener(NamedTuple):
+    built: Callable[[BuildReport], None]
+    failed: Callable[[StreampackError], None]
+    waiting: Callable[[str], None]
+    progress: Callable[[int, int], None] | None
+
+
+class _State(NamedTuple):
+    """All that a build depends on. Equal states give equal results."""
+
+    entries: StampsByPath | str  # or why there are none
+    files: StampsByPath  # as far as the last attempt found them
+    others: StampsByPath  # the config file, the marker and the templates
+
+    @property
+    def sources(self) -> StampsByPath:
+        return self.files if isinstance(self.entries, str) else self.entries | self.files
+
+
+def watch(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str] = build.DEFAULT_OUTPUT,
+    *,
+    stop: Event | None = None,
+    on_error: Callable[[StreampackError], None] = _LOG.error,
+    progress: Callable[[int, int], None] | None = None,
+    **options: Any,
+) -> Generator[BuildReport, None, None]:
+    """Build now and after each change, and yield each report, until `stop` is set.
+
+    The keywords are those of `build`, and `quiet_period`, `ready`, `exec` and `poll`.
+    A failure goes to `on_error`, and watching goes on.
+    """
+    settings = Settings.parse(source, output, options)
+    listener = Listener(lambda report: None, on_error, _LOG.warning, progress)
+    return Watcher(lambda: settings, None, listener, stop or Event()).run()
+
+
+class Watcher:
+    def __init__(
+        self, load: Callable[[], Settings], config: Path | None, listener: Listener, stop: Event
+    ) -> None:
+        """`load` gives the settings, which may change with the file `config`."""
+        self._load = load
+        self._config = config
+        self._listener = listener
+        self._stop = stop
+        self.settings = load()
+        self._files: list[Path] = []
+        self._attempted: _State | None = None
+        self._repeat_at = math.inf
+        self._retry_delay = 1.0
+        self._last_message = ""
+
+    def run(self) -> Generator[BuildReport, None, None]:
+        with closing(Events(self._stop)) as events:
+            while not self._stop.is_set():
+                state = self._state()
+                if state == self._attempted and time.monotonic() < self._repeat_at:
+                    events.wait(
+                        [self.settings.source, *state.sources, *state.others], poll=self.settings.poll
+                    )
+                elif (settled := self._settle(state)) and (report := self._attempt(settled)):
+                    yield report
+
+    def _state(self) -> _State:
+        def stamped(paths: Iterable[Path | None]) -> StampsByPath:
+            return {path.absolute(): Stamp.at(path) for path in paths if path}
+
+        entries: StampsByPath | str
+        try:
+            entries = stamped(entry_files(self.settings.source))
+        except SourceError as error:
+            entries = str(error)
+        others = stamped([self._config, self.settings.ready, *template_files()])
+        return _State(entries, stamped(self._files), others)
+
+    def _settle(self, state: _State) -> _State | None:
+        """The state, once it has lasted for the quiet period. None if we are to stop."""
+        period, since = self.settings.quiet_period, time.monotonic()
+        if self._attempted in (None, state):
+            # We saw no change happen. Those that we see are timed by our clock, not a file server's.
+            since -= max(0, time.time_ns() - newest_change(state.sources)) / 1e9
+        while (left := since + period - time.monotonic()) > 0:
+            if self._stop.wait(min(left, period / _STAMPS_PER_QUIET_PERIOD)):
+                return None
+            if (now := self._state()) != state:
+                state, since = now, time.monotonic()
+        return state
+
+    def _attempt(self, state: _State) -> BuildReport | None:
+        is_repeat = state == self._attempted
+        self._attempted, self._repeat_at = state, math.inf
+        try:
+            report = self._build(state)
+        except UnsettledError:
+            self._attempted = None
+        except NotYetError as reason:
+            if self._is_news(reason):
+                self._listener.waiting(str(reason))
+        except StreampackError as error:
+            if self._is_news(error) or not is_repeat:
+                self._listener.failed(error)
+            # A lock, a full disk or a file server may recover without any change to the source.
+            if isinstance(error, OutputError) or isinstance(error.__cause__, OSError):
+                self._retry_delay = min(2 * self._retry_delay, _LONGEST_RETRY) if is_repeat else 1
+                self._repeat_at = time.monotonic() + self._retry_delay
+        else:
+            was_stuck, self._last_message = bool(self._last_message), ""
+            if report.stale or was_stuck or not is_repeat:
+                if None in Stamps.load(self.settings.folder).sources.values():
+                    # Until such a file is synced, writes through a mapping leave no trace in its stamp.
+                    self._repeat_at = time.monotonic() + RESTED_AFTER
+                self._announce(report)
+                return report
+        return None
+
+    def _build(self, state: _State) -> BuildReport:
+        if (settings := self._load()) != self.settings:
+            self.settings, self._files = settings, []
+            raise UnsettledError
+        gate = Gate(settings, state.sources)
+        request = build.Request(
+            settings.source, settings.folder, settings.options, self._listener.progress, gate.admit
+        )
+        try:
+            return build.run(request)
+        finally:
+            self._files, self._attempted = list(gate.files), state._replace(files=gate.files)
+
+    def _is_news(self, error: Exception) -> bool:
+        last, self._last_message = self._last_message, str(error)
+        return last != self._last_message
+
+    def _announce(self, report: BuildReport) -> None:
+        self._listener.built(report)
+        if self.settings.exec and report.stale:
+            try:
+                run_hook(self.settings.exec, self.settings, report.data_file)
+            except StreampackError as error:
+                self._listener.failed(error)

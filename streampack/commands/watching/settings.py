@@ -1,0 +1,54 @@
+"""What to watch, and how."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from streampack import targets
+from streampack.errors import UsageError
+from streampack.options import WATCH_OPTIONS, Options, flag
+from streampack.pack.folder import as_path
+
+DEFAULT_QUIET_PERIOD = 0.3
+
+
+class Settings(NamedTuple):
+    source: Path
+    folder: Path
+    options: Options
+    quiet_period: float
+    ready: Path | None
+    exec: str | None
+    poll: bool
+
+    @classmethod
+    def parse(cls, source: Any, output: Any, given: Mapping[str, Any]) -> Self:
+        options = Options.parse(given, WATCH_OPTIONS)
+        if options.dry_run:
+            raise UsageError("--watch cannot be combined with --dry-run or --check")
+        # No save can mend these, so they should not wait for one.
+        targets.load(options.target).index_files(options)
+        quiet_period, ready, command, poll = map(given.get, WATCH_OPTIONS)
+        if command is not None and (not isinstance(command, str) or "\0" in command):
+            raise UsageError(f"--exec: expected a shell command as one string, not {command!r}")
+        return cls(
+            as_path(source, "the source"),
+            as_path(output, "the output folder"),
+            # A trainer may truncate the source at any time, which would kill a reader with a mapping.
+            options._replace(incremental=True, no_mmap=True),
+            DEFAULT_QUIET_PERIOD if quiet_period is None else _seconds(quiet_period),
+            None if ready is None else as_path(ready, "--ready"),
+            command,
+            flag("--poll", poll or False),
+        )
+
+
+def _seconds(value: object) -> float:
+    try:
+        seconds = float(str(value).removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise UsageError(f"--quiet-period: {value!r} is not a number of seconds, such as 0.3")
+    return seconds

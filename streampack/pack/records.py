@@ -1,0 +1,14 @@
+"""The lines of the cache files: a CRC-32, a space and JSON. A torn or damaged line shows as such."""
+
+import json
+from binascii import crc32
+
+
+def encode(value: object) -> bytes:
+    text = json.dumps(value, separators=(",", ":")).encode()
+    return b"%08x %s\n" % (crc32(text), text)
+
+
+def checked_json(line: bytes) -> bytes | None:
+    checksum, _, text = line.removesuffix(b"\n").partition(b" ")
+    return text if text and checksum == b"%08x" % crc32(text) else None
