@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -97,7 +98,19 @@ def edit(path: Path) -> None:
         file.write(np.random.default_rng().random(1, np.float32))
         file.flush()
         os.fsync(file.fileno())
+    print(time.monotonic())
+
+
+def save(path: Path) -> None:
+    """The same change, as a trainer saves it: the whole file, by the library, without a sync."""
+    from safetensors.numpy import load_file, save_file
+
+    tensors = load_file(path)
+    tensors["w125"][WIDTH * 3 // 4, 0] = np.random.default_rng().random()
+    save_file(tensors, path)
+    print(time.monotonic(), flush=True)
+    os._exit(0)  # a trainer would not free its weights now
 
 
 if __name__ == "__main__":
-    {"write": write_all, "edit": edit}[sys.argv[1]](Path(sys.argv[2]))
+    {"write": write_all, "edit": edit, "save": save}[sys.argv[1]](Path(sys.argv[2]))

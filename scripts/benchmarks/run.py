@@ -4,56 +4,25 @@ This process imports nothing large: on Linux a child's peak memory starts from i
 """
 
 import argparse
-import json
 import os
 import random
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
+from timing import STREAMPACK, Case, Resumed, Stopped, Watched
+
 HERE = Path(__file__).resolve().parent
-STREAMPACK = str(Path(sys.executable).with_name("streampack"))
-NEEDED_SPACE = 22 << 30
+NEEDED_SPACE = 24 << 30
+QUIET_PERIOD = 0.3
 SHARD = "sharded/model-00003-of-00008.safetensors"
 # As many bytes as every converter has to write: it shows how much of a time is the disk's.
 WRITE_ZEROS = "mkdir out && dd if=/dev/zero of=out/zeros bs=8M count=128 conv=fsync status=none"
 QUICK_REPEATS = 5  # runs of a tenth of a second are noisier, and cheap to repeat
-
-
-@dataclass
-class Case:
-    title: str
-    command: list[str]
-    cached: tuple[str, ...] = ()
-    prepare: Callable[[], None] = lambda: None
-    repeats: int = 1
-    seconds: list[float] = field(default_factory=list)
-    peak_mib: float = 0
-    reports: list[dict] = field(default_factory=list)
-
-    def measure(self) -> None:
-        shutil.rmtree("out", ignore_errors=True)
-        self.prepare()
-        for path in self.cached:
-            subprocess.run(["cat", path], stdout=subprocess.DEVNULL, check=True)
-        os.sync()
-        for _ in range(self.repeats):
-            started = time.perf_counter()
-            with subprocess.Popen(self.command, stdout=subprocess.PIPE) as process:
-                output = process.stdout.read()
-                _, status, usage = os.wait4(process.pid, 0)
-            self.seconds.append(time.perf_counter() - started)
-            if status:
-                sys.exit(f"{self.title} failed: {self.command}")
-            self.peak_mib = max(self.peak_mib, usage.ru_maxrss / 1024)
-            if self.command[0] == STREAMPACK:
-                self.reports.append(json.loads(output))
 
 
 def script(name: str, *arguments: str) -> list[str]:
@@ -66,10 +35,16 @@ def build(source: str, output: str = "out", *options: str) -> list[str]:
 
 def make_cases() -> dict[str, Case]:
     def edit(path: str) -> Callable[[], None]:
-        return lambda: subprocess.run(script("models.py", "edit", path), check=True)
+        return lambda: subprocess.check_output(script("models.py", "edit", path))
 
     def rival(title: str, name: str, source: str, cached: tuple[str, ...]) -> Case:
         return Case(title, script("rivals.py", name, source, "out"), cached)
+
+    def watched(title: str, how: str) -> Case:
+        command = build("edited.safetensors", "out-edited", "--watch")
+        return Watched(
+            title, command, ("edited.safetensors",), save=script("models.py", how, "edited.safetensors")
+        )
 
     weights, graph, huge = ("model.safetensors",), ("model.onnx.data",), ("huge.safetensors",)
     return {
@@ -99,6 +74,11 @@ def make_cases() -> dict[str, Case]:
             (SHARD,),
             edit(SHARD),
         ),
+        "hash": Case("hashing the source", script("hash.py", "model.safetensors"), weights),
+        "watch": watched("watch: a save by safetensors to the commit", "save"),
+        "watch_synced": watched("watch: a synced edit in place to the commit", "edit"),
+        "resumed": Resumed("full build after kill -9 at 80%", build("model.safetensors"), weights),
+        "stopped": Stopped("SIGTERM to exit", build("model.safetensors"), weights),
         "noop": Case(
             "nothing changed", build("model.safetensors", "out-noop", "--incremental"), repeats=QUICK_REPEATS
         ),
@@ -127,6 +107,13 @@ def goals(cases: dict[str, Case]) -> list[tuple[str, str, str, bool]]:
         peak = cases[name].peak_mib
         return cases[name].title, f"peak memory at most {limit} MiB", f"{peak:.0f} MiB", peak <= limit
 
+    def after_quiet(name: str) -> tuple[str, str, str, bool]:
+        found = [(of(cases[name].seconds) - QUIET_PERIOD) / of(cases["hash"].seconds) for of in (min, median)]
+        goal = f"at most the quiet period and 1.5x {cases['hash'].title}"
+        return cases[name].title, goal, "{:.2f}x, {:.2f}x".format(*found), max(found) <= 1.5
+
+    redone = max(report["bytes_read"] for report in cases["resumed"].reports) / (2 << 30)
+    slowest_stop = max(cases["stopped"].seconds)
     # The changed tensor is read again to be converted.
     allowed = os.path.getsize(SHARD) * 17 / 16
     read = max(report["bytes_read"] for report in cases["sharded"].reports)
@@ -143,6 +130,10 @@ def goals(cases: dict[str, Case]) -> list[tuple[str, str, str, bool]]:
             read <= allowed,
         ),
         at_most("noop", "numpy", 1),
+        after_quiet("watch"),
+        after_quiet("watch_synced"),
+        (cases["resumed"].title, "reads at most a third as much", f"{redone:.0%} at worst", redone <= 1 / 3),
+        (cases["stopped"].title, "at most 1 s", f"{slowest_stop:.2f} s at worst", slowest_stop <= 1),
         *(memory(name, 100) for name in ("full", "huge")),
         *(memory(name, 160) for name in ("onnx", "onnx_c", "inline", "huge_onnx")),
     ]
@@ -150,6 +141,7 @@ def goals(cases: dict[str, Case]) -> list[tuple[str, str, str, bool]]:
 
 def check_work_was_done(cases: dict[str, Case]) -> None:
     expected = {"full": 128, "onnx": 128, "onnx_c": 128, "changed": 1, "sharded": 1, "noop": 0}
+    expected |= {"watch": 1, "watch_synced": 1}
     for name, converted in expected.items():
         if any(report["converted"] != converted for report in cases[name].reports):
             sys.exit(f"{cases[name].title}: expected {converted} converted tensors")

@@ -1,6 +1,7 @@
 """Getting a source tensor's bytes: in mapped windows, or by position."""
 
 import mmap
+import threading
 from collections.abc import Iterator
 
 from streampack.model.tensors import View
@@ -8,6 +9,7 @@ from streampack.stream.fingerprints import CHUNK
 
 # Below this, a mapping costs more than the copy that it saves.
 _SMALLEST_WINDOW = 256 << 10
+_THREAD = threading.local()
 
 
 def read_range(view: View, descriptor: int, start: int, stop: int) -> bytes:
@@ -33,11 +35,19 @@ def chunks(view: View, descriptor: int, start: int, stop: int, *, mapped: bool) 
         for first, last in ranges:
             yield window[nbytes(first - start) : nbytes(last - start)]
     else:
-        buffer = memoryview(bytearray(nbytes(min(CHUNK, stop - start))))
+        buffer = _thread_buffer(nbytes(min(CHUNK, stop - start)))
         for first, last in ranges:
             chunk = buffer[: nbytes(last - first)]
             view.file.read_into(descriptor, chunk, offset + nbytes(first - start))
             yield chunk
+
+
+def _thread_buffer(size: int) -> memoryview:
+    """Kept for the thread's next span: fresh memory costs a fault for each page."""
+    if len(getattr(_THREAD, "buffer", b"")) <= size:
+        # A mapping starts on a page, which the system copies to fastest.
+        _THREAD.buffer = mmap.mmap(-1, size + 1, mmap.MAP_PRIVATE)
+    return memoryview(_THREAD.buffer)
 
 
 def _map_window(view: View, descriptor: int, offset: int, length: int) -> memoryview:

@@ -19,6 +19,8 @@ from streampack.stream.workers import Digests, Workers
 # Bytes between checkpoints. Each waits for the one before, so the workers never run far ahead of
 # the disk. That also keeps Ctrl-C quick: nothing interrupts a sync.
 CHECKPOINT_BYTES = 32 << 20
+# Hashing alone is this many times faster, and has no disk to wait for.
+_HASHING_FACTOR = 8
 
 
 class Checkpoints:
@@ -48,7 +50,7 @@ class Checkpoints:
             if span.start < span.stop:
                 entries.append(self._entry(span.job, span.start // CHUNK * DIGEST_SIZE, digests))
                 unsaved += span.job.tensor.dtype.nbytes(span.stop - span.start)
-            if unsaved >= CHECKPOINT_BYTES:
+            if unsaved >= CHECKPOINT_BYTES * (1 if data_file else _HASHING_FACTOR):
                 if saving:
                     saving.result()
                 saving, entries, unsaved = background.submit(save, entries), [], 0

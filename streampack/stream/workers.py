@@ -99,7 +99,7 @@ class Workers:
         self, units: Iterator[Unit], pending: deque[tuple[Unit, Future[list[ChunkDigests]]]]
     ) -> Iterator[tuple[Span, ChunkDigests]]:
         while True:
-            while len(pending) < 4 * self._threads and (unit := next(units, None)):
+            while len(pending) < 2 * self._threads and (unit := next(units, None)):
                 pending.append((unit, self._executor.submit(run_unit, unit)))
             if not pending:
                 return

@@ -1,0 +1,107 @@
+"""Ways to time a case: a whole process, a watcher's answer to a save, a signal, a resumed build."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+STREAMPACK = str(Path(sys.executable).with_name("streampack"))
+OUTPUT_BYTES = 1 << 30
+
+
+@dataclass
+class Case:
+    title: str
+    command: list[str]
+    cached: tuple[str, ...] = ()
+    prepare: Callable[[], None] = lambda: None
+    repeats: int = 1
+    seconds: list[float] = field(default_factory=list)
+    peak_mib: float = 0
+    reports: list[dict] = field(default_factory=list)
+
+    def measure(self) -> None:
+        shutil.rmtree("out", ignore_errors=True)
+        self.prepare()
+        for path in self.cached:
+            subprocess.run(["cat", path], stdout=subprocess.DEVNULL, check=True)
+        os.sync()
+        for _ in range(self.repeats):
+            self.run()
+
+    def run(self) -> None:
+        started = time.monotonic()
+        with self.start() as process:
+            output = process.stdout.read()
+            self.reap(process, 0)
+        self.seconds.append(time.monotonic() - started)
+        if self.command[0] == STREAMPACK:
+            self.reports.append(json.loads(output))
+
+    def start(self, **options: int) -> subprocess.Popen:
+        return subprocess.Popen(self.command, stdout=subprocess.PIPE, **options)
+
+    def reap(self, process: subprocess.Popen, expected: int) -> None:
+        _, status, usage = os.wait4(process.pid, 0)
+        if os.waitstatus_to_exitcode(status) != expected:
+            sys.exit(f"{self.title} failed: {self.command}")
+        self.peak_mib = max(self.peak_mib, usage.ru_maxrss / 1024)
+
+
+def wait_for_output(process: subprocess.Popen, share: float) -> None:
+    while process.poll() is None:
+        with suppress(FileNotFoundError):
+            # Blocks, not the size: workers write out of order.
+            if os.stat("out/.streampack-tmp-data").st_blocks * 512 >= share * OUTPUT_BYTES:
+                return
+        time.sleep(0.002)
+    sys.exit(f"{process.args} ended too early")
+
+
+class Resumed(Case):
+    def run(self) -> None:
+        with self.start() as process:
+            wait_for_output(process, 0.8)
+            process.kill()
+        super().run()
+
+
+class Stopped(Case):
+    """From SIGTERM, halfway through, to the exit."""
+
+    def run(self) -> None:
+        with self.start(stderr=subprocess.DEVNULL) as process:
+            wait_for_output(process, 0.5)
+            sent = time.monotonic()
+            os.kill(process.pid, signal.SIGTERM)
+            self.reap(process, 130)
+        self.seconds.append(time.monotonic() - sent)
+
+
+@dataclass
+class Watched(Case):
+    """From the end of a save, which `save` prints, to the watcher's line about it."""
+
+    save: list[str] = field(default_factory=list)
+
+    def run(self) -> None:
+        with self.start(stderr=subprocess.DEVNULL) as process:
+            process.stdout.readline()
+            # A running watcher has built before, and has its imports behind it.
+            for _ in range(2):
+                time.sleep(3)
+                os.sync()
+                time.sleep(1.5)
+                with subprocess.Popen(self.save, stdout=subprocess.PIPE) as saver:
+                    self.reports.append(json.loads(process.stdout.readline()))
+                    seconds = time.monotonic() - float(saver.stdout.readline())
+            os.kill(process.pid, signal.SIGTERM)
+            self.reap(process, 130)
+        self.seconds.append(seconds)
