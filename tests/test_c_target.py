@@ -253,7 +253,9 @@ def test_the_makefile_builds_a_library_on_its_own(tmp_path, out, need_tool):
     assert tensors_in(json.loads(call(tmp_path / "dump", out))) == stored(out)
 
 
-@pytest.mark.parametrize("tag", ["my-model", "3d", "int", "class", "string", "all", "_x", "a/b", "é", ""])
+@pytest.mark.parametrize(
+    "tag", ["my-model", "3d", "int", "class", "string", "all", "test", "x", "shm", "_x", "a/b", "é", ""]
+)
 def test_a_tag_that_c_cannot_use_is_refused(tmp_path, out, tag):
     with pytest.raises(streampack.UsageError, match="--tag"):
         streampack.build(save(tmp_path / "m", layers(1)), out, tag=tag)

@@ -132,6 +132,14 @@ def test_external_data_in_a_subfolder(external, out, location):
     assert stored(out) == contents(layers(3))
 
 
+@pytest.mark.parametrize("name", ["w:0.bin", "a\\b"])
+def test_external_data_with_a_name_that_windows_would_split(external, out, name):
+    external.with_name("m.bin").rename(external.parent / name)
+    set_entry(external, "location", name)
+    streampack.build(external, out)
+    assert stored(out) == contents(layers(3))
+
+
 def test_external_data_in_the_hugging_face_cache(tmp_path, external, out):
     (tmp_path / "blobs").mkdir()
     for number, path in enumerate(list(external.parent.iterdir())):

@@ -167,6 +167,68 @@ def test_a_rule_narrows_small_tensors_but_never_a_resize_scale(tmp_path):
     assert report.notes == ["the dtype of 'scales' is kept: rounding would change a shape"]
 
 
+COMPUTED_SCALES = {
+    "scales": [node("Concat", ["one", "factor"], ["s"], axis=0), node("Resize", ["a", "", "s"], ["y"])],
+    "sizes": [
+        node("Shape", ["a"], ["shape"]),
+        node("Cast", ["shape"], ["as_float"], to=TensorProto.FLOAT),
+        node("Mul", ["as_float", "factor"], ["scaled"]),
+        node("Cast", ["scaled"], ["s"], to=TensorProto.INT64),
+        node("Resize", ["a", "", "", "s"], ["y"]),
+    ],
+}
+
+
+@pytest.mark.parametrize("form", COMPUTED_SCALES)
+def test_a_rule_never_narrows_what_a_shape_is_computed_from(tmp_path, form):
+    def make(w):
+        weights = {"bias": w(random(0, 40)), "one": np.ones(1, np.float32), "factor": np.float32([1.6])}
+        return make_model([node("Add", ["x", "bias"], ["a"]), *COMPUTED_SCALES[form]], weights)
+
+    check(tmp_path, make, "f16", rule="*=f16")
+
+
+def test_the_value_of_a_pad_is_no_shape(tmp_path):
+    def make(w):
+        weights = {"pads": np.ones(4, np.int64), "fill": w(np.float32([0.1]))}
+        return make_model([node("Pad", ["x", "pads", "fill"], ["y"])], weights)
+
+    assert check(tmp_path, make, "f16", rule="fill=f16")[0].notes == []
+
+
+def test_a_subgraph_weight_that_shadows_an_outer_one(tmp_path):
+    def make(w):
+        def branch(seed):
+            inner = initializers({"k": random(seed, 40, 40)})
+            return helper.make_graph([node("Neg", ["k"], [f"n{seed}"])], "b", [], [value(f"n{seed}")], inner)
+
+        nodes = [
+            node("If", ["c"], ["z"], then_branch=branch(1), else_branch=branch(2)),
+            node("Sum", ["z", "k", "other"], ["y"]),
+        ]
+        weights = {"k": random(0, 40, 40), "other": w(random(3, 40, 40))}
+        return make_model(nodes, weights, inputs=[value("c", [], TensorProto.BOOL)])
+
+    check(tmp_path, make, "f16", [{"c": np.array(True)}])
+
+
+def test_e8m0_scales_keep_their_dtype(tmp_path):
+    def make(w):
+        scales = {"s": np.full((40, 40), 2.0**-27, ml_dtypes.float8_e8m0fnu)}
+        return make_model([node("Cast", ["s"], ["y"], to=TensorProto.FLOAT)], scales, opset=24, ir_version=12)
+
+    check(tmp_path, make, "f16")
+
+
+def test_a_model_whose_only_standard_ops_are_in_functions(tmp_path):
+    def make(w):
+        model = with_function(w, opset=14)
+        del model.opset_import[0]
+        return model
+
+    check(tmp_path, make, "f16")
+
+
 def listing_weights_as_inputs(w, **fields):
     model = mlp({"w": w(random(0, 40, 40))}, **fields)
     model.graph.initializer.extend(initializers({"bias": random(1, 40)}))
@@ -185,7 +247,8 @@ def test_an_overridable_weight_is_narrowed_only_by_a_rule(tmp_path):
     feeds = [{"x": X}, {"x": X, "w": random(5, 40, 40)}]
     report, _ = check(tmp_path, lambda w: listing_weights_as_inputs(np.copy), "f16", feeds)
     assert "callers can override it" in report.notes[0]
-    _, model = check(tmp_path, listing_weights_as_inputs, "f16", rule="w=f16")
+    report, model = check(tmp_path, listing_weights_as_inputs, "f16", rule="w=f16")
+    assert "can no longer override 'w'" in report.notes[0]
     assert [item.name for item in model.graph.input] == ["x", "bias"]
 
 
@@ -245,9 +308,48 @@ def test_bf16_raises_the_opset_without_changing_results(tmp_path, op):
     assert model.metadata_props[0].key == "kept"
 
 
+@pytest.mark.parametrize("place", ["value_info", "output"])
+def test_a_stale_rank_does_not_mislead_the_converter(tmp_path, place):
+    def make(w):
+        model = OLD_OPS["Softmax"](w)
+        if place == "output":
+            model.graph.input[0].CopyFrom(value("x", [2, 3, 5, 40]))
+        getattr(model.graph, place).append(value("a", [30, 40]))
+        return model
+
+    check(tmp_path, make, "bf16", [{"x": random(1, 2, 3, 5, 40)}])
+
+
+def test_bf16_with_a_domain_that_only_the_runtime_imports(tmp_path):
+    check(tmp_path, OLD_OPS["another domain"], "bf16")
+
+
+def overridable_scales(w):
+    model = OLD_OPS["Resize nearest"](w)
+    model.graph.input.append(value("operand0", [4]))
+    return model
+
+
+def on_f16(op, **attributes):
+    nodes, outputs = [node(op, ["w"], ["y"], **attributes)], [value("y", dtype=TensorProto.FLOAT16)]
+    return lambda w: make_model(nodes, {"w": random(0, 40, 40).astype("f2")}, outputs=outputs, opset=10)
+
+
+def older_function(w):
+    model = with_function(w, opset=12)
+    model.opset_import[0].version = 13
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
+        (overridable_scales, "other pixels"),
+        (old_op(10, "Resize"), "other pixels"),
+        (on_f16("Clip", min=0.0, max=6.0), "Clip a float32 operand"),
+        (on_f16("Pad", pads=[1] * 4), "Pad a float32 operand"),
+        (old_op(12, "SimplifiedLayerNormalization", [1] * 40), "is not a standard op"),
+        (older_function, "the function 'Layer' has opset 12"),
         (old_op(10, "Resize", [1, 1, 0.6, 0.6]), "other pixels"),
         (
             old_op(11, "Resize", [], [1, 1, 2, 2], coordinate_transformation_mode="tf_half_pixel_for_nn"),

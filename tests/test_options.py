@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import helper
 from support import contents, layers, mlp, random, save, save_model, stored
 
 import streampack
@@ -9,6 +10,7 @@ TENSORS = {
     "encoder.0.weight": random(0, 4, 4),
     "encoder.0.bias": random(1, 4),
     "head[0]": random(2, 4),
+    "head0": np.arange(2),
     "steps": np.arange(3),
     "mask": np.array([True, False]),
 }
@@ -54,7 +56,7 @@ def test_an_alignment_below_the_element_size_still_aligns_elements(tmp_path, out
     [
         ({"include": "encoder.*"}, {"encoder.0.weight", "encoder.0.bias"}),
         ({"include": ["encoder.*", "steps"], "exclude": "*.bias"}, {"encoder.0.weight", "steps"}),
-        ({"exclude": ["encoder.*", "head[0]"]}, {"steps", "mask"}),
+        ({"exclude": ["encoder.*", "head[0]"]}, {"steps", "mask", "head0"}),
     ],
 )
 def test_include_and_exclude(source, out, options, names):
@@ -75,6 +77,16 @@ def test_a_graph_cannot_lose_its_weights(tmp_path, out):
     streampack.build(source, out, exclude="w1", weights_only=True, dtype="f16")
     assert dtypes_in(out) == {"w0": "float16", "bias": "float16"}
     assert streampack.inspect(out).ops == {}
+    report = streampack.build(source, out, exclude="w1", target="pack", dtype="f16", rule="w1=keep")
+    assert dtypes_in(out) == {"w0": "float16", "bias": "float16"}
+    assert "so it was dropped" in report.notes[0]
+
+
+def test_what_is_dropped_with_the_graph_is_named(tmp_path, out):
+    model = mlp(layers(1))
+    model.graph.node.append(helper.make_node("Constant", [], ["table"], value_floats=[0.5] * 2000))
+    report = streampack.build(save_model(tmp_path / "m.onnx", model), out, weights_only=True)
+    assert report.notes[0].endswith("dropped with it: 'table'")
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,22 @@ def test_index_folder_and_bare_shards_agree(sharded, out):
     assert stored(out) == contents(layers(4))
 
 
+def test_a_single_file_beside_the_shards_of_another_save_is_ambiguous(sharded, out):
+    save(sharded / "model.safetensors", layers(1))
+    with pytest.raises(streampack.SourceError, match="several models"):
+        streampack.build(sharded, out)
+    (sharded / INDEX).write_text('{"weight_map": {"w0": "model.safetensors"}}')
+    streampack.build(sharded, out)
+    assert stored(out) == contents(layers(1))
+
+
+def test_files_that_are_no_series_are_merged_with_a_note(sharded, out):
+    (sharded / INDEX).unlink()
+    assert streampack.build(sharded, out).notes == []
+    save(sharded / "adapter.safetensors", {"extra": layers(1)["w0"]})
+    assert "were read as one model" in streampack.build(sharded, out).notes[0]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_index_saved_by_a_windows_editor(sharded, out, encoding):
     text = "\n" + json.dumps(json.loads((sharded / INDEX).read_text()), indent=2) + "\n\n"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from xxhash import xxh3_128, xxh3_128_digest
 
 from streampack import sources, targets
+from streampack.errors import UsageError, name_some
 from streampack.model.model import Model
 from streampack.options import Options
 from streampack.passes.precision import choose_dtypes
@@ -34,8 +35,19 @@ def describe(entries: list[Path], files: SourceFiles, options: Options) -> Descr
     target = targets.load(options.target)
     model = sources.read(entries, files)
     digest = graph_digest(model)
-    if options.weights_only:
+    left_out, notes = select(model, options)
+    if left_out and model.graph and not options.weights_only:
+        if target.RENDERS_GRAPH:
+            raise UsageError(
+                f"the graph needs {name_some(left_out)}, which --include or --exclude leaves out; "
+                "add --weights-only to drop the graph"
+            )
+        notes.append("the graph needs the tensors that are left out, so it was dropped")
+    if left_out or options.weights_only:
         model = drop_graph(model)
+    # Rules see every tensor: one that matches only those left out is no typing error.
     model = choose_dtypes(model, options)
-    model = select(model, options, needs_graph=target.RENDERS_GRAPH)
+    model.notes += notes
+    for name in left_out:
+        del model.tensors[name]
     return Description(model, target.lower(model), digest)

@@ -12,15 +12,6 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 DEFAULT_DOMAINS = ("", "ai.onnx")
 
-# Where an op's inputs stop being data and start to be shapes, axes or counts.
-_FIRST_SHAPE_INPUT = {
-    **dict.fromkeys(("ConstantOfShape", "Range"), 0),
-    **dict.fromkeys(
-        ("Expand", "Reshape", "Resize", "Slice", "Split", "SplitToSequence", "Tile", "Upsample"), 1
-    ),
-    **dict.fromkeys(("CenterCropPad", "Col2Im", "OneHot", "Pad", "Squeeze", "TopK", "Unsqueeze"), 1),
-}
-
 Body = GraphProto | FunctionProto
 
 
@@ -115,29 +106,6 @@ def set_external(tensor: TensorProto, **entries: str) -> None:
     del tensor.external_data[:]
     for key, value in entries.items():
         tensor.external_data.add(key=key, value=value)
-
-
-def shape_operands(model: ModelProto) -> set[str]:
-    """Values that decide a shape. Runtimes need them at load time, and rounding them changes results."""
-    operands: set[str] = set()
-    aliases: dict[str, list[str]] = {}
-    functions = {(function.domain, function.name): function for function in model.functions}
-    for node in nodes(model):
-        first = 1 if node.op_type.startswith("Reduce") else _FIRST_SHAPE_INPUT.get(node.op_type)
-        if function := functions.get((node.domain, node.op_type)):
-            for parameter, argument in zip(function.input, node.input, strict=False):
-                aliases.setdefault(parameter, []).append(argument)
-        elif first is not None:
-            operands.update(node.input[first:])
-        elif node.op_type == "Identity" and node.output:
-            aliases.setdefault(node.output[0], []).extend(node.input)
-    # Runtimes inline functions and remove Identity, so the need passes through both.
-    pending = list(operands)
-    while pending:
-        origins = aliases.pop(pending.pop(), [])
-        operands.update(origins)
-        pending += origins
-    return operands
 
 
 def value_names(model: ModelProto) -> set[str]:

@@ -1,18 +1,20 @@
 """--include, --exclude and --weights-only."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from fnmatch import translate
 
 from streampack.errors import UsageError, name_some
 from streampack.model.model import Model
 from streampack.options import Options
 
+# Shorter lists in Constant nodes are shapes and axes, which nobody misses.
+_LONG_LIST = 128
 
-def matching(glob: str, names: Iterable[str]) -> list[str]:
-    """A name always matches itself, even if it holds brackets."""
-    pattern = re.compile(translate(glob))
-    return [name for name in names if name == glob or pattern.match(name)]
+
+def matching(glob: str, names: Collection[str]) -> list[str]:
+    """A tensor's exact name means that tensor alone, even if it holds brackets."""
+    return [glob] if glob in names else list(filter(re.compile(translate(glob)).match, names))
 
 
 def require_match(option: str, glob: str, model: Model) -> list[str]:
@@ -25,16 +27,24 @@ def require_match(option: str, glob: str, model: Model) -> list[str]:
 def drop_graph(model: Model) -> Model:
     if model.graph is None:
         return model
-    from streampack.model.graph import slots
+    from streampack.model import graph
 
-    strings = [slot.name for slot in slots(model.graph) if slot.tensor.string_data]
-    notes = [f"string tensors are part of the graph, and were dropped with it: {name_some(strings)}"]
-    return Model(model.tensors, None, model.notes + (notes if strings else []))
+    lost = [slot.name for slot in graph.slots(model.graph) if slot.tensor.string_data]
+    lost += [
+        name
+        for node in graph.nodes(model.graph)
+        if graph.is_op(node, "Constant")
+        and any(max(len(listed.floats), len(listed.ints)) >= _LONG_LIST for listed in node.attribute)
+        for name in node.output
+    ]
+    notes = [f"strings and lists are part of the graph, and were dropped with it: {name_some(lost)}"]
+    return Model(model.tensors, None, model.notes + (notes if lost else []))
 
 
-def select(model: Model, options: Options, *, needs_graph: bool) -> Model:
+def select(model: Model, options: Options) -> tuple[list[str], list[str]]:
+    """The names that --include and --exclude leave out, and notes for the user."""
     chosen = set() if options.include else set(model.tensors)
-    notes = list(model.notes)
+    notes = []
     for glob in options.include:
         chosen.update(require_match("--include", glob, model))
     for glob in options.exclude:
@@ -42,13 +52,6 @@ def select(model: Model, options: Options, *, needs_graph: bool) -> Model:
         chosen.difference_update(excluded)
         if not excluded:
             notes.append(f"--exclude {glob!r} matches no tensor")
-    left_out = [name for name in model.tensors if name not in chosen]
-    if left_out and not chosen:
+    if model.tensors and not chosen:
         raise UsageError("--include and --exclude leave no tensor")
-    if left_out and model.graph and needs_graph:
-        raise UsageError(
-            f"the graph needs {name_some(left_out)}, which --include or --exclude leaves out; "
-            "add --weights-only to drop the graph"
-        )
-    tensors = {name: tensor for name, tensor in model.tensors.items() if name in chosen}
-    return Model(tensors, None if left_out else model.graph, notes)
+    return [name for name in model.tensors if name not in chosen], notes

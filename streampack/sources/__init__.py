@@ -22,7 +22,7 @@ def read(entries: list[Path], files: "SourceFiles") -> "Model":
 
     opened = [files.open(path) for path in entries]
     if len(opened) > 1:
-        return safetensors.read_shards(opened, files)
+        return safetensors.read_folder(opened, files)
     module, function = _READERS[files.remembered(opened[0], "format", detect)]
     model: Model = getattr(import_module(f"{__name__}.{module}"), function)(opened[0], files)
     return model

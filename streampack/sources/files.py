@@ -6,7 +6,7 @@ import os
 import stat
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePath, PureWindowsPath
 from typing import TypeVar
 
 from streampack.errors import SourceError, os_errors_as
@@ -52,14 +52,16 @@ class SourceFiles:
 
     def open_beside(self, owner: InputFile, location: str, role: str) -> InputFile:
         """A file that `owner` names by a relative path."""
-        relative = PureWindowsPath(location)  # takes both kinds of slash
+        # Not resolved first: in the Hugging Face cache, siblings are only found beside the link.
+        folder = Path(owner.path).parent
+        # A model from Windows has backslashes. Elsewhere they, and colons, can be part of a name.
+        relative = PurePath(location) if os.path.lexists(folder / location) else PureWindowsPath(location)
         if not relative.parts or relative.anchor or ".." in relative.parts or "\0" in location:
             raise SourceError(
                 f"{owner.path}: the path {location!r} ({role}) escapes the model's folder or names no file; "
                 "it must be relative, without '..'"
             )
-        # Not resolved first: in the Hugging Face cache, siblings are only found beside the link.
-        return self.open(Path(owner.path).parent.joinpath(*relative.parts), f"{role}, named in {owner.path}")
+        return self.open(folder.joinpath(*relative.parts), f"{role}, named in {owner.path}")
 
     def is_trusted(self, file: InputFile) -> bool:
         """False for a source file whose stamp could miss a change."""

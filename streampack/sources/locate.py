@@ -27,9 +27,16 @@ def entry_files(path: Path) -> list[Path]:
     if len(models) > 1:
         raise SourceError(f"{path} holds several models ({name_some(models)}); name the file that you want")
     if indexes or graphs:
-        return [path / models[0]]
+        # A save in one file leaves the shards of the save before it, and the other way round.
+        rivals = [name for name in shards if f"{name}.index.json".lower() == models[0].lower()]
+        return [path / name for name in (models[0], *rivals)]
     _refuse_gaps(path, shards)
     return [path / name for name in shards]
+
+
+def is_one_series(names: list[str]) -> bool:
+    matches = [_NUMBERED_SHARD.fullmatch(name.lower()) for name in names]
+    return len({match and (match[1], match[3]) for match in matches}) == 1 and all(matches)
 
 
 def _refuse_gaps(folder: Path, shards: list[str]) -> None:

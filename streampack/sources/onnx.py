@@ -33,7 +33,7 @@ def read(file: InputFile, files: SourceFiles) -> Model:
         _check_structure(skeleton.model)
         return Model(_Lifter(file, files, skeleton).lift_all(), skeleton.model)
     except WireError as error:
-        raise SourceError(f"{file.path} is truncated, damaged or not ONNX: {error}") from None
+        raise SourceError(f"{file.path} is truncated, damaged or not valid ONNX: {error}") from None
 
 
 class _Lifter:

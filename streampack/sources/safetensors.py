@@ -1,6 +1,7 @@
 """safetensors: one file, a folder of shards, or shards with an index."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Sequence
 from math import prod
@@ -12,6 +13,7 @@ from streampack.model.files import InputFile
 from streampack.model.model import Model
 from streampack.model.tensors import Tensor, View, shape_fault
 from streampack.sources.files import SourceFiles
+from streampack.sources.locate import is_one_series
 
 MAX_JSON_BYTES = 100_000_000  # the safetensors library's own limit on a header
 
@@ -21,6 +23,23 @@ Entry = tuple[str, str, list[int], int]
 
 def read(file: InputFile, files: SourceFiles) -> Model:
     return read_shards([file], files)
+
+
+def read_folder(entries: Sequence[InputFile], files: SourceFiles) -> Model:
+    """Shards without an index; or an index, and the single file that it is named after."""
+    names = [os.path.basename(entry.path) for entry in entries]
+    if names[0].lower().endswith(".json"):
+        model = read_index(entries[0], files)
+        if not set(entries[1:]) <= {tensor.source.file for tensor in model.tensors.values()}:
+            folder = os.path.dirname(entries[0].path) or os.curdir
+            raise SourceError(
+                f"{folder} holds several models ({name_some(names)}); name the file that you want"
+            )
+        return model
+    model = read_shards(entries, files)
+    if not is_one_series(names):
+        model.notes.append(f"{name_some(names)} were read as one model; name a file to read it alone")
+    return model
 
 
 def read_shards(shards: Sequence[InputFile], files: SourceFiles) -> Model:

@@ -5,9 +5,10 @@ from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
-from streampack.errors import ConversionError
+from streampack.errors import ConversionError, name_some
 from streampack.formats.onnx_skeleton import MAX_GRAPH_BYTES, SMALL_TENSOR
 from streampack.model import dtypes, graph
+from streampack.model.shapes import shape_operands
 from streampack.model.tensors import Cast, Tensor
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.stream.workers import read_whole
@@ -16,7 +17,6 @@ from streampack.stream.workers import read_whole
 _CAST_OPSET = {
     "bfloat16": 13,
     **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"), 19),
-    "float8_e8m0fnu": 24,
 }
 _OLDEST_CAST_OPSET = 6
 
@@ -44,7 +44,7 @@ def bind(manifest: Manifest) -> bytes:
 
 def _inline(model: ModelProto, tensors: Mapping[str, Tensor]) -> None:
     """Put into the graph those of `tensors` that ONNX Runtime will not take from a file."""
-    shapes = graph.shape_operands(model)
+    shapes = shape_operands(model)
     inline = [
         (name, slot.tensor)
         for name, slot in graph.placeholders(model)
@@ -70,8 +70,7 @@ def _allow_casts(model: ModelProto, casts: Mapping[str, Cast]) -> None:
             if isinstance(body, GraphProto):
                 _remove_inputs(body, {tensor.name for tensor in body.initializer})
         model.ir_version = 4
-    used = {dtype.name for cast in casts.values() for dtype in (cast.dtype, cast.source.dtype)}
-    opset, dtype = max((_CAST_OPSET.get(name, _OLDEST_CAST_OPSET), name) for name in used)
+    opset, dtype = max(map(_needed_opset, casts.values()))
     if (graph.default_opset(model) or 0) < opset:
         from streampack.passes.opset import raise_opset
 
@@ -79,6 +78,28 @@ def _allow_casts(model: ModelProto, casts: Mapping[str, Cast]) -> None:
         model.ir_version = max(
             model.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
         )
+    if model.functions:
+        _allow_casts_in_functions(model, casts)
+
+
+def _needed_opset(cast: Cast) -> tuple[int, str]:
+    return max(
+        (_CAST_OPSET.get(dtype.name, _OLDEST_CAST_OPSET), dtype.name)
+        for dtype in (cast.dtype, cast.source.dtype)
+    )
+
+
+def _allow_casts_in_functions(model: ModelProto, casts: Mapping[str, Cast]) -> None:
+    for function in model.functions:
+        names = [name for name, _ in graph.placeholders(ModelProto(functions=[function])) if name in casts]
+        if not names:
+            continue
+        opset, dtype = max(_needed_opset(casts[name]) for name in names)
+        if (current := graph.default_opset(function) or 0) < opset:
+            raise ConversionError(
+                f"a Cast of {dtype} needs opset {opset}, and the function {function.name!r} has opset "
+                f"{current}; choose another dtype, or keep {name_some(names)} with --rule NAME=keep"
+            )
 
 
 def _remove_inputs(body: GraphProto, names: set[str]) -> None:

@@ -28,8 +28,9 @@ _RESERVED = {
         strings time uchar unistd wchar wctype
     """,
     "is a name that CMake reserves": """
-        all clean debug edit_cache general help install optimized preinstall rebuild_cache
+        all clean debug edit_cache general help install optimized package preinstall rebuild_cache test
     """,
+    "would repeat a POSIX name, such as X_OK or shm_open": "f r w x F R W X iconv mq sem shm",
 }
 
 
