@@ -95,7 +95,7 @@ def flag(option: str, value: object) -> bool:
 
 
 def _texts(option: str, value: object) -> tuple[str, ...]:
-    texts = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    texts = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else (value,)
     if not all(isinstance(text, str) for text in texts):
         raise UsageError(f"{option}: expected a string or a list of strings, not {value!r}")
     return tuple(map(str, texts))
@@ -103,6 +103,8 @@ def _texts(option: str, value: object) -> tuple[str, ...]:
 
 def _rules(option: str, value: object) -> tuple[str, ...]:
     if isinstance(value, Mapping):
+        if nested := [glob for glob, dtype in value.items() if isinstance(dtype, Mapping)]:
+            raise UsageError(f"{option}: put quotes around the glob that starts with {nested[0]!r}")
         value = [f"{glob}={dtype}" for glob, dtype in value.items()]
     rules = []
     for rule in _texts(option, value):

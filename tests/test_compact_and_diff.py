@@ -34,6 +34,8 @@ def test_compact_gives_a_clean_builds_bytes_without_the_source(tmp_path, out, ta
     assert files(out) | {"model.manifest": b""} == files(tmp_path / "clean") | {"model.manifest": b""}
     assert_whole_and_tidy(out, cast(final, np.float16))
     assert "is compact already" in cli("compact", out).stdout
+    next(path for path in out.glob("model.*") if path.suffix in (".h", ".onnx")).write_text("edited")
+    assert "restored 'model." in cli("compact", out).stderr
 
 
 def test_after_compact_a_build_has_nothing_to_do(tmp_path, out):
@@ -108,6 +110,21 @@ def test_diff(tmp_path, first, second):
     ]
     same = cli("diff", a, side("c", second, BEFORE), "--json")
     assert (same.returncode, json.loads(same.stdout)["unchanged"]) == (0, 6)
+
+
+def test_a_tensor_that_takes_anothers_old_values_is_changed_but_a_swap_is_renamed(tmp_path):
+    a, b, c = layers(3).values()
+    before = save(tmp_path / "before", {"p": a, "q": b})
+    difference = streampack.diff(before, save(tmp_path / "after", {"p": c, "q": a}))
+    assert ([change.name for change in difference.changed], difference.renamed) == (["p", "q"], [])
+    assert len(streampack.diff(before, save(tmp_path / "after", {"p": b, "q": a})).renamed) == 2
+
+
+def test_diff_refuses_an_output_without_its_data(tmp_path, out):
+    streampack.build(save(tmp_path / "m", layers(1)), out)
+    data_file(out).unlink()
+    with pytest.raises(streampack.PackError, match="cannot read the data file"):
+        streampack.diff(out, tmp_path / "m")
 
 
 def test_diff_sees_dtypes_and_graphs(tmp_path, out):

@@ -58,6 +58,12 @@ def test_flags_can_switch_off_what_the_file_switches_on(project):
         assert (f"stored {stored_now} of 2" if stored_now else "up to date") in shown
 
 
+def test_a_single_build_says_that_it_ignores_the_marker(project):
+    (project / "streampack.toml").write_text('ready = "done"\n' + SETTINGS, encoding="utf-8")
+    result = cli("build", cwd=project)
+    assert (result.returncode, "without waiting for done" in result.stderr) == (0, True)
+
+
 def test_with_a_source_the_file_is_not_read(project):
     cli("build", "weights", cwd=project)
     assert stored(project / "streampack-out") == contents(layers(2))
@@ -71,6 +77,10 @@ def test_with_a_source_the_file_is_not_read(project):
         (b'source = "m"\nmax-memory = "8M"\nmax_memory = "9M"', "is set twice"),
         (b'source = "m"\ndtype = "f17"', "streampack.toml: dtype: 'f17' is not one of"),
         (b'source = "m"\nincremental = "yes"', "true or false"),
+        (b'source = "out\\new"', "with forward slashes"),
+        (b'source = "m"\nexclude = {b = false}', "a list of strings"),
+        (b'source = "m"\n[rule]\nenc.w = "f16"', "put quotes around"),
+        (b'source = "m"\ntarget = "java"', "target: 'java' is not one of"),
         (b"source = 3", "expected a path"),
         (b'\ndtype = f16\nsource = "m"', "line 2"),
         ('source = "m"'.encode("utf-16"), "save it as UTF-8"),

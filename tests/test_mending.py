@@ -79,6 +79,15 @@ def test_a_folder_without_manifest_and_stamps_is_still_ours(tmp_path, out, targe
     assert_whole_and_tidy(out, cast(EDITED, np.float16))
 
 
+@pytest.mark.parametrize("target", ["c", "onnx"])
+def test_a_cut_data_file_and_no_manifest(tmp_path, out, target):
+    build(tmp_path, out, MODEL, target=target)
+    (out / "model.manifest").unlink()
+    os.truncate(data_file(out), 100)
+    assert "restored" in build(tmp_path, out, EDITED, target=target).notes[0]
+    assert_whole_and_tidy(out, cast(EDITED, np.float16))
+
+
 def decay(out):
     """Like a failing disk: a byte changes, and the stamps still match."""
     flip_byte(data_file(out), 10)

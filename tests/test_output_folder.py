@@ -68,8 +68,16 @@ def test_files_that_we_did_not_write_are_not_deleted(built, out):
     assert set(files(out)) == {*mine, "model.manifest", report.data_file}
 
 
+def test_a_file_that_took_the_name_of_one_of_ours_is_not_deleted(tmp_path, out):
+    source = save_model(tmp_path / "m.onnx", mlp(layers(2)))
+    streampack.build(source, out, target="onnx")
+    save_model(out / "model.onnx", mlp(layers(1)))
+    streampack.build(source, out, target="pack")
+    assert onnx.load(out / "model.onnx") == mlp(layers(1))
+
+
 def test_a_folder_holds_one_tag(built, out):
-    with pytest.raises(streampack.OutputError, match="holds the build tagged 'model'"):
+    with pytest.raises(streampack.OutputError, match="a build tagged 'model'"):
         streampack.build(built, out, tag="other")
 
 

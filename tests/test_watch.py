@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import time
 from contextlib import closing
 from pathlib import Path
@@ -11,11 +12,11 @@ import numpy as np
 import onnx
 import pytest
 from safetensors.numpy import save as serialized
-from support import cast, cli, contents, layers, mlp, random, save, save_shards, stored
+from support import COMMAND, cast, cli, contents, layers, mlp, random, save, save_shards, stored
 from watcher import PATIENCE, Watching, wait_until
 
 import streampack
-from streampack.commands.watching import loop
+from streampack.commands.watching import gate, loop
 from streampack.pack.folder import locked
 from streampack.sources import files as source_files
 
@@ -147,6 +148,75 @@ def test_shards_are_not_mixed_while_the_next_one_is_written(tmp_path, out):
         assert watcher.report()["converted"] == 2
 
 
+def test_the_first_of_two_shards_is_not_a_model(tmp_path, out):
+    (tmp_path / "m").mkdir()
+    save(tmp_path / "m/a.safetensors", shards(0)[0])
+    rewrite(tmp_path / "m/b.safetensors.tmp", shards(0)[1])
+    with Watching(tmp_path / "m", "-o", out, *QUICK) as watcher:
+        watcher.message("waiting for the writer of")
+        os.replace(tmp_path / "m/b.safetensors.tmp", tmp_path / "m/b.safetensors")
+        assert watcher.report()["tensors"] == 2
+
+
+@pytest.mark.parametrize(
+    "order", [["new", "w0", "w1", "w2"], ["w2", "w1", "w0"]], ids=["longer", "same size"]
+)
+def test_an_old_graph_is_not_read_with_new_data(tmp_path, out, order):
+    tensors = {name: random(50 + index, 40, 40) for index, name in enumerate(order)}
+    for folder, weights in (("live", layers(3)), ("next", tensors)):
+        (tmp_path / folder).mkdir()
+        onnx.save(mlp(weights), tmp_path / folder / "m.onnx", save_as_external_data=True, location="data")
+    with Watching(tmp_path / "live/m.onnx", "-o", out, *QUICK) as watcher:
+        watcher.report()
+        os.replace(tmp_path / "next/data", tmp_path / "live/data")
+        watcher.message("to follow its data file")
+        shutil.copy(tmp_path / "next/m.onnx", tmp_path / "live")
+        watcher.report()
+        assert stored(out) == contents(tensors)
+
+
+def test_ready_does_not_vouch_for_a_deleted_shard(tmp_path, out):
+    (tmp_path / "m").mkdir()
+    paths = [
+        save(tmp_path / f"m/{name}.safetensors", part) for name, part in zip("ab", shards(0), strict=True)
+    ]
+    (tmp_path / "done").touch()
+    with Watching(tmp_path / "m", "-o", out, "--ready", tmp_path / "done", *QUICK) as watcher:
+        watcher.report()
+        paths[1].unlink()
+        watcher.message("waiting for")
+        (tmp_path / "done").touch()
+        assert watcher.report()["difference"]["removed"] == ["b"]
+
+
+def test_deleted_working_and_output_folders(tmp_path, out):
+    (tmp_path / "run").mkdir()
+    source = save(tmp_path / "run/m", version(0))
+    with Watching("m", "-o", out, *QUICK, cwd=source.parent) as watcher:
+        watcher.report()
+        replace_folder(source, version(1))
+        assert watcher.report()["converted"] == 1
+        out.rename(tmp_path / "taken")
+        assert watcher.report()["converted"] == 3
+
+
+def test_a_full_log_does_not_end_it(tmp_path, out):
+    source = save(tmp_path / "m", version(0))
+    command = [*COMMAND, "build", source, "-o", out, "--watch", "--exec", "touch ran; false", *QUICK]
+    with (
+        open("/dev/full", "w") as full,
+        subprocess.Popen(command, stdout=full, stderr=full, cwd=tmp_path) as process,
+    ):
+        try:
+            for number in range(2):
+                save(source, version(number))
+                wait_until((tmp_path / "ran").exists)
+                (tmp_path / "ran").unlink()
+            wait_until(lambda: stored(out) == contents(version(1)))
+        finally:
+            process.kill()
+
+
 def test_ready_waits_for_a_marker_that_is_newer_than_every_shard(tmp_path, out):
     source, marker = save_shards(tmp_path / "m", shards(0)), tmp_path / "done"
     with Watching(source, "-o", out, "--ready", marker, *QUICK) as watcher:
@@ -204,6 +274,14 @@ def test_the_config_file_is_watched(tmp_path):
     assert stored(tmp_path / "other") == cast(version(2), ml_dtypes.bfloat16)
 
 
+def test_a_command_in_the_config_file_runs_beside_it(tmp_path):
+    (tmp_path / "project").mkdir()
+    save(tmp_path / "project/m", version(0))
+    (tmp_path / "project/settings").write_text('source = "m"\nexec = "ls streampack-out"')
+    with Watching("--config", "project/settings", cwd=tmp_path) as watcher:
+        assert watcher.message("model.manifest") == "model.manifest\n"
+
+
 def test_templates_are_watched(tmp_path, out):
     root, copy = Path(__file__).parents[1], tmp_path / "site/streampack"
     shutil.copytree(root / "streampack", copy)
@@ -256,6 +334,30 @@ def test_a_save_during_a_build_gives_the_new_model_and_no_mixture(tmp_path, out,
         assert next(reports).converted == 12
     assert stored(out) == contents(new)
     assert ["changed while it was being read" in str(error) for error in errors] == [True]
+
+
+def test_replaced_data_whose_graph_never_follows_is_built_in_the_end(tmp_path, out, watch, monkeypatch):
+    monkeypatch.setattr(gate, "GRAPH_GRACE", 0.5)
+    onnx.save(mlp(version(0)), tmp_path / "m.onnx", save_as_external_data=True, location="data")
+    with watch(tmp_path / "m.onnx") as reports:
+        next(reports)
+        (tmp_path / "next").write_bytes(b"".join(array.tobytes() for array in version(1).values()))
+        os.replace(tmp_path / "next", tmp_path / "data")
+        next(reports)
+    assert stored(out) == contents(version(1))
+
+
+def test_no_commit_goes_without_its_exec(tmp_path, out, watch, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source, stop, runs = save(tmp_path / "m", version(0)), Event(), tmp_path / "runs"
+    Timer(0, lambda: (wait_until(runs.exists), stop.set())).start()
+    assert len(list(streampack.watch(source, out, stop=stop, exec="echo >>runs; sleep 600"))) == 1
+    with watch(source, exec="echo >>runs") as reports:
+        assert (next(reports).stale, runs.read_text()) == (False, "\n" * 2)
+        source.touch()
+        assert (next(reports).stale, runs.read_text()) == (False, "\n" * 2)
+        streampack.build(save(source, version(1)), out, incremental=True)
+        assert (next(reports).stale, runs.read_text()) == (False, "\n" * 3)
 
 
 def test_a_busy_folder_is_tried_again(tmp_path, out, watch):

@@ -1,12 +1,14 @@
 """streampack.toml: a build's settings, for a command that names no source."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from streampack.commands.build import DEFAULT_OUTPUT
 from streampack.errors import UsageError, os_errors_as
-from streampack.options import WATCH_OPTIONS, Options, flag, suggestion
+from streampack.options import WATCH_OPTIONS, Options, choose, flag, suggestion
+from streampack.targets import TARGETS
 
 CONFIG_NAME = "streampack.toml"
 _PATH_KEYS = ("source", "output", "ready")
@@ -26,7 +28,7 @@ def config_path(flags: dict[str, Any]) -> Path | None:
 
 
 def merged(flags: dict[str, Any], config: Path | None) -> dict[str, Any]:
-    """The file's settings under the flags. Those of watch mode are only there if `watch` is true."""
+    """The file's settings under the flags. Unless `watch` is true, `ready` is the only watch option left."""
     given = {key: value for key, value in flags.items() if value is not None and key != "config"}
     settings = {"output": DEFAULT_OUTPUT, "watch": False} | (_read(config) if config else {}) | given
     if "source" not in settings:
@@ -37,7 +39,8 @@ def merged(flags: dict[str, Any], config: Path | None) -> dict[str, Any]:
         for key in WATCH_OPTIONS:
             if key in given:
                 raise UsageError(f"--{key.replace('_', '-')} needs --watch")
-            settings.pop(key, None)
+            if key != "ready":
+                settings.pop(key, None)
     return settings
 
 
@@ -68,9 +71,11 @@ def _settings(table: dict[str, Any], folder: Path) -> dict[str, Any]:
         settings[key] = value
     settings.setdefault("output", DEFAULT_OUTPUT)
     for key in settings.keys() & _PATH_KEYS:
-        if not isinstance(settings[key], str) or not settings[key]:
-            raise UsageError(f"{key}: expected a path in quotes, not {settings[key]!r}")
+        # Between double quotes, a Windows path's backslashes turn into control characters.
+        if not isinstance(settings[key], str) or not re.fullmatch(r"[^\0-\x1f]+", settings[key]):
+            raise UsageError(f"{key}: expected a path in quotes, with forward slashes, not {settings[key]!r}")
         settings[key] = str(folder / os.path.expanduser(settings[key]))
     flag("watch", settings.get("watch", False))
-    Options.parse({key: settings[key] for key in settings.keys() & Options._fields})
+    options = Options.parse({key: settings[key] for key in settings.keys() & Options._fields})
+    choose("target", options.target, TARGETS)
     return settings

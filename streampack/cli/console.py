@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 
 from streampack.cli.progress import ProgressBar
 from streampack.cli.summaries import printable
@@ -34,7 +35,9 @@ class Console:
 
     def say(self, message: str) -> None:
         self.progress.clear()
-        print(f"streampack: {printable(message)}", file=sys.stderr)
+        # A log that is full or closed must not end the work.
+        with suppress(OSError):
+            print(f"streampack: {printable(message)}", file=sys.stderr)
 
     def error(self, error: Exception) -> None:
         self.say(f"error: {error}")

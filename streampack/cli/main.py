@@ -41,6 +41,8 @@ def _build(console: Console, **flags: Any) -> int:
     settings = config.merged(flags, config_path)
     if settings.pop("watch"):
         return _watch(console, flags, config_path)
+    if ready := settings.pop("ready", None):
+        console.say(f"building without waiting for {ready}: only --watch does")
     report = streampack.build(progress=console.progress, **settings)
     console.result(report, summaries.of_build(report, settings["output"]))
     return FINDING if settings.get("check") and report.stale else OK
@@ -52,18 +54,26 @@ def _watch(console: Console, flags: dict[str, Any], config_path: Path | None) ->
     from streampack.commands.watching.loop import Listener, Watcher
     from streampack.commands.watching.settings import Settings
 
+    here = Path.cwd()
+    config_path = config_path and here / config_path
+    # Like its paths, a command in the config file starts from that file's folder.
+    exec_folder = config_path.parent if config_path and flags["exec"] is None else here
+
     def load() -> Settings:
         settings = config.merged(flags | {"watch": True}, config_path)
         del settings["watch"]
-        return Settings.parse(settings.pop("source"), settings.pop("output"), settings)
+        return Settings.parse(settings.pop("source"), settings.pop("output"), settings, here, exec_folder)
+
+    def shown(path: Path) -> str:
+        return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
     def built(report: streampack.BuildReport) -> None:
-        console.result(report, summaries.of_build(report, str(watcher.settings.folder)))
+        console.result(report, summaries.of_build(report, shown(watcher.settings.folder)))
 
     watcher = Watcher(
         load, config_path, Listener(built, console.error, console.say, console.progress), Event()
     )
-    console.say(f"watching {watcher.settings.source}; Ctrl-C stops")
+    console.say(f"watching {shown(watcher.settings.source)}; Ctrl-C stops")
     for _ in watcher.run():
         pass
     return OK

@@ -53,6 +53,7 @@ def compact(output: str | os.PathLike[str], *, progress: Progress | None = None)
         data_file=manifest.data_file,
         files_written=list(changes.written),
         files_removed=changes.removed,
+        notes=changes.notes(dry_run=False),
         seconds=time.perf_counter() - started,
     )
 

@@ -39,6 +39,15 @@ def compare(before: Contents, after: Contents) -> Difference:
         for name, entry in new.items()
         if holders.get(entry.fingerprint)
     ]
+    # If neither name takes part in another rename, two tensors changed, one of them to the other's values.
+    left, arrived = {rename.old for rename in renamed}, {rename.new for rename in renamed}
+    renamed = [
+        rename
+        for rename in renamed
+        if not (
+            rename.old in new and rename.old not in arrived and rename.new in old and rename.new not in left
+        )
+    ]
     for rename in renamed:
         del old[rename.old], new[rename.new]
 

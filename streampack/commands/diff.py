@@ -14,6 +14,7 @@ from streampack.pack.folder import as_path
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.sources.files import SourceFiles
 from streampack.sources.locate import entry_files
+from streampack.stream.checking import StoredPack
 from streampack.stream.units import Job
 from streampack.stream.workers import Progress, Workers
 
@@ -23,13 +24,17 @@ def diff(
 ) -> Difference:
     """Compare by content. A source is hashed; an output folder is known from its manifest."""
     paths = [as_path(before, "the first path"), as_path(after, "the second path")]
-    stored = {path: manifests.load(manifests.find(path)) for path in paths if is_output(path)}
+    stored = {path: _checked_manifest(manifests.find(path)) for path in paths if is_output(path)}
     with Workers(Options.parse({}), progress) as workers:
         contents = {path: _hashed(path, workers) for path in dict.fromkeys(paths) if path not in stored}
     source = next(iter(contents.values()), None)
     for path, manifest in stored.items():
         contents[path] = _as_source(manifest, source) if source else Contents.stored(manifest)
     return compare(contents[paths[0]], contents[paths[1]])
+
+
+def _checked_manifest(path: Path) -> Manifest:
+    return StoredPack.open(path.parent, manifests.load(path)).manifest
 
 
 def _hashed(path: Path, workers: Workers) -> Contents:

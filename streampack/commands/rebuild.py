@@ -9,7 +9,7 @@ from streampack.commands.comparison import Contents, compare
 from streampack.commands.describe import Description, describe
 from streampack.commands.explain import explain
 from streampack.commands.reports import BuildReport
-from streampack.errors import SourceError, StreampackError, name_some
+from streampack.errors import SourceError, StreampackError
 from streampack.options import Options
 from streampack.pack.commit import Transaction
 from streampack.pack.datafile import DamagedDataError, DataWriter
@@ -77,9 +77,7 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
 
     if compaction:
         changes.written[manifest.data_file] = f"new data file: {compaction}"
-    if changes.restored:
-        verb = "would restore" if options.dry_run else "restored"
-        notes.append(f"{verb} {name_some(changes.restored)}: missing, edited or out of date")
+    notes += changes.notes(dry_run=options.dry_run)
     if not options.dry_run:
         _save_stamps(new_stamps, folder, manifest, files, notes)
     converted = sum(item.converted for item in items)

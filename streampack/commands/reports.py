@@ -64,6 +64,7 @@ class Compaction(_Record):
     data_file: str
     files_written: list[str]
     files_removed: list[str]
+    notes: list[str]
     seconds: float
 
 

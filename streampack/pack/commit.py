@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from xxhash import xxh3_128_digest
 
+from streampack.errors import name_some
 from streampack.interrupts import uninterrupted
 from streampack.pack import manifest as manifests
 from streampack.pack.datafile import DataWriter
@@ -30,6 +31,10 @@ class Changes:
     written: dict[str, str] = field(default_factory=dict)
     removed: list[str] = field(default_factory=list)
     restored: list[str] = field(default_factory=list)
+
+    def notes(self, *, dry_run: bool) -> list[str]:
+        verb = "would restore" if dry_run else "restored"
+        return [f"{verb} {name_some(self.restored)}: missing, edited or out of date"] if self.restored else []
 
 
 class Transaction:
@@ -73,16 +78,20 @@ class Transaction:
                 continue
             owned.refuse_foreign(file.name)
             self._files.append(file)
-            if file.name not in recorded:
+            if file.name not in recorded and not found:
                 changes.written[file.name] = "new file"
-            elif found == recorded[file.name]:
+            elif found and found == recorded.get(file.name):
                 changes.written[file.name] = "its content changed"
             else:
                 changes.written[file.name] = "it was edited or out of date" if found else "it was missing"
                 changes.restored.append(file.name)
 
         kept = {owned.manifest_name, manifest.data_file, *(file.name for file in files)}
-        changes.removed = sorted(name for name in owned.names - kept if not (self._folder / name).is_dir())
+        changes.removed = sorted(
+            name
+            for name in owned.names - kept
+            if not (self._folder / name).is_dir() and not owned.was_replaced(name)
+        )
         if changes.removed or not _same_build(owned.previous, manifest):
             owned.refuse_foreign(owned.manifest_name)
             manifest.obsolete.extend(self._obsolete(name, manifest) for name in changes.removed)

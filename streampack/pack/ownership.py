@@ -3,7 +3,7 @@
 import mmap
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from hashlib import file_digest
 from pathlib import Path
@@ -15,7 +15,7 @@ from streampack.errors import OutputError
 from streampack.model.files import Stamp
 from streampack.pack import manifest as manifests
 from streampack.pack.datafile import last_commit_digest
-from streampack.pack.folder import MANIFEST_SUFFIX, is_data_name, listing
+from streampack.pack.folder import DATA_NAME, MANIFEST_SUFFIX, is_data_name, listing
 from streampack.pack.manifest_pb2 import Manifest
 
 # Generated text starts with this, so it is still known as ours when the manifest is lost.
@@ -37,6 +37,16 @@ class Ownership:
                 f"{path} exists and streampack did not write it; move it, or choose another output folder"
             )
 
+    def was_replaced(self, name: str) -> bool:
+        """Whether a file of the user's has taken the fixed name of one of ours."""
+        if _SHARD_NAME.fullmatch(name) or DATA_NAME.fullmatch(name):
+            return False
+        path, previous = self.folder / name, self.previous
+        listed = [*previous.files, *previous.obsolete] if previous else []
+        if any(file.name == name and file.checksum == checksum_of(path) for file in listed):
+            return False
+        return not _shows_a_sign(path, self.names)
+
     def refuse_sources(self, names: Iterable[str], sources: Mapping[tuple[int, int], str]) -> None:
         for name in sorted({*names, *self.names}):
             stamp = Stamp.at(self.folder / name)
@@ -47,17 +57,18 @@ class Ownership:
                 )
 
 
-def survey(folder: Path, tag: str, index_files: Iterable[str], stamped: Iterable[str]) -> Ownership:
+def survey(folder: Path, tag: str, index_files: Iterable[str], stamped: Collection[str]) -> Ownership:
     """What earlier builds left. `stamped` are the outputs that the stamp file lists."""
     manifest_path = folder / (tag + MANIFEST_SUFFIX)
     for other in manifests.candidates(folder):
         if other != manifest_path and manifests.has_magic(other):
             raise OutputError(
-                f"{folder} holds the build tagged {other.stem!r}, and a folder holds one build; "
-                f"choose another folder for {tag!r}, or delete this one"
+                f"{other} is the manifest of a build tagged {other.stem!r}, and a folder holds one build; "
+                f"choose another folder for {tag!r}, or move that file away if it is only a copy"
             )
     present = listing(folder)
-    names = {name for name in present if is_data_name(name, tag) and last_commit_digest(folder / name)}
+    data_files = (name for name in present if is_data_name(name, tag))
+    names = {name for name in data_files if name in stamped or last_commit_digest(folder / name)}
     try:
         previous = manifests.load(manifest_path) if manifest_path.is_file() else None
     except manifests.DamagedManifestError:
@@ -75,8 +86,7 @@ def survey(folder: Path, tag: str, index_files: Iterable[str], stamped: Iterable
         if names or manifests.has_magic(manifest_path):
             names |= {manifest_path.name, *stamped}
         generated = (name for name in present if name in index_files or _SHARD_NAME.fullmatch(name))
-        signs = [BANNER.encode(), *(name.encode() for name in names if is_data_name(name, tag))]
-        names.update(name for name in generated if _holds_any(folder / name, signs))
+        names.update([name for name in generated if _shows_a_sign(folder / name, names)])
     return Ownership(folder, manifest_path.name, previous, names.intersection(present))
 
 
@@ -88,9 +98,10 @@ def checksum_of(path: Path) -> bytes | None:
         return bytes(file_digest(file, hasher).digest())
 
 
-def _holds_any(path: Path, signs: list[bytes]) -> bool:
+def _shows_a_sign(path: Path, our_names: set[str]) -> bool:
     """Our text has the banner, and our graphs name our data file."""
+    signs = [BANNER, *filter(DATA_NAME.fullmatch, our_names)]
     if not path.is_file() or not path.stat().st_size:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return any(content.find(sign) >= 0 for sign in signs)
+        return any(content.find(os.fsencode(sign)) >= 0 for sign in signs)

@@ -56,7 +56,7 @@ def _folders_of(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
     """Folders, since writers replace files. Each with its identity, since they replace folders too."""
     folders = {}
     for path in paths:
-        for start in {path.absolute(), Path(os.path.realpath(path))}:
+        for start in {path, Path(os.path.realpath(path))}:
             nearest = next(filter(os.path.isdir, (start, *start.parents)))
             if stamp := Stamp.at(nearest):
                 folders[nearest] = stamp.identity

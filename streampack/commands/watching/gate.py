@@ -1,19 +1,28 @@
 """Keeping a build from converting a save that is not finished."""
 
+import math
 import re
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from streampack.commands.watching.settings import Settings
 from streampack.model.files import Stamp, StampsByPath
 from streampack.pack.folder import listing
+from streampack.pack.stamps import Stamps
 
 # The safetensors library's temporary file, or the usual ones that are named after their target.
 _TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}|\.?(?P<target>.+?)\.(tmp\w*|partial|incomplete)")
+# Seconds for which a graph may lag behind data of the same size.
+GRAPH_GRACE = 10.0
 
 
 class NotYetError(Exception):
     """The writer has not finished. The message says what we wait for."""
+
+    def __init__(self, message: str, patience: float = math.inf) -> None:
+        super().__init__(message)
+        self.patience = patience
 
 
 class UnsettledError(Exception):
@@ -23,41 +32,82 @@ class UnsettledError(Exception):
 class Gate:
     """Sees the source's files before any weight is read. The build fails if one changes after that."""
 
-    def __init__(self, settings: Settings, settled: StampsByPath) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._settled = settled
         # A change to one of these calls for another attempt.
         self.files: StampsByPath = {}
+        # The last save that was let through, and its marker.
+        earlier = Stamps.load(settings.folder).sources
+        self._admitted: StampsByPath = {Path(path): Stamp(*stamp) for path, stamp in earlier.items() if stamp}
+        self._marker: Stamp | None = None
 
-    def admit(self, files: StampsByPath) -> None:
+    def admit(self, files: StampsByPath, settled: StampsByPath) -> None:
+        """`files` starts with the one where reading began."""
         self.files = dict(files)
-        unseen = [stamp for path, stamp in files.items() if stamp and self._settled.get(path) != stamp]
-        if any(abs(time.time_ns() - stamp.ctime_ns) / 1e9 < self._settings.quiet_period for stamp in unseen):
+        unseen = [stamp for path, stamp in files.items() if stamp and settled.get(path) != stamp]
+        if any(abs(_age(stamp)) < self._settings.quiet_period for stamp in unseen):
             raise UnsettledError
+        if self._settings.ready:
+            self._await_marker(self._settings.ready, files)
+        else:
+            self._await_temporaries(files)
+            self._await_graph(files)
+        if all(files.values()):
+            self._admitted = dict(files)
+
+    def _await_marker(self, ready: Path, files: StampsByPath) -> None:
+        marker = Stamp.at(ready)
+        # A deleted file leaves no time to compare.
+        lost_a_file = marker == self._marker and not all(map(Path.exists, self._admitted))
+        if marker is None or marker.ctime_ns < newest_change(files) or lost_a_file:
+            raise NotYetError(
+                f"waiting for {ready} to be written after the last change to the source's files"
+            )
+        self._marker = marker
+
+    def _await_temporaries(self, files: StampsByPath) -> None:
+        """While the next file is written under another name, all of the source's files look quiet."""
+        is_folder = self._settings.source.is_dir()
+        if len(files) == 1 and not is_folder:
+            return
         newest = newest_change(files)
-        if ready := self._settings.ready:
-            marker = Stamp.at(ready)
-            if marker is None or marker.ctime_ns < newest:
-                raise NotYetError(f"waiting for {ready} to be written after the source's files")
-        elif len(files) > 1:
-            # While the next shard is written under another name, all of the source's files look quiet.
-            for path, stamp in _temporaries_beside(files).items():
-                if stamp and stamp.ctime_ns >= newest:
-                    self.files[path] = stamp
-                    raise NotYetError(f"waiting for the writer of {path}; delete it if there is none")
+        for folder in {path.parent for path in files}:
+            with suppress(OSError):
+                for match in filter(None, map(_TEMPORARY.fullmatch, listing(folder))):
+                    path, target = folder / match[0], match["target"]
+                    is_ours = not target or folder / target in files or (is_folder and _is_shard(target))
+                    if (
+                        is_ours
+                        and path not in files
+                        and (stamp := Stamp.at(path))
+                        and stamp.ctime_ns >= newest
+                    ):
+                        self.files[path] = stamp
+                        raise NotYetError(f"waiting for the writer of {path}; delete it if there is none")
+
+    def _await_graph(self, files: StampsByPath) -> None:
+        """ONNX writers replace the data first. Until the graph follows, its offsets are wrong."""
+        graph, *others = files
+        if files[graph] != self._admitted.get(graph):
+            return
+        for path in others:
+            old, new = self._admitted.get(path), files[path]
+            if not old or not new or _is_shard(path.name):
+                continue
+            message = f"waiting for {graph} to follow its data file {path.name}; touch it if it still fits"
+            if new.size != old.size:
+                raise NotYetError(message)
+            if new.identity != old.identity and 0 <= _age(new) < GRAPH_GRACE:
+                raise NotYetError(message, GRAPH_GRACE - _age(new))
 
 
 def newest_change(files: StampsByPath) -> int:
     return max((stamp.ctime_ns for stamp in files.values() if stamp), default=0)
 
 
-def _temporaries_beside(files: StampsByPath) -> StampsByPath:
-    found = {}
-    for folder in {path.parent for path in files}:
-        with suppress(OSError):
-            for match in filter(None, map(_TEMPORARY.fullmatch, listing(folder))):
-                if folder / match[0] not in files and (
-                    not match["target"] or folder / match["target"] in files
-                ):
-                    found[folder / match[0]] = Stamp.at(folder / match[0])
-    return found
+def _age(stamp: Stamp) -> float:
+    return (time.time_ns() - stamp.ctime_ns) / 1e9
+
+
+def _is_shard(name: str) -> bool:
+    return name.lower().endswith(".safetensors")

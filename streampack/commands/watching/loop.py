@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from streampack.commands import build
 from streampack.commands.reports import BuildReport
 from streampack.commands.watching.events import Events
 from streampack.commands.watching.gate import Gate, NotYetError, UnsettledError, newest_change
-from streampack.commands.watching.hook import run_hook
+from streampack.commands.watching.hook import Hook
 from streampack.commands.watching.settings import Settings
 from streampack.errors import OutputError, SourceError, StreampackError
 from streampack.model.files import Stamp, StampsByPath
@@ -41,6 +42,7 @@ class _State(NamedTuple):
     entries: StampsByPath | str  # or why there are none
     files: StampsByPath  # as far as the last attempt found them
     others: StampsByPath  # the config file, the marker and the templates
+    has_output: bool
 
     @property
     def sources(self) -> StampsByPath:
@@ -61,7 +63,7 @@ def watch(
     The keywords are those of `build`, and `quiet_period`, `ready`, `exec` and `poll`.
     A failure goes to `on_error`, and watching goes on.
     """
-    settings = Settings.parse(source, output, options)
+    settings = Settings.parse(source, output, options, Path.cwd(), Path.cwd())
     listener = Listener(lambda report: None, on_error, _LOG.warning, progress)
     return Watcher(lambda: settings, None, listener, stop or Event()).run()
 
@@ -75,12 +77,16 @@ class Watcher:
         self._config = config
         self._listener = listener
         self._stop = stop
-        self.settings = load()
-        self._files: list[Path] = []
+        self._adopt(load())
         self._attempted: _State | None = None
         self._repeat_at = math.inf
         self._retry_delay = 1.0
         self._last_message = ""
+
+    def _adopt(self, settings: Settings) -> None:
+        self.settings = settings
+        self._gate = Gate(settings)
+        self._hook = Hook(settings, self._stop)
 
     def run(self) -> Generator[BuildReport, None, None]:
         with closing(Events(self._stop)) as events:
@@ -95,7 +101,7 @@ class Watcher:
 
     def _state(self) -> _State:
         def stamped(paths: Iterable[Path | None]) -> StampsByPath:
-            return {path.absolute(): Stamp.at(path) for path in paths if path}
+            return {path: Stamp.at(path) for path in paths if path}
 
         entries: StampsByPath | str
         try:
@@ -103,7 +109,7 @@ class Watcher:
         except SourceError as error:
             entries = str(error)
         others = stamped([self._config, self.settings.ready, *template_files()])
-        return _State(entries, stamped(self._files), others)
+        return _State(entries, stamped(self._gate.files), others, os.path.exists(self.settings.manifest))
 
     def _settle(self, state: _State) -> _State | None:
         """The state, once it has lasted for the quiet period. None if we are to stop."""
@@ -126,6 +132,7 @@ class Watcher:
         except UnsettledError:
             self._attempted = None
         except NotYetError as reason:
+            self._repeat_at = time.monotonic() + reason.patience
             if self._is_news(reason):
                 self._listener.waiting(str(reason))
         except StreampackError as error:
@@ -147,25 +154,28 @@ class Watcher:
 
     def _build(self, state: _State) -> BuildReport:
         if (settings := self._load()) != self.settings:
-            self.settings, self._files = settings, []
+            self._adopt(settings)
             raise UnsettledError
-        gate = Gate(settings, state.sources)
-        request = build.Request(
-            settings.source, settings.folder, settings.options, self._listener.progress, gate.admit
-        )
+        admit = partial(self._gate.admit, settled=state.sources)
+        self._gate.files = {}
         try:
-            return build.run(request)
+            return build.run(
+                build.Request(
+                    settings.source, settings.folder, settings.options, self._listener.progress, admit
+                )
+            )
         finally:
-            self._files, self._attempted = list(gate.files), state._replace(files=gate.files)
+            self._attempted = state._replace(
+                files=self._gate.files, has_output=os.path.exists(settings.manifest)
+            )
 
     def _is_news(self, error: Exception) -> bool:
         last, self._last_message = self._last_message, str(error)
         return last != self._last_message
 
     def _announce(self, report: BuildReport) -> None:
-        self._listener.built(report)
-        if self.settings.exec and report.stale:
+        for step in (self._listener.built, self._hook.run_if_due):
             try:
-                run_hook(self.settings.exec, self.settings, report.data_file)
+                step(report)
             except StreampackError as error:
                 self._listener.failed(error)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from streampack import targets
 from streampack.errors import UsageError
 from streampack.options import WATCH_OPTIONS, Options, flag
-from streampack.pack.folder import as_path
+from streampack.pack.folder import MANIFEST_SUFFIX, as_path
 
 DEFAULT_QUIET_PERIOD = 0.3
 
@@ -20,10 +20,16 @@ class Settings(NamedTuple):
     quiet_period: float
     ready: Path | None
     exec: str | None
+    exec_folder: Path
     poll: bool
 
+    @property
+    def manifest(self) -> Path:
+        return self.folder / (self.options.tag + MANIFEST_SUFFIX)
+
     @classmethod
-    def parse(cls, source: Any, output: Any, given: Mapping[str, Any]) -> Self:
+    def parse(cls, source: Any, output: Any, given: Mapping[str, Any], here: Path, exec_folder: Path) -> Self:
+        """Paths start from `here`, which a trainer may delete and create again."""
         options = Options.parse(given, WATCH_OPTIONS)
         if options.dry_run:
             raise UsageError("--watch cannot be combined with --dry-run or --check")
@@ -33,13 +39,14 @@ class Settings(NamedTuple):
         if command is not None and (not isinstance(command, str) or "\0" in command):
             raise UsageError(f"--exec: expected a shell command as one string, not {command!r}")
         return cls(
-            as_path(source, "the source"),
-            as_path(output, "the output folder"),
+            here / as_path(source, "the source"),
+            here / as_path(output, "the output folder"),
             # A trainer may truncate the source at any time, which would kill a reader with a mapping.
             options._replace(incremental=True, no_mmap=True),
             DEFAULT_QUIET_PERIOD if quiet_period is None else _seconds(quiet_period),
-            None if ready is None else as_path(ready, "--ready"),
+            None if ready is None else here / as_path(ready, "--ready"),
             command,
+            exec_folder,
             flag("--poll", poll or False),
         )
 
