@@ -9,6 +9,8 @@ from streampack.errors import UsageError
 
 DTYPES = ("keep", "f32", "f16", "bf16")
 OVERFLOW_POLICIES = ("error", "clamp", "inf")
+EMBEDDINGS = ("none", "incbin", "array")
+PATH_OPTIONS = ("templates", "name_map")
 WATCH_OPTIONS = ("quiet_period", "ready", "exec", "poll")
 MAX_ALIGN = 2 << 20
 MIN_MEMORY = 1 << 20
@@ -24,6 +26,7 @@ _OUTPUT_OPTIONS = (
     "weights_only",
     "tag",
     "align",
+    "embed",
 )
 
 
@@ -37,6 +40,10 @@ class Options(NamedTuple):
     weights_only: bool = False
     tag: str = "model"
     align: int = 64
+    embed: str = "none"
+    templates: str | None = None
+    obfuscate: str | None = None
+    name_map: str | None = None
     jobs: int = 0
     max_memory: int = 64 << 20
     no_mmap: bool = False
@@ -59,16 +66,30 @@ class Options(NamedTuple):
                 values[name] = _PARSERS.get(name, flag)("--" + name.replace("_", "-"), value)
         if values.get("check"):
             values.update(incremental=True, dry_run=True)
+        if "name_map" in values and "obfuscate" not in values:
+            raise UsageError("--name-map needs --obfuscate")
         return cls(**values)
 
     def for_output(self) -> dict[str, Any]:
         """What the manifest and the stamps record, as JSON values."""
         values = {name: getattr(self, name) for name in _OUTPUT_OPTIONS}
+        if key := self.obfuscate:
+            # Globs give names away.
+            values["rule"] = [f"{keyed_hash(key, glob)}={dtype}" for glob, dtype in self.rules]
+            for name in ("include", "exclude"):
+                values[name] = [keyed_hash(key, glob) for glob in values[name]]
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
     @property
     def rules(self) -> list[tuple[str, str]]:
         return [(glob, dtype) for glob, _, dtype in (rule.rpartition("=") for rule in self.rule)]
+
+
+def keyed_hash(key: str, name: str) -> str:
+    """An identifier of 80 bits. Stored builds hold these, so a change would rename everything."""
+    import hmac
+
+    return "n" + hmac.digest(os.fsencode(key), name.encode(errors="surrogatepass"), "sha256")[:10].hex()
 
 
 def choose(option: str, value: object, choices: Collection[str]) -> str:
@@ -123,6 +144,23 @@ def _tag(option: str, value: object) -> str:
     return value
 
 
+def _path(option: str, value: object) -> str:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise UsageError(f"{option}: {value!r} is not a path")
+    return path
+
+
+def _key(option: str, value: object) -> str:
+    if isinstance(value, str) and value.startswith("env:"):
+        if not (key := os.environ.get(value[4:])):
+            raise UsageError(f"{option}: the environment variable {value[4:]!r} is empty or not set")
+        return key
+    if not isinstance(value, str) or not value:
+        raise UsageError(f"{option}: expected a key, or env:NAME for the variable that holds it")
+    return value
+
+
 def _size(option: str, value: object) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmg])(?:i?b)?|b)?", str(value).strip().lower())
     if not match:
@@ -159,6 +197,10 @@ _PARSERS: dict[str, Any] = {
     "exclude": _texts,
     "tag": _tag,
     "align": _align,
+    "embed": lambda option, value: choose(option, value, EMBEDDINGS),
+    "templates": _path,
+    "obfuscate": _key,
+    "name_map": _path,
     "jobs": _jobs,
     "max_memory": _memory,
 }

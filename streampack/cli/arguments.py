@@ -6,7 +6,7 @@ from typing import NoReturn
 from streampack import __version__
 from streampack.cli.config import CONFIG_NAME
 from streampack.commands.build import DEFAULT_OUTPUT
-from streampack.options import DTYPES, OVERFLOW_POLICIES, WATCH_OPTIONS, Options
+from streampack.options import DTYPES, EMBEDDINGS, OVERFLOW_POLICIES, WATCH_OPTIONS, Options
 from streampack.targets import TARGETS
 
 
@@ -67,6 +67,15 @@ def _add_build_arguments(build: ArgumentParser) -> None:
     add("--weights-only", action="store_true", help="drop the graph")
     add("--tag", metavar="NAME", help="names the files and C symbols (default: model)")
     add("--align", metavar="BYTES", help="of each tensor in the data file (default: 64)")
+
+    add(
+        "--obfuscate", metavar="KEY", help="hash the inner names with KEY, or with env:NAME; encrypts nothing"
+    )
+    add("--name-map", metavar="FILE", help="write what each obfuscated name stands for")
+
+    add = build.add_argument_group("target c").add_argument
+    add("--embed", metavar="|".join(EMBEDDINGS), help="put the weights into the program (default: none)")
+    add("--templates", metavar="DIR", help="override templates by file name")
 
     add = build.add_argument_group("how it runs").add_argument
     add("--jobs", metavar="N", help="worker threads (default: the usable cores)")

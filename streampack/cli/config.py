@@ -7,11 +7,11 @@ from typing import Any
 
 from streampack.commands.build import DEFAULT_OUTPUT
 from streampack.errors import UsageError, os_errors_as
-from streampack.options import WATCH_OPTIONS, Options, choose, flag, suggestion
+from streampack.options import PATH_OPTIONS, WATCH_OPTIONS, Options, choose, flag, suggestion
 from streampack.targets import TARGETS
 
 CONFIG_NAME = "streampack.toml"
-_PATH_KEYS = ("source", "output", "ready")
+_PATH_KEYS = ("source", "output", "ready", *PATH_OPTIONS)
 _KEYS = (*_PATH_KEYS, "watch", *WATCH_OPTIONS, *Options._fields)
 
 
@@ -76,6 +76,8 @@ def _settings(table: dict[str, Any], folder: Path) -> dict[str, Any]:
             raise UsageError(f"{key}: expected a path in quotes, with forward slashes, not {settings[key]!r}")
         settings[key] = str(folder / os.path.expanduser(settings[key]))
     flag("watch", settings.get("watch", False))
-    options = Options.parse({key: settings[key] for key in settings.keys() & Options._fields})
+    # The key may still come from a flag.
+    checked = (settings.keys() & Options._fields) - {"obfuscate", "name_map"}
+    options = Options.parse({key: settings[key] for key in checked})
     choose("target", options.target, TARGETS)
     return settings

@@ -11,11 +11,11 @@ from streampack import __version__
 from streampack.commands.reports import BuildReport
 from streampack.errors import OutputError, os_errors_as
 from streampack.model.files import Stamp, StampsByPath
-from streampack.options import Options
+from streampack.options import Options, keyed_hash
 from streampack.pack.folder import MANIFEST_SUFFIX, as_path, locked
 from streampack.pack.stamps import Stamps
 from streampack.sources.locate import entry_files
-from streampack.targets import template_files
+from streampack.targets import override_files, template_files
 
 DEFAULT_OUTPUT = "streampack-out"
 
@@ -58,7 +58,8 @@ def run(request: Request) -> BuildReport:
         )
         if not (options.incremental and is_valid):
             stamps = stamps.names_only()
-        if stamps.nothing_changed(folder, fresh.entries, options.tag):
+        # The name map is outside the folder, so no stamp vouches for it.
+        if not options.name_map and stamps.nothing_changed(folder, fresh.entries, options.tag):
             report = _up_to_date(request, stamps)
         else:
             # Everything above runs without numpy, protobuf or Jinja2.
@@ -70,12 +71,20 @@ def run(request: Request) -> BuildReport:
 
 
 def setup_of(options: Options) -> dict[str, Any]:
-    """Everything besides the source that decides the output. A reinstall changes the package's stamp."""
+    """Everything besides the source that decides the output."""
+    overrides = {path.name: list(Stamp.at(path) or ()) for path in override_files(options)}
     return {
-        "version": __version__,
-        "installed": [list(Stamp.at(path) or ()) for path in (Path(package_file), *template_files())],
+        "release": release(),
         "options": options.for_output(),
+        "overrides": overrides if options.templates else None,
+        # One more hashed name, which says no more about the key than those in the output.
+        "key": options.obfuscate and keyed_hash(options.obfuscate, ""),
     }
+
+
+def release() -> list[Any]:
+    """A reinstall changes the package's stamp."""
+    return [__version__, *(list(Stamp.at(path) or ()) for path in (Path(package_file), *template_files()))]
 
 
 def _up_to_date(request: Request, stamps: Stamps) -> BuildReport:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from streampack import targets
-from streampack.commands.build import setup_of
+from streampack.commands.build import release
 from streampack.commands.reports import Compaction
 from streampack.errors import OutputError, UsageError, os_errors_as
 from streampack.options import Options
@@ -35,7 +35,7 @@ def compact(output: str | os.PathLike[str], *, progress: Progress | None = None)
         if manifest_path.stem != options.tag:
             raise UsageError(f"{manifest_path} was renamed; its tag is {options.tag!r}")
         stamps = Stamps.load(folder)
-        stamps_hold = stamps.setup == setup_of(options) and stamps.output_unchanged(
+        stamps_hold = (stamps.setup or {}).get("release") == release() and stamps.output_unchanged(
             folder, manifest_path.name
         )
         try:
@@ -61,7 +61,7 @@ def compact(output: str | os.PathLike[str], *, progress: Progress | None = None)
 def _rewrite(
     folder: Path, old: StoredPack, options: Options, progress: Progress | None
 ) -> tuple[Manifest, Changes]:
-    target = targets.load(options.target)
+    target = targets.load(options)
     owned = survey(folder, options.tag, target.index_files(options), ())
     live = clean_order(old.manifest)
     (first, *later) = old.manifest.commits

@@ -9,6 +9,7 @@ from streampack import sources, targets
 from streampack.errors import UsageError, name_some
 from streampack.model.model import Model
 from streampack.options import Options
+from streampack.passes.obfuscate import Obfuscator
 from streampack.passes.precision import choose_dtypes
 from streampack.passes.select import drop_graph, select
 from streampack.sources.files import SourceFiles
@@ -18,6 +19,10 @@ class Description(NamedTuple):
     model: Model
     lowered_graph: bytes
     source_graph_digest: bytes
+    obfuscator: Obfuscator | None
+
+    def stored_name(self, name: str) -> str:
+        return self.obfuscator.name(name) if self.obfuscator else name
 
     def source_checksum(self, fingerprints: dict[str, bytes]) -> bytes:
         """The identity of the source's content, whatever its files' layout and the output's dtypes."""
@@ -32,7 +37,7 @@ def graph_digest(model: Model) -> bytes:
 
 
 def describe(entries: list[Path], files: SourceFiles, options: Options) -> Description:
-    target = targets.load(options.target)
+    target = targets.load(options)
     model = sources.read(entries, files)
     digest = graph_digest(model)
     left_out, notes = select(model, options)
@@ -50,4 +55,9 @@ def describe(entries: list[Path], files: SourceFiles, options: Options) -> Descr
     model.notes += notes
     for name in left_out:
         del model.tensors[name]
-    return Description(model, target.lower(model), digest)
+    lowered = target.lower(model, options)
+    # Last, so that it also covers the names that lowering made, and messages have the user's names.
+    obfuscator = Obfuscator(options.obfuscate) if options.obfuscate else None
+    return Description(
+        model, obfuscator.graph(lowered) if obfuscator and lowered else lowered, digest, obfuscator
+    )

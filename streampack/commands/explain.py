@@ -1,6 +1,7 @@
 """--explain: one reason for each thing that was rebuilt."""
 
 from streampack.commands.comparison import Entry, how_changed
+from streampack.commands.describe import Description
 from streampack.commands.reports import Reason
 from streampack.options import Options
 from streampack.pack.commit import Changes
@@ -8,13 +9,16 @@ from streampack.pack.manifest_pb2 import Manifest, Tensor
 from streampack.stream.planning import Item
 
 
-def explain(items: list[Item], old: Manifest | None, changes: Changes, options: Options) -> list[Reason]:
+def explain(
+    items: list[Item], description: Description, old: Manifest | None, changes: Changes, options: Options
+) -> list[Reason]:
     before = {tensor.name: tensor for tensor in old.tensors} if old else {}
 
     def why(item: Item) -> str:
         if old is None:
             return "no earlier build to reuse" if options.incremental else "full build, without --incremental"
-        return _difference(item, before[item.name], old) if item.name in before else "new tensor"
+        earlier = before.get(description.stored_name(item.name))
+        return _difference(item, earlier, old) if earlier else "new tensor"
 
     return [
         *(Reason(kind="tensor", name=item.name, reason=why(item)) for item in items if item.converted),

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from streampack import targets
+from streampack.commands import name_map
 from streampack.commands.build import Request
 from streampack.commands.comparison import Contents, compare
 from streampack.commands.describe import Description, describe
@@ -24,6 +25,7 @@ from streampack.stream.planning import Item, identify, store
 from streampack.stream.resume import Checkpoints
 from streampack.stream.reuse import intact_pack, reason_to_compact
 from streampack.stream.workers import Workers
+from streampack.targets.overrides import read_overrides
 
 
 def rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: Stamps) -> BuildReport:
@@ -36,8 +38,11 @@ def rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: S
 
 def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: Stamps) -> BuildReport:
     folder, options = request.folder, request.options
-    target = targets.load(options.target)
+    target = targets.load(options)
     index_files = target.index_files(options)
+    overrides = read_overrides(options)
+    if options.name_map:
+        name_map.check_place(Path(options.name_map), folder)
     owned = survey(folder, options.tag, index_files, stamps.outputs)
     files = SourceFiles(stamps.memos(folder))
     try:
@@ -68,6 +73,7 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
                 store(items, data, old, checkpoints)
                 data.seal()
                 manifest = _manifest(description, items, data, owned, options)
+                manifest.templates.update(overrides)
                 changes = transaction.plan(manifest, target.emit(manifest, options.tag))
                 if not options.dry_run:
                     transaction.stage()
@@ -80,6 +86,8 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
     notes += changes.notes(dry_run=options.dry_run)
     if not options.dry_run:
         _save_stamps(new_stamps, folder, manifest, files, notes)
+        if options.name_map and description.obfuscator:
+            name_map.write(Path(options.name_map), description.obfuscator.originals)
     converted = sum(item.converted for item in items)
     return BuildReport(
         tensors=len(items),
@@ -97,7 +105,9 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
         difference=compare(Contents.stored(old.manifest), Contents.stored(manifest))
         if old and changes.written
         else None,
-        reasons=explain(items, old.manifest if old else None, changes, options) if options.explain else [],
+        reasons=explain(items, description, old.manifest if old else None, changes, options)
+        if options.explain
+        else [],
         notes=notes,
     )
 
@@ -124,9 +134,13 @@ def _manifest(
     return Manifest(
         options=json.dumps(options.for_output()),
         data_file=data.final_name(options.tag, owned.previous),
+        obfuscated=description.obfuscator is not None,
         commits=data.commits,
         extents=data.extents,
-        tensors=[Tensor(name=item.name, extent=item.extent, fingerprint=item.fingerprint) for item in items],
+        tensors=[
+            Tensor(name=description.stored_name(item.name), extent=item.extent, fingerprint=item.fingerprint)
+            for item in items
+        ],
         graph=description.lowered_graph,
         source_checksum=description.source_checksum({item.name: item.fingerprint for item in items}),
         source_graph_checksum=description.source_graph_digest if description.lowered_graph else None,
@@ -139,7 +153,11 @@ def _save_stamps(
     stamps = stamps._replace(
         sources=files.stamps(), tensors=len(manifest.tensors), data_file=manifest.data_file
     )
+    memos = files.memos()
+    if manifest.obfuscated:
+        # The other topics hold headers, and so names.
+        memos = {path: (stamp, {"tensors": memo.get("tensors", {})}) for path, (stamp, memo) in memos.items()}
     try:
-        stamps.with_outputs(folder, file_names(manifest)).save(folder, files.memos())
+        stamps.with_outputs(folder, file_names(manifest)).save(folder, memos)
     except OSError as error:
         notes.append(f"cannot save the stamps ({error.strerror}); the next build will read the source again")

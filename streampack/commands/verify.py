@@ -4,9 +4,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from streampack.commands.describe import describe
+from streampack import sources
+from streampack.commands.describe import Description, describe, graph_digest
 from streampack.commands.reports import Verification
 from streampack.errors import ConversionError, PackError, UsageError, os_errors_as
+from streampack.model import dtypes
+from streampack.model.tensors import Cast
 from streampack.options import Options
 from streampack.pack import manifest as manifests
 from streampack.pack import stamps
@@ -55,7 +58,8 @@ def _verify(folder: Path, manifest: Manifest, source: Path | None, progress: Pro
         elif problems and all(known.output_unchanged(folder, name) for name in known.outputs):
             stamps.distrust(folder)
         if source is not None:
-            problems += _differences(source, manifest, options, workers)
+            compare = _differences_without_names if manifest.obfuscated else _differences
+            problems += compare(source, manifest, options, workers)
     return Verification(
         ok=not problems,
         problems=problems,
@@ -95,3 +99,32 @@ def _differences(source: Path, manifest: Manifest, options: Options, workers: Wo
     yield from (f"tensor {name!r} is not in the source" for name in stored if name not in tensors)
     if description.lowered_graph != manifest.graph:
         yield "the graph differs from the source's"
+
+
+def _differences_without_names(
+    source: Path, manifest: Manifest, options: Options, workers: Workers
+) -> Iterator[str]:
+    """Without the key, a stored tensor is matched with its origin by fingerprint."""
+    files = SourceFiles()
+    model = sources.read(entry_files(source), files)
+    views = [tensor.source for tensor in model.tensors.values()]
+    fingerprints = [digests.fingerprint for digests in workers.run([Job("", view) for view in views])]
+    origins = dict(zip(fingerprints, views, strict=True))
+    policy = "inf" if options.on_overflow == "error" else options.on_overflow
+    jobs, checksums = [], []
+    for tensor in manifest.tensors:
+        extent = manifest.extents[tensor.extent]
+        if (view := origins.get(tensor.fingerprint)) is None:
+            yield f"tensor {tensor.name!r} differs from every tensor of the source"
+        elif extent.checksum != tensor.fingerprint:
+            jobs.append(Job(tensor.name, Cast(view, dtypes.BY_NAME[extent.dtype], policy)))
+            checksums.append(extent.checksum)
+    for job, digests, checksum in zip(jobs, workers.run(jobs), checksums, strict=True):
+        if digests.checksum != checksum:
+            yield f"tensor {job.name!r} differs from the source"
+    files.check_unchanged()
+    whole = Description(model, b"", graph_digest(model), None).source_checksum(
+        dict(zip(model.tensors, fingerprints, strict=True))
+    )
+    if not (options.include or options.exclude) and whole != manifest.source_checksum:
+        yield "the source's graph, names or values are not those of this build"

@@ -1,12 +1,13 @@
 """Publishing a build, in the one order that leaves the old model or the new one after a kill."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple, Self
 
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_128, xxh3_128_digest
 
 from streampack.errors import name_some
 from streampack.interrupts import uninterrupted
@@ -20,7 +21,8 @@ from streampack.pack.ownership import Ownership, checksum_of
 
 class GeneratedFile(NamedTuple):
     name: str
-    content: bytes
+    # Or, for a large shard whose name stands for its content, what streams it from the data file.
+    content: bytes | Callable[[Path], Iterable[bytes]]
     # Index files refer to the others, so they are renamed last.
     is_index: bool
 
@@ -71,9 +73,14 @@ class Transaction:
             changes.written[manifest.data_file] = "new data file" if self._data.is_new else "appended"
         recorded = {file.name: file.checksum for file in owned.previous.files} if owned.previous else {}
         for file in files:
-            checksum = xxh3_128_digest(file.content)
-            manifest.files.add(name=file.name, checksum=checksum)
             found = checksum_of(self._folder / file.name)
+            if isinstance(file.content, bytes):
+                checksum = xxh3_128_digest(file.content)
+            elif found and found == recorded.get(file.name):
+                checksum = found
+            else:
+                checksum = self._stream(file.name, file.content)
+            manifest.files.add(name=file.name, checksum=checksum)
             if found == checksum:
                 continue
             owned.refuse_foreign(file.name)
@@ -99,6 +106,17 @@ class Transaction:
             changes.written[owned.manifest_name] = "the build changed" if owned.previous else "new file"
         return changes
 
+    def _stream(self, name: str, content: Callable[[Path], Iterable[bytes]]) -> bytes:
+        """Write the temporary file now, since its checksum has to go into the manifest."""
+        digest, path = xxh3_128(), temporary_path(self._folder, name)
+        if not self._data.dry_run:
+            write_file(path, b"")
+            for piece in content(self._data.path):
+                digest.update(piece)
+                write_file(path, piece, append=True)
+            sync(path)
+        return digest.digest()
+
     def _obsolete(self, name: str, manifest: Manifest) -> File:
         is_data = is_data_name(name, manifests.options_of(manifest)["tag"])
         return File(name=name, checksum=None if is_data else checksum_of(self._folder / name))
@@ -106,7 +124,7 @@ class Transaction:
     def stage(self) -> None:
         """Write every changed file under a temporary name. A full disk fails here at the latest."""
         self._data.sync()
-        contents = {file.name: file.content for file in self._files}
+        contents = {file.name: file.content for file in self._files if isinstance(file.content, bytes)}
         if self._manifest:
             contents[self._owned.manifest_name] = self._manifest
         for name, content in contents.items():

@@ -7,7 +7,14 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Manifest(_message.Message):
-    __slots__ = ("options", "data_file", "commits", "extents", "tensors", "graph", "source_checksum", "files", "obsolete", "source_graph_checksum")
+    __slots__ = ("options", "data_file", "commits", "extents", "tensors", "graph", "source_checksum", "files", "obsolete", "source_graph_checksum", "obfuscated", "templates")
+    class TemplatesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     DATA_FILE_FIELD_NUMBER: _ClassVar[int]
     COMMITS_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +25,8 @@ class Manifest(_message.Message):
     FILES_FIELD_NUMBER: _ClassVar[int]
     OBSOLETE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_GRAPH_CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    OBFUSCATED_FIELD_NUMBER: _ClassVar[int]
+    TEMPLATES_FIELD_NUMBER: _ClassVar[int]
     options: str
     data_file: str
     commits: _containers.RepeatedCompositeFieldContainer[Commit]
@@ -28,7 +37,9 @@ class Manifest(_message.Message):
     files: _containers.RepeatedCompositeFieldContainer[File]
     obsolete: _containers.RepeatedCompositeFieldContainer[File]
     source_graph_checksum: bytes
-    def __init__(self, options: _Optional[str] = ..., data_file: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., graph: _Optional[bytes] = ..., source_checksum: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., obsolete: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., source_graph_checksum: _Optional[bytes] = ...) -> None: ...
+    obfuscated: bool
+    templates: _containers.ScalarMap[str, str]
+    def __init__(self, options: _Optional[str] = ..., data_file: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., graph: _Optional[bytes] = ..., source_checksum: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., obsolete: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., source_graph_checksum: _Optional[bytes] = ..., obfuscated: bool = ..., templates: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Commit(_message.Message):
     __slots__ = ("start", "end", "digest")

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from streampack.errors import name_some
 from streampack.model import dtypes
 from streampack.model.files import InputFile, Stamp
 from streampack.model.tensors import View
-from streampack.pack.datafile import MARK_SIZE, mark, open_checked
+from streampack.pack.datafile import MARK_SIZE, DamagedDataError, mark, open_checked
 from streampack.pack.manifest_pb2 import Extent, Manifest
+from streampack.stream.fingerprints import start_fingerprint
+from streampack.stream.reading import chunks
 from streampack.stream.units import Job
 from streampack.stream.workers import Workers
 
@@ -66,3 +68,18 @@ class StoredPack:
                     position, extent = extent.offset + extent.length, next(extents, None)
                 if self.file.read_at(descriptor, commit.end - MARK_SIZE, MARK_SIZE) != mark(commit):
                     yield f"the mark at {commit.end - MARK_SIZE}"
+
+
+def read_extent(data_file: Path, extent: Extent) -> Iterator[memoryview]:
+    """A chunk at a time, for a target that copies it. Raises at the end if the bytes were damaged."""
+    file = InputFile(str(data_file), Stamp.of(data_file.stat()))
+    view = View(dtypes.BY_NAME[extent.dtype], tuple(extent.shape), file, extent.offset)
+    checksum = start_fingerprint(view)
+    with file.open() as descriptor:
+        for chunk in chunks(view, descriptor, 0, view.count, mapped=False):
+            checksum.update(xxh3_128_digest(chunk))
+            yield chunk
+    if checksum.digest() != extent.checksum:
+        raise DamagedDataError(
+            f"{data_file}: the bytes at {extent.offset} are damaged; build again to mend them"
+        )

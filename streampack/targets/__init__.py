@@ -4,6 +4,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
+from streampack.errors import UsageError
 from streampack.options import Options, choose
 
 if TYPE_CHECKING:
@@ -13,16 +14,19 @@ if TYPE_CHECKING:
 
 # Each is a module of this package.
 TARGETS = ("c", "pack", "onnx")
+_TARGET_OPTIONS = ("embed", "templates")
 
 
 class Target(Protocol):
     # False if its files work without the graph's weights, so that a selection may drop the graph.
     RENDERS_GRAPH: bool
+    # Those of the options that not every target uses.
+    OPTIONS: tuple[str, ...]
 
     def index_files(self, options: Options) -> list[str]:
         """The files with fixed names. Also refuses options that the target cannot honour."""
 
-    def lower(self, model: "Model") -> bytes:
+    def lower(self, model: "Model", options: Options) -> bytes:
         """The graph as the manifest stores it."""
 
     def emit(self, manifest: "Manifest", tag: str) -> "list[GeneratedFile]": ...
@@ -36,5 +40,16 @@ def template_files() -> list[Path]:
     return sorted(template_folder().glob("*/*.j2"))
 
 
-def load(name: str) -> Target:
-    return cast(Target, import_module(f"{__name__}.{choose('--target', name, TARGETS)}"))
+def override_files(options: Options) -> list[Path]:
+    """What --templates holds. Dot files are editors' temporaries."""
+    found = Path(options.templates).glob("[!.]*.[jJ]2") if options.templates else ()
+    return sorted(found)
+
+
+def load(options: Options) -> Target:
+    name = choose("--target", options.target, TARGETS)
+    target = cast(Target, import_module(f"{__name__}.{name}"))
+    for option in _TARGET_OPTIONS:
+        if getattr(options, option) != Options._field_defaults[option] and option not in target.OPTIONS:
+            raise UsageError(f"--target {name} does not use --{option}")
+    return target

@@ -8,6 +8,7 @@ from streampack.pack.manifest_pb2 import Manifest
 from streampack.targets import onnx_graph
 
 RENDERS_GRAPH = True
+OPTIONS = ()
 
 
 def index_files(options: Options) -> list[str]:
@@ -16,7 +17,7 @@ def index_files(options: Options) -> list[str]:
     return [f"{options.tag}.onnx"]
 
 
-def lower(model: Model) -> bytes:
+def lower(model: Model, options: Options) -> bytes:
     if model.graph is None:
         raise UsageError(
             "--target onnx needs a graph, and this source has only weights; use --target c or pack"
@@ -25,4 +26,4 @@ def lower(model: Model) -> bytes:
 
 
 def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
-    return [GeneratedFile(f"{tag}.onnx", onnx_graph.bind(manifest), is_index=True)]
+    return [GeneratedFile(f"{tag}.onnx", onnx_graph.bind(manifest, {}), is_index=True)]

@@ -1,6 +1,6 @@
 """The ONNX graph that the targets share: made to fit the stored tensors, then bound to the data file."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, helper
@@ -11,6 +11,7 @@ from streampack.model import dtypes, graph
 from streampack.model.shapes import shape_operands
 from streampack.model.tensors import Cast, Tensor
 from streampack.pack.manifest_pb2 import Manifest
+from streampack.passes.hoist import hoist_weights
 from streampack.stream.workers import read_whole
 
 # The first opset whose Cast takes the dtype. Before 6, Cast named its type in text.
@@ -21,7 +22,8 @@ _CAST_OPSET = {
 _OLDEST_CAST_OPSET = 6
 
 
-def lower(source: ModelProto, tensors: Mapping[str, Tensor]) -> bytes:
+def lower(source: ModelProto, tensors: Mapping[str, Tensor], *, from_memory: bool = False) -> bytes:
+    """`from_memory` is for a runtime that gets the weights as buffers, not as a file."""
     model = ModelProto()
     model.CopyFrom(source)
     casts = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Cast)}
@@ -30,26 +32,36 @@ def lower(source: ModelProto, tensors: Mapping[str, Tensor]) -> bytes:
         _allow_casts(model, casts)
         _insert_casts(model, casts)
         _inline(model, casts)
+    if from_memory:
+        _leave_ir_3(model)
+        _inline(model, tensors, also=hoist_weights(model))
     return model.SerializeToString(deterministic=True)
 
 
-def bind(manifest: Manifest) -> bytes:
+def bind(manifest: Manifest, places: Mapping[int, tuple[str, int]]) -> bytes:
+    """`places` has a location and an offset for each extent that is not to be read from the data file."""
     model = ModelProto.FromString(manifest.graph)
-    extents = {tensor.name: manifest.extents[tensor.extent] for tensor in manifest.tensors}
+    indexes = {tensor.name: tensor.extent for tensor in manifest.tensors}
     for name, slot in graph.placeholders(model):
-        offset, length = extents[name].offset, extents[name].length
-        graph.set_external(slot.tensor, location=manifest.data_file, offset=str(offset), length=str(length))
+        extent = manifest.extents[indexes[name]]
+        location, offset = places.get(indexes[name], (manifest.data_file, extent.offset))
+        graph.set_external(slot.tensor, location=location, offset=str(offset), length=str(extent.length))
     return model.SerializeToString(deterministic=True)
 
 
-def _inline(model: ModelProto, tensors: Mapping[str, Tensor]) -> None:
+def _inline(model: ModelProto, tensors: Mapping[str, Tensor], also: Collection[str] = ()) -> None:
     """Put into the graph those of `tensors` that ONNX Runtime will not take from a file."""
     shapes = shape_operands(model)
     inline = [
         (name, slot.tensor)
         for name, slot in graph.placeholders(model)
         if name in tensors
-        and (tensors[name].nbytes < SMALL_TENSOR or slot.role == "attribute" or slot.name in shapes)
+        and (
+            tensors[name].nbytes < SMALL_TENSOR
+            or slot.role == "attribute"
+            or slot.name in shapes
+            or name in also
+        )
     ]
     if sum(tensors[name].nbytes for name, _ in inline) > MAX_GRAPH_BYTES // 2:
         largest = max((name for name, _ in inline), key=lambda name: tensors[name].nbytes)
@@ -63,13 +75,17 @@ def _inline(model: ModelProto, tensors: Mapping[str, Tensor]) -> None:
         proto.raw_data = read_whole(name, tensors[name])
 
 
-def _allow_casts(model: ModelProto, casts: Mapping[str, Cast]) -> None:
+def _leave_ir_3(model: ModelProto) -> None:
     if model.ir_version < 4:
         # From IR 4 on, an initializer listed as an input becomes a real one.
         for body in graph.bodies(model):
             if isinstance(body, GraphProto):
                 _remove_inputs(body, {tensor.name for tensor in body.initializer})
         model.ir_version = 4
+
+
+def _allow_casts(model: ModelProto, casts: Mapping[str, Cast]) -> None:
+    _leave_ir_3(model)
     opset, dtype = max(map(_needed_opset, casts.values()))
     if (graph.default_opset(model) or 0) < opset:
         from streampack.passes.opset import raise_opset

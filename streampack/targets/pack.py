@@ -6,13 +6,14 @@ from streampack.pack.commit import GeneratedFile
 from streampack.pack.manifest_pb2 import Manifest
 
 RENDERS_GRAPH = False
+OPTIONS = ()
 
 
 def index_files(options: Options) -> list[str]:
     return []
 
 
-def lower(model: Model) -> bytes:
+def lower(model: Model, options: Options) -> bytes:
     if model.graph is None:
         return b""
     from streampack.targets import onnx_graph

@@ -22,7 +22,7 @@ from streampack.model.files import Stamp, StampsByPath
 from streampack.pack.stamps import Stamps
 from streampack.sources.files import RESTED_AFTER
 from streampack.sources.locate import entry_files
-from streampack.targets import template_files
+from streampack.targets import override_files, template_files
 
 _LOG = logging.getLogger("streampack")
 _LONGEST_RETRY = 60  # seconds
@@ -108,7 +108,9 @@ class Watcher:
             entries = stamped(entry_files(self.settings.source))
         except SourceError as error:
             entries = str(error)
-        others = stamped([self._config, self.settings.ready, *template_files()])
+        others = stamped(
+            [self._config, self.settings.ready, *template_files(), *override_files(self.settings.options)]
+        )
         return _State(entries, stamped(self._gate.files), others, os.path.exists(self.settings.manifest))
 
     def _settle(self, state: _State) -> _State | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from streampack import targets
 from streampack.errors import UsageError
-from streampack.options import WATCH_OPTIONS, Options, flag
+from streampack.options import PATH_OPTIONS, WATCH_OPTIONS, Options, flag
 from streampack.pack.folder import MANIFEST_SUFFIX, as_path
 
 DEFAULT_QUIET_PERIOD = 0.3
@@ -31,10 +31,12 @@ class Settings(NamedTuple):
     def parse(cls, source: Any, output: Any, given: Mapping[str, Any], here: Path, exec_folder: Path) -> Self:
         """Paths start from `here`, which a trainer may delete and create again."""
         options = Options.parse(given, WATCH_OPTIONS)
+        given = {**given, **{key: here / path for key in PATH_OPTIONS if (path := getattr(options, key))}}
+        options = Options.parse(given, WATCH_OPTIONS)
         if options.dry_run:
             raise UsageError("--watch cannot be combined with --dry-run or --check")
         # No save can mend these, so they should not wait for one.
-        targets.load(options.target).index_files(options)
+        targets.load(options).index_files(options)
         quiet_period, ready, command, poll = map(given.get, WATCH_OPTIONS)
         if command is not None and (not isinstance(command, str) or "\0" in command):
             raise UsageError(f"--exec: expected a shell command as one string, not {command!r}")

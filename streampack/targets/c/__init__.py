@@ -1,86 +1,106 @@
-"""Target `c`: a C99 library that maps the data file and knows its tensors and its graph."""
+"""Target `c`: a C99 library that maps or embeds the weights, and knows its tensors and its graph."""
 
 from typing import Any
 
-from xxhash import xxh3_64_hexdigest
-
+from streampack.errors import size_text
 from streampack.model import dtypes
+from streampack.model.model import Model
 from streampack.options import Options
 from streampack.pack.commit import GeneratedFile
-from streampack.pack.datafile import mark
+from streampack.pack.datafile import MARK_SIZE, mark
+from streampack.pack.manifest import options_of
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.targets.c import text
 from streampack.targets.c.rendering import Renderer
-from streampack.targets.c.shards import group_extents
-from streampack.targets.pack import lower
-
-__all__ = ["RENDERS_GRAPH", "emit", "index_files", "lower"]
+from streampack.targets.c.tensors import TensorShard, render_shard, tensor_shards
 
 RENDERS_GRAPH = True
+OPTIONS = ("embed", "templates")
+
+LARGE_ARRAY = 64 << 20
+# Every element type fits the first. Object formats and loaders honour no more than the second.
+_EMBEDDED_ALIGN = 16, 4096
 
 
 def index_files(options: Options) -> list[str]:
     text.check_tag(options.tag)
-    return list(_index_templates(options.tag))
+    return list(_index_templates(options.tag, has_graph=False))
 
 
-def _index_templates(tag: str) -> dict[str, str]:
+def _index_templates(tag: str, *, has_graph: bool) -> dict[str, str]:
     return {
         f"{tag}.h": "model.h",
         f"{tag}.c": "model.c",
+        **({f"{tag}_ort.h": "model_ort.h"} if has_graph else {}),
         "CMakeLists.txt": "CMakeLists.txt",
         f"{tag}.mk": "model.mk",
     }
 
 
+def lower(model: Model, options: Options) -> bytes:
+    size = sum(tensor.nbytes for tensor in model.tensors.values())
+    if options.embed == "array" and size > LARGE_ARRAY:
+        model.notes.append(
+            f"--embed array turns {size_text(size)} of weights into four times as much source text; "
+            f"above {size_text(LARGE_ARRAY)}, --embed incbin builds much faster"
+        )
+    if model.graph is None:
+        return b""
+    from streampack.targets import onnx_graph
+
+    return onnx_graph.lower(model.graph, model.tensors, from_memory=options.embed != "none")
+
+
 def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
-    render = Renderer(tag)
-    shards: dict[str, bytes] = {}
+    options = options_of(manifest)
+    embed = options.get("embed", "none")
+    align = min(max(options["align"], _EMBEDDED_ALIGN[0]), _EMBEDDED_ALIGN[1])
+    render = Renderer(manifest.templates, tag, embed=embed, align=align)
+    tensors = tensor_shards(manifest, render, embed, align)
+    op_files, graph_variables = _graph(manifest, tensors if embed != "none" else None, render)
+    shard_files = [*op_files, *(shard.file for shard in tensors)]
 
-    def add_shard(kind: str, **variables: Any) -> str:
-        """A shard's name, and so its symbol's, is a hash of its content."""
-        unnamed = render(f"{kind}.c", shard=kind, **variables)
-        shard = f"{kind}_{xxh3_64_hexdigest(unnamed)}"
-        shards[shard] = render(f"{kind}.c", shard=shard, **variables)
-        return shard
-
-    places = {}
-    for group in group_extents(manifest):
-        shard = add_shard("tensor", extents=[manifest.extents[index] for index in group])
-        places.update({index: (shard, position) for position, index in enumerate(group)})
-    tensor_shards = sorted(shards)
-
-    wiring, op_shards = b"", []
-    steps: list[int] = []
-    if manifest.graph:
-        from streampack.targets.c.ops import cut_ops, split_graph
-        from streampack.targets.onnx_graph import bind
-
-        wiring, steps, ops = split_graph(bind(manifest))
-        op_shards = [add_shard("op", blocks=text.blocks(content)) for content in cut_ops(ops)]
-
+    rows = {member.number: (shard.name, row) for shard in tensors for row, member in enumerate(shard.members)}
     names = [tensor.name.encode() for tensor in manifest.tensors]
     variables = {
         "dtypes": dtypes.ALL,
         "data_file": manifest.data_file,
         "data_size": manifest.commits[-1].end,
         "mark": mark(manifest.commits[-1]),
+        "mark_offset": manifest.commits[-1].end - MARK_SIZE,
         "source_checksum": manifest.source_checksum.hex(),
         "tensors": [
-            (name, *places[tensor.extent]) for name, tensor in zip(names, manifest.tensors, strict=True)
+            (name, *rows[tensor.extent]) for name, tensor in zip(names, manifest.tensors, strict=True)
         ],
         "by_name": sorted(range(len(names)), key=names.__getitem__),
-        "tensor_shards": tensor_shards,
-        "op_shards": op_shards,
+        "tensor_shards": {shard.name: shard.size for shard in tensors},
+        "sources": [f"{tag}.c", *(file.name for file in shard_files)],
+        **graph_variables,
+    }
+    templates = _index_templates(tag, has_graph=bool(manifest.graph))
+    return shard_files + [
+        GeneratedFile(name, render(template, **variables), is_index=True)
+        for name, template in templates.items()
+    ]
+
+
+def _graph(
+    manifest: Manifest, embedded: list[TensorShard] | None, render: Renderer
+) -> tuple[list[GeneratedFile], dict[str, Any]]:
+    if not manifest.graph:
+        return [], {"op_shards": [], "wiring": [], "steps": [], "graph_size": 0}
+    from streampack.targets.c.ops import cut_ops, split_graph
+    from streampack.targets.onnx_graph import bind
+
+    places = {
+        member.number: (shard.name, member.position) for shard in embedded or () for member in shard.members
+    }
+    wiring, steps, ops = split_graph(bind(manifest, places))
+    shards = [render_shard(render, "op", blocks=text.blocks(content)) for content in cut_ops(ops)]
+    files = [GeneratedFile(f"{name}.c", content, is_index=False) for name, content in sorted(set(shards))]
+    return files, {
+        "op_shards": [name for name, _ in shards],
         "wiring": text.blocks(wiring),
         "steps": steps,
         "graph_size": sum(steps),
-        "sources": [f"{tag}.c", *(f"{shard}.c" for shard in sorted(shards))],
     }
-    return [
-        *(GeneratedFile(f"{shard}.c", shards[shard], is_index=False) for shard in sorted(shards)),
-        *(
-            GeneratedFile(name, render(template, **variables), is_index=True)
-            for name, template in _index_templates(tag).items()
-        ),
-    ]

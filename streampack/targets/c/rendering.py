@@ -1,10 +1,13 @@
-"""Rendering the C templates."""
+"""Rendering the C templates, and those of --templates in their place."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from traceback import extract_tb
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import ChoiceLoader, Environment, FileSystemLoader, FunctionLoader, PrefixLoader, StrictUndefined
+from jinja2.sandbox import SandboxedEnvironment
 
 from streampack.errors import UsageError
 from streampack.model.files import Stamp
@@ -14,24 +17,39 @@ from streampack.targets.c import text
 
 
 class Renderer:
-    def __init__(self, tag: str) -> None:
-        self._environment = _environment(tuple(map(Stamp.at, template_files())))
-        self._common = {"tag": tag, "TAG": tag.upper(), "banner": BANNER}
+    def __init__(self, overrides: Mapping[str, str], tag: str, **common: Any) -> None:
+        self._environment = _environment(
+            tuple(map(Stamp.at, template_files())), tuple(sorted(overrides.items()))
+        )
+        self._common = {"tag": tag, "TAG": tag.upper(), "banner": BANNER, **common}
+        for name in overrides:
+            with _naming_the_line(name):
+                self._environment.get_template(name)
 
     def __call__(self, name: str, **variables: Any) -> bytes:
-        try:
+        with _naming_the_line(f"{name}.j2"):
             return self._environment.get_template(f"{name}.j2").render(variables, **self._common).encode()
-        except Exception as error:  # a template can fail in any way, and watching must outlive that
-            frames = [frame for frame in extract_tb(error.__traceback__) if frame.filename.endswith(".j2")]
-            place = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else f"{name}.j2"
-            raise UsageError(f"cannot render {place}: {error}") from None
+
+
+@contextmanager
+def _naming_the_line(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a template can fail in any way, and watching must outlive that
+        frames = [frame for frame in extract_tb(error.__traceback__) if frame.filename.endswith(".j2")]
+        place = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else name
+        cause = str(error).partition("\n")[0]
+        raise UsageError(f"cannot render {place}: {cause} ({type(error).__name__})") from None
 
 
 @lru_cache(maxsize=1)
-def _environment(stamps: tuple[Stamp | None, ...]) -> Environment:
+def _environment(stamps: tuple[Stamp | None, ...], overrides: tuple[tuple[str, str], ...]) -> Environment:
     """Keyed by the templates' stamps: Jinja2's own check misses an edit that keeps the mtime."""
-    environment = Environment(
-        loader=FileSystemLoader(template_folder() / "c"),
+    texts, built_in = dict(overrides), FileSystemLoader(template_folder() / "c")
+    given = FunctionLoader(lambda name: (texts[name], name, None) if name in texts else None)
+    # `compact` takes overrides from the manifest, and nothing in a model's files may run.
+    environment = (SandboxedEnvironment if overrides else Environment)(
+        loader=ChoiceLoader([given, built_in, PrefixLoader({"default": built_in})]),
         auto_reload=False,
         undefined=StrictUndefined,
         trim_blocks=True,

@@ -1,22 +1,47 @@
-"""Grouping tensors into shards by key."""
+"""Grouping the live extents into shards, so that a changed tensor leaves one shard and joins one."""
 
-from streampack.pack.manifest_pb2 import Manifest
+from typing import NamedTuple
+
+from streampack.pack.manifest_pb2 import Extent, Manifest
 
 _TENSORS_PER_SHARD = 32
+EMBEDDED_BYTES_PER_SHARD = 16 << 20
+_EMBEDDED_TENSORS_PER_SHARD = 256
 
 
-def group_extents(manifest: Manifest) -> list[list[int]]:
-    """The live extents' indexes, by shard.
+class Member(NamedTuple):
+    number: int  # in the manifest's extents
+    extent: Extent
+    position: int  # among the shard's embedded bytes
 
-    This is linear hashing. A changed tensor leaves one shard and joins one, and when the model
-    grows by a shard, only one of the others is split.
-    """
+
+def by_key(manifest: Manifest) -> list[list[Member]]:
+    """Linear hashing: when the model grows by a shard, only one of the others is split."""
     count = max(1, -(-len(manifest.tensors) // _TENSORS_PER_SHARD))
     span = 1 << (count - 1).bit_length()
-    groups: list[list[int]] = [[] for _ in range(count)]
+    groups: list[list[Member]] = [[] for _ in range(count)]
     for key, index in sorted(
         {(manifest.extents[tensor.extent].key, tensor.extent) for tensor in manifest.tensors}
     ):
         shard = int.from_bytes(key[:8], "big") % span
-        groups[shard if shard < count else shard - span // 2].append(index)
+        groups[shard if shard < count else shard - span // 2].append(
+            Member(index, manifest.extents[index], 0)
+        )
+    return [group for group in groups if group]
+
+
+def by_size(manifest: Manifest, align: int) -> list[list[Member]]:
+    """Stretches of the data file. Dead extents count too, so an append moves no boundary."""
+    live = {tensor.extent for tensor in manifest.tensors}
+    groups: list[list[Member]] = [[]]
+    size = count = position = 0
+    for index, extent in enumerate(manifest.extents):
+        padded = -(-extent.length // align) * align
+        if size + padded > EMBEDDED_BYTES_PER_SHARD or count == _EMBEDDED_TENSORS_PER_SHARD:
+            groups.append([])
+            size = count = position = 0
+        size, count = size + padded, count + 1
+        if index in live:
+            groups[-1].append(Member(index, extent, position))
+            position += padded
     return [group for group in groups if group]

@@ -1,0 +1,114 @@
+"""--obfuscate: inner names become keyed hashes. The graph's structure and the weights stay readable."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from streampack.errors import ConversionError
+from streampack.options import keyed_hash
+
+# Fields of ONNX's messages that hold the name of a value.
+_VALUE_FIELDS = {
+    "NodeProto": ("input", "output"),
+    "FunctionProto": ("input", "output"),
+    "TensorProto": ("name",),
+    "ValueInfoProto": ("name",),
+    "TensorAnnotation": ("tensor_name",),
+    "ShardingSpecProto": ("tensor_name",),
+    # Exporters name a dimension after the value that has it.
+    "Dimension": ("dim_param",),
+    "SimpleShardedDimProto": ("dim_param",),
+}
+_LABEL_FIELDS = {"NodeProto": "name", "GraphProto": "name"}
+# Lists of key and value, and which of the two are names.
+_NAME_PAIRS = {
+    "quant_parameter_tensor_names": ("value",),
+    "initialization_binding": ("key", "value"),
+    "update_binding": ("key", "value"),
+}
+_DROPPED_FIELDS = {"doc_string", "metadata_props", "producer_name", "producer_version", "model_version"}
+# A runtime may have its own kernel for a function of these, which it finds by name.
+_RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms.")
+
+
+class Obfuscator:
+    def __init__(self, key: str) -> None:
+        self._key = key
+        self._kept = {""}
+        self._functions: set[tuple[str, str]] = set()
+        self._private_domains: set[str] = set()
+        # Each hash, and the name that it stands for.
+        self.originals: dict[str, str] = {}
+
+    def name(self, name: str) -> str:
+        return name if name and name in self._kept else self._hash(name)
+
+    def graph(self, serialized: bytes) -> bytes:
+        """Call this first: it learns which names the callers of the model need."""
+        from onnx import ModelProto
+
+        from streampack.model import graph
+
+        model = ModelProto.FromString(serialized)
+        model.DiscardUnknownFields()
+        model.ClearField("domain")
+        # Before IR 4 every initializer is listed as an input, and none is a real one.
+        weights = {tensor.name for tensor in model.graph.initializer} if model.ir_version < 4 else set()
+        for value in (item for item in model.graph.input if item.name not in weights):
+            # Callers can fix an input's dimension by its name.
+            self._kept.update([value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim)])
+        self._kept.update(value.name for value in model.graph.output)
+        self._functions = {
+            (function.domain, function.name)
+            for function in model.functions
+            if function.domain and not function.domain.startswith(_RUNTIME_DOMAINS)
+        }
+        self._private_domains = {domain for domain, _ in self._functions} - {
+            node.domain for node in graph.nodes(model) if (node.domain, node.op_type) not in self._functions
+        }
+        self._rewrite(model)
+        return bytes(model.SerializeToString(deterministic=True))
+
+    def _hash(self, name: str | bytes) -> str:
+        text = name.decode(errors="replace") if isinstance(name, bytes) else name
+        hashed = keyed_hash(self._key, text)
+        if self.originals.setdefault(hashed, text) != text or hashed in self._kept:
+            raise ConversionError(
+                f"--obfuscate: the hash of {text!r} collides with a name; choose another key"
+            )
+        return hashed
+
+    def _rewrite(self, message: Any) -> None:
+        kind = message.DESCRIPTOR.name
+        self._rewrite_function_names(kind, message)
+        for field, content in message.ListFields():
+            is_single = isinstance(content, str | bytes) or hasattr(content, "DESCRIPTOR")
+            if field.name in _DROPPED_FIELDS:
+                message.ClearField(field.name)
+            elif field.name == _LABEL_FIELDS.get(kind):
+                setattr(message, field.name, content and self._hash(content))
+            elif field.name in _VALUE_FIELDS.get(kind, ()):
+                if is_single:
+                    setattr(message, field.name, content and self.name(content))
+                else:
+                    content[:] = [name and self.name(name) for name in content]
+            elif field.name == "external_data":  # a placeholder, which names a tensor of the pack
+                self._rewrite_pairs(content[:1], ["value"])
+            elif field.name in _NAME_PAIRS:
+                self._rewrite_pairs(content, _NAME_PAIRS[field.name])
+            elif field.message_type:
+                for child in [content] if is_single else content:
+                    self._rewrite(child)
+
+    def _rewrite_pairs(self, pairs: Iterable[Any], parts: Iterable[str]) -> None:
+        for pair in pairs:
+            for part in parts:
+                setattr(pair, part, self.name(getattr(pair, part)))
+
+    def _rewrite_function_names(self, kind: str, message: Any) -> None:
+        field = {"NodeProto": "op_type", "FunctionProto": "name"}.get(kind)
+        if field and (message.domain, getattr(message, field)) in self._functions:
+            setattr(message, field, self._hash(getattr(message, field)))
+            if message.overload:
+                message.overload = self._hash(message.overload)
+        if (field or kind == "OperatorSetIdProto") and message.domain in self._private_domains:
+            message.domain = self._hash(message.domain)
