@@ -1,7 +1,6 @@
 import json
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -21,12 +20,11 @@ from support import (
     save_model,
     stored,
 )
+from toolchain import PROGRAMS, call, compile_dump, read_from_c, tensors_in
 
 import streampack
 from streampack.model import dtypes
 
-PROGRAMS = Path(__file__).parent / "programs"
-WARNINGS = ["-Wall", "-Wextra", "-Werror", "-pedantic", "-Wshadow", "-Wconversion"]
 ODD_NAMES = [
     "",
     'quote" back\\slash\\',
@@ -48,40 +46,6 @@ ODD_NAMES = [
 @pytest.fixture(autouse=True)
 def compilers(need_tool):
     need_tool("cc", "c++")
-
-
-def call(*command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-def compile_dump(folder, *flags):
-    program = folder.parent / "dump"
-    call(
-        "cc",
-        "-std=c99",
-        *WARNINGS,
-        *flags,
-        "-I",
-        folder,
-        PROGRAMS / "dump.c",
-        *folder.glob("*.c"),
-        "-o",
-        program,
-    )
-    return program
-
-
-def tensors_in(dump):
-    return {
-        bytes.fromhex(name).decode(): (dtype, tuple(shape), bytes.fromhex(content))
-        for name, dtype, shape, content, _ in dump["tensors"]
-    }
-
-
-def read_from_c(folder, *flags):
-    return json.loads(call(compile_dump(folder, *flags), folder))
 
 
 @pytest.mark.parametrize("flags", [["-O0"], ["-O2"], ["-fsanitize=undefined", "-fno-sanitize-recover"]])
