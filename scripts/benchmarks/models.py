@@ -18,6 +18,7 @@ SHARDS = 8
 # Protobuf stops at 2 GiB, so the model with inline weights is a little smaller: 1.9 GB.
 INLINE_TENSORS = 114
 HUGE_TENSORS = 256
+EMBEDDED_TENSORS = 180
 
 
 def weight(index: int) -> np.ndarray:
@@ -91,6 +92,20 @@ def write_all(folder: Path) -> None:
     write_onnx(folder / "huge.onnx", [external("w", HUGE_TENSORS * WIDTH, huge.name, header)])
 
 
+def write_embedded(folder: Path) -> None:
+    """10 MB and 3 GB, each with what checksum.c has to print."""
+    from safetensors.numpy import save_file
+
+    def checksum(array: np.ndarray) -> int:
+        return sum(map(int, array.view(np.uint32).ravel()[[0, array.size // 2, -1]]))
+
+    small = {f"w{index}": weight(index)[:500, :500].copy() for index in range(10)}
+    save_file(small, folder / "small.safetensors")
+    (folder / "small.sum").write_text(f"{sum(map(checksum, small.values()))}\n")
+    write_layers(folder / "large.safetensors", range(EMBEDDED_TENSORS))
+    (folder / "large.sum").write_text(f"{sum(checksum(weight(i)) for i in range(EMBEDDED_TENSORS))}\n")
+
+
 def edit(path: Path) -> None:
     """Change one value of one tensor, where no sample shows it: the slowest case for a rebuild."""
     with path.open("r+b") as file:
@@ -113,4 +128,6 @@ def save(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"write": write_all, "edit": edit, "save": save}[sys.argv[1]](Path(sys.argv[2]))
+    {"write": write_all, "write-embedded": write_embedded, "edit": edit, "save": save}[sys.argv[1]](
+        Path(sys.argv[2])
+    )

@@ -7,160 +7,31 @@ import argparse
 import os
 import random
 import shutil
-import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from statistics import median
+from types import ModuleType
 
-from timing import STREAMPACK, Case, Resumed, Stopped, Watched
+import conversion
+import embedding
 
 HERE = Path(__file__).resolve().parent
 NEEDED_SPACE = 24 << 30
-QUIET_PERIOD = 0.3
-SHARD = "sharded/model-00003-of-00008.safetensors"
-# As many bytes as every converter has to write: it shows how much of a time is the disk's.
-WRITE_ZEROS = "mkdir out && dd if=/dev/zero of=out/zeros bs=8M count=128 conv=fsync status=none"
-QUICK_REPEATS = 5  # runs of a tenth of a second are noisier, and cheap to repeat
+SUITES = {"conversion": conversion, "embedding": embedding}
 
 
-def script(name: str, *arguments: str) -> list[str]:
-    return [sys.executable, str(HERE / name), *arguments]
-
-
-def build(source: str, output: str = "out", *options: str) -> list[str]:
-    return [STREAMPACK, "build", source, "-o", output, "--dtype", "f16", "--json", *options]
-
-
-def make_cases() -> dict[str, Case]:
-    def edit(path: str) -> Callable[[], None]:
-        return lambda: subprocess.check_output(script("models.py", "edit", path))
-
-    def rival(title: str, name: str, source: str, cached: tuple[str, ...]) -> Case:
-        return Case(title, script("rivals.py", name, source, "out"), cached)
-
-    def watched(title: str, how: str) -> Case:
-        command = build("edited.safetensors", "out-edited", "--watch")
-        return Watched(
-            title, command, ("edited.safetensors",), save=script("models.py", how, "edited.safetensors")
-        )
-
-    weights, graph, huge = ("model.safetensors",), ("model.onnx.data",), ("huge.safetensors",)
-    return {
-        "cp": Case("cp + sync", ["sh", "-c", "mkdir out && cp model.safetensors out && sync out/*"], weights),
-        "floor": Case("writing and syncing 1 GiB of zeros", ["sh", "-c", WRITE_ZEROS]),
-        "torch": rival("safetensors + torch", "safetensors_torch", "model.safetensors", weights),
-        "ir": rival("streaming onnx-ir script", "onnx_ir_streaming", "model.onnx", graph),
-        "ort": rival("onnxruntime's float16 converter", "onnxruntime_float16", "model.onnx", graph),
-        "numpy": Case(
-            'python -c "import numpy"', [sys.executable, "-c", "import numpy"], repeats=QUICK_REPEATS
-        ),
-        "full": Case("full build from safetensors", build("model.safetensors"), weights),
-        "onnx": Case("full build from ONNX", build("model.onnx", "out", "--target", "onnx"), graph),
-        "onnx_c": Case("full build from ONNX, target c", build("model.onnx"), graph),
-        "inline": Case("full build from 1.9 GB inline ONNX", build("inline.onnx"), ("inline.onnx",)),
-        "huge": Case("one 4 GiB tensor, safetensors", build("huge.safetensors"), huge),
-        "huge_onnx": Case("one 4 GiB tensor, ONNX", build("huge.onnx"), huge),
-        "changed": Case(
-            "one tensor changed",
-            build("edited.safetensors", "out-edited", "--incremental"),
-            ("edited.safetensors",),
-            edit("edited.safetensors"),
-        ),
-        "sharded": Case(
-            "one tensor changed, 8 shards",
-            build("sharded", "out-sharded", "--incremental"),
-            (SHARD,),
-            edit(SHARD),
-        ),
-        "hash": Case("hashing the source", script("hash.py", "model.safetensors"), weights),
-        "watch": watched("watch: a save by safetensors to the commit", "save"),
-        "watch_synced": watched("watch: a synced edit in place to the commit", "edit"),
-        "resumed": Resumed("full build after kill -9 at 80%", build("model.safetensors"), weights),
-        "stopped": Stopped("SIGTERM to exit", build("model.safetensors"), weights),
-        "noop": Case(
-            "nothing changed", build("model.safetensors", "out-noop", "--incremental"), repeats=QUICK_REPEATS
-        ),
-    }
-
-
-def goals(cases: dict[str, Case]) -> list[tuple[str, str, str, bool]]:
-    """What is measured, the goal, the result, and whether it holds."""
-
-    def ratios(top: str, bottom: str) -> list[float]:
-        return [
-            statistic(cases[top].seconds) / statistic(cases[bottom].seconds) for statistic in (min, median)
-        ]
-
-    def at_most(ours: str, theirs: str, limit: float) -> tuple[str, str, str, bool]:
-        found = ratios(ours, theirs)
-        goal = f"at most {limit}x {cases[theirs].title}"
-        return cases[ours].title, goal, "{:.2f}x, {:.2f}x".format(*found), max(found) <= limit
-
-    def faster(ours: str, theirs: str, factor: float) -> tuple[str, str, str, bool]:
-        found = ratios(theirs, ours)
-        goal = f"{factor}x faster than {cases[theirs].title}"
-        return cases[ours].title, goal, "{:.2f}x, {:.2f}x".format(*found), min(found) >= factor
-
-    def memory(name: str, limit: int) -> tuple[str, str, str, bool]:
-        peak = cases[name].peak_mib
-        return cases[name].title, f"peak memory at most {limit} MiB", f"{peak:.0f} MiB", peak <= limit
-
-    def after_quiet(name: str) -> tuple[str, str, str, bool]:
-        found = [(of(cases[name].seconds) - QUIET_PERIOD) / of(cases["hash"].seconds) for of in (min, median)]
-        goal = f"at most the quiet period and 1.5x {cases['hash'].title}"
-        return cases[name].title, goal, "{:.2f}x, {:.2f}x".format(*found), max(found) <= 1.5
-
-    redone = max(report["bytes_read"] for report in cases["resumed"].reports) / (2 << 30)
-    slowest_stop = max(cases["stopped"].seconds)
-    # The changed tensor is read again to be converted.
-    allowed = os.path.getsize(SHARD) * 17 / 16
-    read = max(report["bytes_read"] for report in cases["sharded"].reports)
-    return [
-        at_most("full", "cp", 0.8),
-        faster("full", "torch", 4),
-        faster("onnx", "ir", 2.5),
-        faster("onnx", "ort", 6),
-        at_most("changed", "cp", 0.4),
-        (
-            cases["sharded"].title,
-            "reads one 256 MiB shard and that tensor",
-            f"{read >> 20} MiB",
-            read <= allowed,
-        ),
-        at_most("noop", "numpy", 1),
-        after_quiet("watch"),
-        after_quiet("watch_synced"),
-        (cases["resumed"].title, "reads at most a third as much", f"{redone:.0%} at worst", redone <= 1 / 3),
-        (cases["stopped"].title, "at most 1 s", f"{slowest_stop:.2f} s at worst", slowest_stop <= 1),
-        *(memory(name, 100) for name in ("full", "huge")),
-        *(memory(name, 160) for name in ("onnx", "onnx_c", "inline", "huge_onnx")),
-    ]
-
-
-def check_work_was_done(cases: dict[str, Case]) -> None:
-    expected = {"full": 128, "onnx": 128, "onnx_c": 128, "changed": 1, "sharded": 1, "noop": 0}
-    expected |= {"watch": 1, "watch_synced": 1}
-    for name, converted in expected.items():
-        if any(report["converted"] != converted for report in cases[name].reports):
-            sys.exit(f"{cases[name].title}: expected {converted} converted tensors")
-
-
-def run(rounds: int) -> bool:
+def run(suite: ModuleType, rounds: int) -> bool:
     print("Writing the models", file=sys.stderr)
-    subprocess.run(script("models.py", "write", "."), check=True)
-    os.sync()
-    cases = make_cases()
-    for name in ("changed", "sharded", "noop"):
-        subprocess.run(cases[name].command, stdout=subprocess.DEVNULL, check=True)
+    cases = suite.make_cases()
+    suite.prepare(cases)
     order = list(cases.values())
     for number in range(rounds):
         print(f"Round {number + 1} of {rounds}", file=sys.stderr)
         random.Random(number).shuffle(order)
         for case in order:
             case.measure()
-    check_work_was_done(cases)
+    rows = suite.goals(cases)
 
     print("| Command | Minimum, s | Median, s | Peak memory, MiB |\n|---|---|---|---|")
     for case in cases.values():
@@ -168,7 +39,6 @@ def run(rounds: int) -> bool:
             f"| {case.title} | {min(case.seconds):.3f} | {median(case.seconds):.3f} | {case.peak_mib:.0f} |"
         )
     print("\n| Case | Goal | Measured (minimum, median) | |\n|---|---|---|---|")
-    rows = goals(cases)
     for title, goal, result, holds in rows:
         print(f"| {title} | {goal} | {result} | {'met' if holds else 'MISSED'} |")
     return all(row[3] for row in rows)
@@ -180,13 +50,17 @@ def main() -> int:
     parser.add_argument(
         "--folder", type=Path, default=HERE.parents[1] / "build", help="on the disk to measure"
     )
+    parser.add_argument("--suite", choices=SUITES, help="default: all")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     if shutil.disk_usage(arguments.folder).free < NEEDED_SPACE:
         sys.exit(f"the benchmark needs {NEEDED_SPACE >> 30} GiB free in {arguments.folder}")
-    with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.folder.resolve()) as work:
-        os.chdir(work)
-        return 0 if run(arguments.rounds) else 1
+    folder, results = arguments.folder.resolve(), []
+    for name in [arguments.suite] if arguments.suite else SUITES:
+        with tempfile.TemporaryDirectory(prefix="bench-", dir=folder) as work:
+            os.chdir(work)
+            results.append(run(SUITES[name], arguments.rounds))
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":

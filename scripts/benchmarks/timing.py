@@ -15,6 +15,13 @@ from pathlib import Path
 STREAMPACK = str(Path(sys.executable).with_name("streampack"))
 OUTPUT_BYTES = 1 << 30
 
+# What is measured, the goal, the result, and whether it holds.
+Row = tuple[str, str, str, bool]
+
+
+def script(name: str, *arguments: str) -> list[str]:
+    return [sys.executable, str(Path(__file__).resolve().with_name(name)), *arguments]
+
 
 @dataclass
 class Case:
@@ -90,6 +97,8 @@ class Watched(Case):
     """From the end of a save, which `save` prints, to the watcher's line about it."""
 
     save: list[str] = field(default_factory=list)
+    # A rename over an old file shows the new one at once, but may only return when that is on the disk.
+    from_rename: bool = False
 
     def run(self) -> None:
         with self.start(stderr=subprocess.DEVNULL) as process:
@@ -101,7 +110,9 @@ class Watched(Case):
                 time.sleep(1.5)
                 with subprocess.Popen(self.save, stdout=subprocess.PIPE) as saver:
                     self.reports.append(json.loads(process.stdout.readline()))
-                    seconds = time.monotonic() - float(saver.stdout.readline())
+                    now, since_rename = time.monotonic(), time.time() - os.stat(self.cached[0]).st_ctime
+                    returned = float(saver.stdout.readline())
+                seconds = since_rename if self.from_rename else now - returned
             os.kill(process.pid, signal.SIGTERM)
             self.reap(process, 130)
         self.seconds.append(seconds)
