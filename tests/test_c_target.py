@@ -218,7 +218,8 @@ def test_the_makefile_builds_a_library_on_its_own(tmp_path, out, need_tool):
 
 
 @pytest.mark.parametrize(
-    "tag", ["my-model", "3d", "int", "class", "string", "all", "test", "x", "shm", "_x", "a/b", "é", ""]
+    "tag",
+    ["my-model", "3d", "int", "class", "string", "all", "test", "x", "Ort", "shm", "_x", "a/b", "é", ""],
 )
 def test_a_tag_that_c_cannot_use_is_refused(tmp_path, out, tag):
     with pytest.raises(streampack.UsageError, match="--tag"):

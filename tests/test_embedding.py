@@ -11,7 +11,6 @@ from support import (
     contents,
     data_file,
     files,
-    flip_byte,
     layers,
     mlp,
     random,
@@ -144,12 +143,21 @@ def test_the_loader_is_clean_under_sanitizers(source, tmp_path, out, need_tool, 
         assert (cause if embed == "none" else "tensors") in outcome()
 
 
-def test_incbin_notices_another_builds_data_file(source, out, need_tool):
+def test_incbin_notices_a_shard_that_was_assembled_from_another_build(tmp_path, out, need_tool):
     need_tool("cc")
-    streampack.build(source, out, embed="incbin")
-    flip_byte(data_file(out), data_file(out).stat().st_size - 1)
-    result = subprocess.run([compile_dump(out)], capture_output=True, text=True, check=False)
-    assert "another build" in result.stdout
+    other = tmp_path / "other"
+    for folder, last in ((out, 1), (other, 2)):
+        for seed in (0, last):
+            source = save(tmp_path / "m", {"w": random(seed, 100)})
+            streampack.build(source, folder, embed="incbin", incremental=True)
+    assert data_file(out).name == data_file(other).name
+    # The assembler looks in the current folder first.
+    call("cc", "-I", out, "-c", *out.glob("tensor_*.c"), "-o", "shard.o", cwd=other)
+    call("cc", "-I", out, PROGRAMS / "dump.c", out / "model.c", other / "shard.o", "-o", tmp_path / "dump")
+    assert (
+        "another build"
+        in subprocess.run([tmp_path / "dump"], capture_output=True, text=True, check=False).stdout
+    )
 
 
 @pytest.mark.parametrize("embed", EMBEDDED)
@@ -171,7 +179,7 @@ def test_one_changed_tensor_recompiles_few_shards(tmp_path, need_tool, small_sha
         "add_executable(dump dump.c)\ntarget_link_libraries(dump model)\n"
     )
     if tool != "model.mk":
-        call("cmake", "-S", project, "-B", project / "build", "-G", tool)
+        call("cmake", "-S", project, "-B", project / "build", "-G", tool, "-DCMAKE_C_FLAGS=-flto")
 
     def compiled():
         log = (
@@ -191,7 +199,7 @@ def test_shards_hold_up_to_16_mib_or_one_tensor(tmp_path, out):
     sizes = [5, 5, 5, 5, 20, 1]
     tensors = {f"w{index}": np.full(mib << 20, index, np.uint8) for index, mib in enumerate(sizes)}
     streampack.build(save(tmp_path / "m", tensors), out, embed="incbin")
-    lengths = [re.findall(r"\.incbin .*, (\d+)\\n", path.read_text()) for path in out.glob("tensor_*.c")]
+    lengths = [re.findall(r"\.incbin .*, (\d+)\\n", path.read_text())[:-1] for path in out.glob("tensor_*.c")]
     assert sorted([int(length) >> 20 for length in shard] for shard in lengths) == [[1], [5], [5, 5, 5], [20]]
 
 

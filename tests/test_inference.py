@@ -169,6 +169,8 @@ def test_the_header_with_other_compilers(tmp_path, out, runtime, need_tool, comp
 def test_a_foreign_data_file_gives_no_session(tmp_path, out, runtime):
     streampack.build(save_model(tmp_path / "m.onnx", mlp(layers(1))), out)
     program, _ = compile_inference(out, runtime)
+    result = subprocess.run([program, data_file(out), "y", "y"], capture_output=True, text=True, check=False)
+    assert "not the file" in result.stdout
     flip_byte(data_file(out), data_file(out).stat().st_size - 1)
     result = subprocess.run([program, out, "y", tmp_path / "y"], capture_output=True, text=True, check=False)
     assert (result.returncode, result.stdout) == (1, "the data file belongs to another build\n")

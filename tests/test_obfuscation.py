@@ -146,6 +146,48 @@ def test_a_weight_keeps_its_name_only_if_callers_can_override_it(tmp_path, out, 
     np.testing.assert_array_equal(run(out / "model.onnx", x=FEEDS["x"]), run(source, x=FEEDS["x"]))
 
 
+def test_attributes_of_functions_are_renamed_with_their_uses(tmp_path, out):
+    leaky = node("LeakyRelu", ["p"], ["q"])
+    leaky.attribute.add(name="alpha", type=onnx.AttributeProto.FLOAT, ref_attr_name="secret_slope")
+    imports = [helper.make_opsetid("", 17), helper.make_opsetid("local", 1)]
+    function = helper.make_function("local", "Layer", ["p"], ["q"], [leaky], imports[:1], ["secret_slope"])
+    call = node("Layer", ["x"], ["y"], domain="local", secret_slope=0.7)
+    source = save_model(tmp_path / "m.onnx", make_model([call], functions=[function], opset_imports=imports))
+    streampack.build(source, out, target="onnx", obfuscate=KEY)
+    assert b"secret" not in everything_in(out)
+    np.testing.assert_array_equal(run(out / "model.onnx", x=FEEDS["x"]), run(source, x=FEEDS["x"]))
+
+
+def test_names_that_a_runtime_or_a_caller_looks_up_are_kept(tmp_path, out):
+    nodes = [node("Neg", ["input_ids"], ["secret"]), node("Neg", ["secret"], ["logits"])]
+    decoder = helper.make_graph(nodes, "decoder", [value("input_ids")], [value("logits")])
+    inputs = [helper.make_tensor_sequence_value_info("x", TensorProto.FLOAT, ["batch"])]
+    model = make_model(
+        [node("GreedySearch", ["x"], ["y"], domain="com.microsoft", decoder=decoder)], inputs=inputs
+    )
+    streampack.build(save_model(tmp_path / "m.onnx", model), out, target="onnx", obfuscate=KEY)
+    written = (out / "model.onnx").read_bytes()
+    assert [name in written for name in (b"input_ids", b"logits", b"batch", b"secret")] == [
+        True,
+        True,
+        True,
+        False,
+    ]
+
+
+def test_verify_sees_swapped_tensors_of_a_selection(tmp_path, out):
+    a, b, c = layers(3).values()
+    streampack.build(save(tmp_path / "m", {"w0": a, "w1": b, "other": c}), out, obfuscate=KEY, include="w*")
+    assert streampack.verify(out, tmp_path / "m").ok
+    assert not streampack.verify(out, save(tmp_path / "m", {"w0": b, "w1": a, "other": c})).ok
+
+
+def test_objects_of_a_plain_build_get_a_warning(tmp_path, out):
+    streampack.build(source := save(tmp_path / "m", layers(1)), out)
+    (out / "libmodel.a").touch()
+    assert "still hold the original names" in streampack.build(source, out, obfuscate=KEY).notes[0]
+
+
 def test_no_name_of_a_real_model_is_left(download, tmp_path, out, need_tool):
     need_tool("cc")
     source = download(*ONNX_MODELS["MiniLM"][:2])
@@ -194,7 +236,12 @@ def test_the_key_from_the_environment_and_the_name_map(tmp_path, out):
 
 @pytest.mark.parametrize(
     ("place", "cause"),
-    [("out/names.json", "would ship"), ("m", "is not a name map"), ("no/names", "not a folder")],
+    [
+        ("out/names.json", "would ship"),
+        ("m", "is not a name map"),
+        (".", "not a regular file"),
+        ("no/names", "not a folder"),
+    ],
 )
 def test_a_bad_place_for_the_name_map(tmp_path, out, place, cause):
     with pytest.raises(streampack.OutputError, match=cause):

@@ -89,7 +89,10 @@ def test_the_documented_variables_exist(tmp_path, out, templates):
     for name, test in tests.items():
         (templates / name).write_text(f'{test}{{% include "default/{name}" %}}')
     (templates / "tensor.c.j2").write_text(
-        (templates / "tensor.c.j2").read_text().replace("data_file |", "size |")
+        (templates / "tensor.c.j2")
+        .read_text()
+        .replace("data_file |", "size |")
+        .replace("mark_offset |", "size |")
     )
     assert build(tmp_path, out, templates=templates, embed="array").stale
 

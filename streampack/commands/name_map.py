@@ -19,6 +19,8 @@ def check_place(path: Path, output: Path) -> None:
             )
         if not path.parent.is_dir():
             raise OutputError(f"cannot write the name map: {path.parent} is not a folder")
+        if path.exists() and not path.is_file():
+            raise OutputError(f"cannot write the name map: {path} is not a regular file")
         if path.exists():
             with path.open("rb") as file:
                 if file.read(len(_START)) != _START:

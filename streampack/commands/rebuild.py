@@ -10,10 +10,11 @@ from streampack.commands.comparison import Contents, compare
 from streampack.commands.describe import Description, describe
 from streampack.commands.explain import explain
 from streampack.commands.reports import BuildReport
-from streampack.errors import SourceError, StreampackError
+from streampack.errors import SourceError, StreampackError, name_some
 from streampack.options import Options
 from streampack.pack.commit import Transaction
 from streampack.pack.datafile import DamagedDataError, DataWriter
+from streampack.pack.folder import listing
 from streampack.pack.journal import Journal
 from streampack.pack.manifest import file_names
 from streampack.pack.manifest_pb2 import Manifest, Tensor
@@ -83,6 +84,8 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
 
     if compaction:
         changes.written[manifest.data_file] = f"new data file: {compaction}"
+    if manifest.obfuscated and owned.previous and not owned.previous.obfuscated:
+        notes += _stale_objects(folder)
     notes += changes.notes(dry_run=options.dry_run)
     if not options.dry_run:
         _save_stamps(new_stamps, folder, manifest, files, notes)
@@ -120,6 +123,11 @@ def _refuse_early(owned: Ownership, index_files: list[str], files: SourceFiles) 
     if owned.previous or not owned.names:
         for name in fixed_names:
             owned.refuse_foreign(name)
+
+
+def _stale_objects(folder: Path) -> list[str]:
+    compiled = [name for name in listing(folder) if name.endswith((".o", ".a"))]
+    return [f"{name_some(compiled)} still hold the original names; compile again"] if compiled else []
 
 
 def _check_unchanged(source: Path, entries: list[Path], files: SourceFiles) -> None:

@@ -57,9 +57,10 @@ def _verify(folder: Path, manifest: Manifest, source: Path | None, progress: Pro
             notes.append(f"{stamps_path(folder)} is missing; the next build reads everything again")
         elif problems and all(known.output_unchanged(folder, name) for name in known.outputs):
             stamps.distrust(folder)
-        if source is not None:
-            compare = _differences_without_names if manifest.obfuscated else _differences
-            problems += compare(source, manifest, options, workers)
+        if source is not None and manifest.obfuscated:
+            problems += _differences_without_names(source, manifest, options, workers, notes)
+        elif source is not None:
+            problems += _differences(source, manifest, options, workers)
     return Verification(
         ok=not problems,
         problems=problems,
@@ -102,7 +103,7 @@ def _differences(source: Path, manifest: Manifest, options: Options, workers: Wo
 
 
 def _differences_without_names(
-    source: Path, manifest: Manifest, options: Options, workers: Workers
+    source: Path, manifest: Manifest, options: Options, workers: Workers, notes: list[str]
 ) -> Iterator[str]:
     """Without the key, a stored tensor is matched with its origin by fingerprint."""
     files = SourceFiles()
@@ -123,8 +124,16 @@ def _differences_without_names(
         if digests.checksum != checksum:
             yield f"tensor {job.name!r} differs from the source"
     files.check_unchanged()
-    whole = Description(model, b"", graph_digest(model), None).source_checksum(
-        dict(zip(model.tensors, fingerprints, strict=True))
-    )
-    if not (options.include or options.exclude) and whole != manifest.source_checksum:
+    selected = dict(zip(model.tensors, fingerprints, strict=True))
+    if options.include or options.exclude:
+        stored = {tensor.fingerprint for tensor in manifest.tensors}
+        selected = {name: fingerprint for name, fingerprint in selected.items() if fingerprint in stored}
+        if len(selected) > len(manifest.tensors):
+            notes.append("names were not compared: tensors that were left out equal some that were stored")
+            return
+        notes.append("without the globs, which are hashed, new tensors that would match them go unnoticed")
+    if (
+        Description(model, b"", graph_digest(model), None).source_checksum(selected)
+        != manifest.source_checksum
+    ):
         yield "the source's graph, names or values are not those of this build"

@@ -1,6 +1,6 @@
 """--obfuscate: inner names become keyed hashes. The graph's structure and the weights stay readable."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from streampack.errors import ConversionError
@@ -55,8 +55,12 @@ class Obfuscator:
         weights = {tensor.name for tensor in model.graph.initializer} if model.ir_version < 4 else set()
         for value in (item for item in model.graph.input if item.name not in weights):
             # Callers can fix an input's dimension by its name.
-            self._kept.update([value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim)])
+            self._kept.update([value.name, *_dimension_names(value.type)])
         self._kept.update(value.name for value in model.graph.output)
+        # Ops such as BeamSearch find their subgraphs' inputs and outputs by name.
+        for node in (node for node in graph.nodes(model) if node.domain.startswith(_RUNTIME_DOMAINS[1:])):
+            for subgraph in (found for attribute in node.attribute for found in graph.subgraphs(attribute)):
+                self._kept.update(value.name for value in (*subgraph.input, *subgraph.output))
         self._functions = {
             (function.domain, function.name)
             for function in model.functions
@@ -108,7 +112,32 @@ class Obfuscator:
         field = {"NodeProto": "op_type", "FunctionProto": "name"}.get(kind)
         if field and (message.domain, getattr(message, field)) in self._functions:
             setattr(message, field, self._hash(getattr(message, field)))
+            for attribute in message.attribute if kind == "NodeProto" else message.attribute_proto:
+                attribute.name = self._hash(attribute.name)
+            if kind == "FunctionProto":
+                message.attribute[:] = list(map(self._hash, message.attribute))
+                for attribute in _attributes_in(message):
+                    if attribute.ref_attr_name:
+                        attribute.ref_attr_name = self._hash(attribute.ref_attr_name)
             if message.overload:
                 message.overload = self._hash(message.overload)
         if (field or kind == "OperatorSetIdProto") and message.domain in self._private_domains:
             message.domain = self._hash(message.domain)
+
+
+def _dimension_names(value_type: Any) -> Iterator[str]:
+    kind = value_type.WhichOneof("value")
+    if kind in ("tensor_type", "sparse_tensor_type"):
+        yield from (dim.dim_param for dim in getattr(value_type, kind).shape.dim)
+    elif kind in ("sequence_type", "optional_type"):
+        yield from _dimension_names(getattr(value_type, kind).elem_type)
+    elif kind == "map_type":
+        yield from _dimension_names(value_type.map_type.value_type)
+
+
+def _attributes_in(body: Any) -> Iterator[Any]:
+    for node in body.node:
+        for attribute in node.attribute:
+            yield attribute
+            for subgraph in (attribute.g, *attribute.graphs):
+                yield from _attributes_in(subgraph)

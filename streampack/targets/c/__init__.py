@@ -7,7 +7,7 @@ from streampack.model import dtypes
 from streampack.model.model import Model
 from streampack.options import Options
 from streampack.pack.commit import GeneratedFile
-from streampack.pack.datafile import MARK_SIZE, mark
+from streampack.pack.datafile import mark
 from streampack.pack.manifest import options_of
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.targets.c import text
@@ -67,7 +67,7 @@ def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
         "data_file": manifest.data_file,
         "data_size": manifest.commits[-1].end,
         "mark": mark(manifest.commits[-1]),
-        "mark_offset": manifest.commits[-1].end - MARK_SIZE,
+        "marks": {shard.name: mark(shard.commit) for shard in tensors},
         "source_checksum": manifest.source_checksum.hex(),
         "tensors": [
             (name, *rows[tensor.extent]) for name, tensor in zip(names, manifest.tensors, strict=True)

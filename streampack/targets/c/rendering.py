@@ -7,6 +7,7 @@ from traceback import extract_tb
 from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, FileSystemLoader, FunctionLoader, PrefixLoader, StrictUndefined
+from jinja2.exceptions import TemplateNotFound
 from jinja2.sandbox import SandboxedEnvironment
 
 from streampack.errors import UsageError
@@ -39,6 +40,8 @@ def _naming_the_line(name: str) -> Iterator[None]:
         frames = [frame for frame in extract_tb(error.__traceback__) if frame.filename.endswith(".j2")]
         place = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else name
         cause = str(error).partition("\n")[0]
+        if isinstance(error, TemplateNotFound):
+            cause = f"there is no template {cause}"
         raise UsageError(f"cannot render {place}: {cause} ({type(error).__name__})") from None
 
 

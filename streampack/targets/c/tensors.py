@@ -1,5 +1,6 @@
 """Rendering the tensor shards, with or without their bytes."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,8 @@ from xxhash import xxh3_64_hexdigest
 
 from streampack.errors import UsageError
 from streampack.pack.commit import GeneratedFile
-from streampack.pack.manifest_pb2 import Manifest
+from streampack.pack.datafile import MARK_SIZE
+from streampack.pack.manifest_pb2 import Commit, Manifest
 from streampack.targets.c import shards
 from streampack.targets.c.rendering import Renderer
 
@@ -21,6 +23,8 @@ class TensorShard(NamedTuple):
     name: str
     members: list[shards.Member]
     size: int  # of its embedded bytes
+    # The first commit that holds all of them. Later appends do not change its mark.
+    commit: Commit
     file: GeneratedFile
 
 
@@ -32,7 +36,7 @@ def render_shard(render: Renderer, kind: str, **variables: Any) -> tuple[str, by
 
 def tensor_shards(manifest: Manifest, render: Renderer, embed: str, align: int) -> list[TensorShard]:
     groups = shards.by_key(manifest) if embed == "none" else shards.by_size(manifest, align)
-    found = [_tensor_shard(members, manifest.data_file, render, embed) for members in groups]
+    found = [_tensor_shard(members, manifest, render, embed) for members in groups]
     if len({shard.name for shard in found}) < len(found):
         raise UsageError(
             "tensor.c.j2 gives the same text for different shards; it must print each extent's key"
@@ -40,8 +44,12 @@ def tensor_shards(manifest: Manifest, render: Renderer, embed: str, align: int) 
     return sorted(found)
 
 
-def _tensor_shard(members: list[shards.Member], data_file: str, render: Renderer, embed: str) -> TensorShard:
+def _tensor_shard(
+    members: list[shards.Member], manifest: Manifest, render: Renderer, embed: str
+) -> TensorShard:
     size = members[-1].position + members[-1].extent.length if embed != "none" else 0
+    last = max(extent.offset for _, extent, _ in members)
+    commit = manifest.commits[bisect_right(manifest.commits, last, key=lambda commit: commit.end)]
     extents = [
         {
             "dtype": extent.dtype,
@@ -54,8 +62,15 @@ def _tensor_shard(members: list[shards.Member], data_file: str, render: Renderer
         for _, extent, position in members
     ]
     if embed != "array":
-        name, content = render_shard(render, "tensor", extents=extents, size=size, data_file=data_file)
-        return TensorShard(name, members, size, GeneratedFile(f"{name}.c", content, is_index=False))
+        name, content = render_shard(
+            render,
+            "tensor",
+            extents=extents,
+            size=size,
+            data_file=manifest.data_file,
+            mark_offset=commit.end - MARK_SIZE,
+        )
+        return TensorShard(name, members, size, commit, GeneratedFile(f"{name}.c", content, is_index=False))
 
     from streampack.targets.c.arrays import ROW, literal_lines
 
@@ -72,5 +87,5 @@ def _tensor_shard(members: list[shards.Member], data_file: str, render: Renderer
         yield tail
 
     return TensorShard(
-        name, members, size, GeneratedFile(f"{name}.c", partial(stream, members), is_index=False)
+        name, members, size, commit, GeneratedFile(f"{name}.c", partial(stream, members), is_index=False)
     )

@@ -30,23 +30,26 @@ _RESERVED = {
     "is a name that CMake reserves": """
         all clean debug edit_cache general help install optimized package preinstall rebuild_cache test
     """,
-    "would repeat a POSIX name, such as X_OK or shm_open": "f r w x F R W X iconv mq sem shm",
+    "would repeat a POSIX function, such as shm_open": "iconv mq sem shm",
 }
 
 
 def check_tag(tag: str) -> None:
     faults = [fault for fault, words in _RESERVED.items() if tag in words.split()]
+    if tag.upper() in ("F", "R", "W", "X", "ORT"):
+        faults = [f"would define {tag.upper()}_OK, as POSIX or ONNX Runtime does"]
     if not tag.isidentifier() or tag.startswith("_"):
         faults = ["is not a C identifier that starts with a letter"]
     if faults:
         raise UsageError(f"--tag {tag!r} {faults[0]}; --target c names its files and symbols after the tag")
 
 
-def string_literal(content: bytes) -> str:
-    return '"' + "".join(map(_ESCAPES.__getitem__, content)) + '"'
+def string_literal(content: bytes | str) -> str:
+    encoded = content.encode() if isinstance(content, str) else content
+    return '"' + "".join(map(_ESCAPES.__getitem__, encoded)) + '"'
 
 
-def string_lines(content: bytes) -> str:
+def string_lines(content: bytes | str) -> str:
     return "\n".join(
         string_literal(content[start : start + _LINE]) for start in range(0, len(content), _LINE)
     )
