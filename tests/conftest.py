@@ -17,6 +17,12 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
+@pytest.fixture
+def remove_large_files(tmp_path):
+    yield
+    shutil.rmtree(tmp_path)
+
+
 @pytest.fixture(scope="session")
 def samples():
     if not SAMPLES.is_dir():

@@ -19,6 +19,8 @@ from watcher import Watching, wait_until
 import streampack
 from streampack.stream.reuse import DEAD_ALLOWANCE
 
+pytestmark = pytest.mark.usefixtures("remove_large_files")
+
 KILLS = int(os.environ.get("STREAMPACK_KILLS", "8"))
 SAVES = int(os.environ.get("STREAMPACK_SAVES", "40"))
 
@@ -32,12 +34,6 @@ streampack.stream.resume.CHECKPOINT_BYTES = 1 << 20
 print(flush=True)
 main(sys.argv[1:])
 """
-
-
-@pytest.fixture(autouse=True)
-def remove_large_files(tmp_path):
-    yield
-    shutil.rmtree(tmp_path)
 
 
 def kill_after(seconds, *arguments):

@@ -30,6 +30,8 @@ from toolchain import PROGRAMS, WARNINGS, call
 
 import streampack
 
+pytestmark = pytest.mark.usefixtures("remove_large_files")
+
 
 @pytest.fixture(scope="module")
 def runtime():
@@ -37,12 +39,6 @@ def runtime():
     if not any(root.glob("include/**/onnxruntime_c_api.h")):
         missing("set ONNXRUNTIME_ROOT to a folder with ONNX Runtime's include/ and lib/")
     return root.resolve()
-
-
-@pytest.fixture(autouse=True)
-def remove_large_files(tmp_path):
-    yield
-    shutil.rmtree(tmp_path)
 
 
 def compile_inference(out, runtime, compiler=("cc", "-std=c99")):

@@ -1,7 +1,5 @@
 """Published models. Run with -s to see the errors that docs/formats.md quotes."""
 
-import shutil
-
 import ml_dtypes
 import numpy as np
 import onnx
@@ -11,6 +9,8 @@ from safetensors import safe_open
 from support import random, rounded, run, save_model, value
 
 import streampack
+
+pytestmark = pytest.mark.usefixtures("remove_large_files")
 
 TOKENS = np.random.default_rng(0).integers(1000, 20000, (4, 32))
 PHONEMES = np.random.default_rng(0).integers(3, 60, (1, 48))
@@ -44,12 +44,6 @@ ONNX_MODELS = {
         {"f16": 2.2e-4, "bf16": 1.9e-3},
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def remove_large_files(tmp_path):
-    yield
-    shutil.rmtree(tmp_path)
 
 
 def run_with_probe(path, feeds, folder):

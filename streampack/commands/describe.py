@@ -24,12 +24,13 @@ class Description(NamedTuple):
     def stored_name(self, name: str) -> str:
         return self.obfuscator.name(name) if self.obfuscator else name
 
-    def source_checksum(self, fingerprints: dict[str, bytes]) -> bytes:
-        """The identity of the source's content, whatever its files' layout and the output's dtypes."""
-        digest = xxh3_128(self.source_graph_digest)
-        for name in sorted(fingerprints):
-            digest.update(xxh3_128_digest(name.encode()) + fingerprints[name])
-        return digest.digest()
+
+def source_checksum(source_graph_digest: bytes, fingerprints: dict[str, bytes]) -> bytes:
+    """The identity of the source's content, whatever its files' layout and the output's dtypes."""
+    digest = xxh3_128(source_graph_digest)
+    for name in sorted(fingerprints):
+        digest.update(xxh3_128_digest(name.encode()) + fingerprints[name])
+    return digest.digest()
 
 
 def graph_digest(model: Model) -> bytes:

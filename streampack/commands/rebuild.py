@@ -7,7 +7,7 @@ from streampack import targets
 from streampack.commands import name_map
 from streampack.commands.build import Request
 from streampack.commands.comparison import Contents, compare
-from streampack.commands.describe import Description, describe
+from streampack.commands.describe import Description, describe, source_checksum
 from streampack.commands.explain import explain
 from streampack.commands.reports import BuildReport
 from streampack.errors import SourceError, StreampackError, name_some
@@ -150,7 +150,9 @@ def _manifest(
             for item in items
         ],
         graph=description.lowered_graph,
-        source_checksum=description.source_checksum({item.name: item.fingerprint for item in items}),
+        source_checksum=source_checksum(
+            description.source_graph_digest, {item.name: item.fingerprint for item in items}
+        ),
         source_graph_checksum=description.source_graph_digest if description.lowered_graph else None,
     )
 

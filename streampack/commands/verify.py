@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from streampack import sources
-from streampack.commands.describe import Description, describe, graph_digest
+from streampack.commands.describe import describe, graph_digest, source_checksum
 from streampack.commands.reports import Verification
 from streampack.errors import ConversionError, PackError, UsageError, os_errors_as
 from streampack.model import dtypes
@@ -43,6 +43,9 @@ def verify(
 
 def _verify(folder: Path, manifest: Manifest, source: Path | None, progress: Progress | None) -> Verification:
     options = Options.parse(manifests.options_of(manifest))
+    # Beside a source, an overflow is one more difference: its infinity is not what the pack holds.
+    if options.on_overflow == "error":
+        options = options._replace(on_overflow="inf")
     notes = []
     with Workers(options, progress) as workers:
         try:
@@ -80,9 +83,6 @@ def _file_problems(folder: Path, manifest: Manifest) -> Iterator[str]:
 
 def _differences(source: Path, manifest: Manifest, options: Options, workers: Workers) -> Iterator[str]:
     files = SourceFiles()
-    # Here an overflow is one more difference: its infinity is not what the pack holds.
-    if options.on_overflow == "error":
-        options = options._replace(on_overflow="inf")
     try:
         description = describe(entry_files(source), files, options)
     except (UsageError, ConversionError) as error:
@@ -111,14 +111,13 @@ def _differences_without_names(
     views = [tensor.source for tensor in model.tensors.values()]
     fingerprints = [digests.fingerprint for digests in workers.run([Job("", view) for view in views])]
     origins = dict(zip(fingerprints, views, strict=True))
-    policy = "inf" if options.on_overflow == "error" else options.on_overflow
     jobs, checksums = [], []
     for tensor in manifest.tensors:
         extent = manifest.extents[tensor.extent]
         if (view := origins.get(tensor.fingerprint)) is None:
             yield f"tensor {tensor.name!r} differs from every tensor of the source"
         elif extent.checksum != tensor.fingerprint:
-            jobs.append(Job(tensor.name, Cast(view, dtypes.BY_NAME[extent.dtype], policy)))
+            jobs.append(Job(tensor.name, Cast(view, dtypes.BY_NAME[extent.dtype], options.on_overflow)))
             checksums.append(extent.checksum)
     for job, digests, checksum in zip(jobs, workers.run(jobs), checksums, strict=True):
         if digests.checksum != checksum:
@@ -132,8 +131,5 @@ def _differences_without_names(
             notes.append("names were not compared: tensors that were left out equal some that were stored")
             return
         notes.append("without the globs, which are hashed, new tensors that would match them go unnoticed")
-    if (
-        Description(model, b"", graph_digest(model), None).source_checksum(selected)
-        != manifest.source_checksum
-    ):
+    if source_checksum(graph_digest(model), selected) != manifest.source_checksum:
         yield "the source's graph, names or values are not those of this build"

@@ -11,6 +11,9 @@ from typing import Literal, NamedTuple
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 DEFAULT_DOMAINS = ("", "ai.onnx")
+# Prefixes of the domains that runtimes supply, even to a model that does not import them.
+CONTRIB_DOMAINS = ("com.microsoft", "com.ms.")
+RUNTIME_DOMAINS = ("ai.onnx", *CONTRIB_DOMAINS)
 
 Body = GraphProto | FunctionProto
 

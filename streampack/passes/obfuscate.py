@@ -26,8 +26,6 @@ _NAME_PAIRS = {
     "update_binding": ("key", "value"),
 }
 _DROPPED_FIELDS = {"doc_string", "metadata_props", "producer_name", "producer_version", "model_version"}
-# A runtime may have its own kernel for a function of these, which it finds by name.
-_RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms.")
 
 
 class Obfuscator:
@@ -58,13 +56,14 @@ class Obfuscator:
             self._kept.update([value.name, *_dimension_names(value.type)])
         self._kept.update(value.name for value in model.graph.output)
         # Ops such as BeamSearch find their subgraphs' inputs and outputs by name.
-        for node in (node for node in graph.nodes(model) if node.domain.startswith(_RUNTIME_DOMAINS[1:])):
+        for node in (node for node in graph.nodes(model) if node.domain.startswith(graph.CONTRIB_DOMAINS)):
             for subgraph in (found for attribute in node.attribute for found in graph.subgraphs(attribute)):
                 self._kept.update(value.name for value in (*subgraph.input, *subgraph.output))
+        # A runtime may have its own kernel for a function in its domains, which it finds by name.
         self._functions = {
             (function.domain, function.name)
             for function in model.functions
-            if function.domain and not function.domain.startswith(_RUNTIME_DOMAINS)
+            if function.domain and not function.domain.startswith(graph.RUNTIME_DOMAINS)
         }
         self._private_domains = {domain for domain, _ in self._functions} - {
             node.domain for node in graph.nodes(model) if (node.domain, node.op_type) not in self._functions

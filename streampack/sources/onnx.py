@@ -22,8 +22,6 @@ from streampack.sources.files import SourceFiles
 _VALUE_FIELDS = [
     TensorProto.DESCRIPTOR.fields_by_number[number].name for number in (RAW_DATA, *NUMBER_FIELDS)
 ]
-# Runtimes supply these domains to a model that does not import them.
-_IMPLIED_DOMAINS = ("ai.onnx", "com.microsoft", "com.ms.")
 
 
 def read(file: InputFile, files: SourceFiles) -> Model:
@@ -158,7 +156,7 @@ def _check_structure(model: ModelProto) -> None:
     for function in model.functions:
         _check_values(function, [])
     for node in model.graph.node:
-        if node.domain not in domains and not node.domain.startswith(_IMPLIED_DOMAINS):
+        if node.domain not in domains and not node.domain.startswith(graph.RUNTIME_DOMAINS):
             raise WireError(f"it imports no opset for the domain {node.domain!r} of {node.op_type}")
 
 

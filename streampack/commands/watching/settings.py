@@ -31,8 +31,10 @@ class Settings(NamedTuple):
     def parse(cls, source: Any, output: Any, given: Mapping[str, Any], here: Path, exec_folder: Path) -> Self:
         """Paths start from `here`, which a trainer may delete and create again."""
         options = Options.parse(given, WATCH_OPTIONS)
-        given = {**given, **{key: here / path for key in PATH_OPTIONS if (path := getattr(options, key))}}
-        options = Options.parse(given, WATCH_OPTIONS)
+        paths: dict[str, Any] = {
+            key: str(here / path) for key in PATH_OPTIONS if (path := getattr(options, key))
+        }
+        options = options._replace(**paths)
         if options.dry_run:
             raise UsageError("--watch cannot be combined with --dry-run or --check")
         # No save can mend these, so they should not wait for one.

@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,11 +80,9 @@ def _tensor_shard(
         raise UsageError("with --embed array, tensor.c.j2 must print {{ rows }} once, as it is")
     head, tail = content.split(rows.encode())
 
-    def stream(members: list[shards.Member], data: Path) -> Iterator[bytes]:
+    def stream(data: Path) -> Iterator[bytes]:
         yield head
         yield from literal_lines(members, data)
         yield tail
 
-    return TensorShard(
-        name, members, size, commit, GeneratedFile(f"{name}.c", partial(stream, members), is_index=False)
-    )
+    return TensorShard(name, members, size, commit, GeneratedFile(f"{name}.c", stream, is_index=False))
