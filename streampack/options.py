@@ -10,6 +10,14 @@ from streampack.errors import UsageError
 DTYPES = ("keep", "f32", "f16", "bf16")
 OVERFLOW_POLICIES = ("error", "clamp", "inf")
 EMBEDDINGS = ("none", "incbin", "array")
+RAW_DTYPES = (
+    "bfloat16",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+)
 PATH_OPTIONS = ("templates", "name_map")
 WATCH_OPTIONS = ("quiet_period", "ready", "exec", "poll")
 MAX_ALIGN = 2 << 20
@@ -27,6 +35,10 @@ _OUTPUT_OPTIONS = (
     "tag",
     "align",
     "embed",
+    "subtree",
+    "raw_dtype",
+    "strict_chunks",
+    "max_shard_size",
 )
 
 
@@ -52,6 +64,10 @@ class Options(NamedTuple):
     dry_run: bool = False
     check: bool = False
     explain: bool = False
+    subtree: str | None = None
+    raw_dtype: tuple[str, ...] = ()
+    strict_chunks: bool = False
+    max_shard_size: int = 5 << 30
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], others: Collection[str] = ()) -> Self:
@@ -136,6 +152,28 @@ def _rules(option: str, value: object) -> tuple[str, ...]:
     return tuple(rules)
 
 
+def _raw_dtypes(option: str, value: object) -> tuple[str, ...]:
+    names = {
+        choose(option, "bfloat16" if text.lower() == "bf16" else text, RAW_DTYPES)
+        for text in _texts(option, value)
+    }
+    if len(names - {"bfloat16"}) > 1:
+        raise UsageError(f"{option}: only one type can stand for 1-byte records")
+    return tuple(sorted(names))
+
+
+def _subtree(option: str, value: object) -> str:
+    if not isinstance(value, str) or not value.strip("./"):
+        raise UsageError(f"{option}: expected a name, such as state_dict, not {value!r}")
+    return value
+
+
+def _shard_size(option: str, value: object) -> int:
+    if not (size := _size(option, value)):
+        raise UsageError(f"{option}: {value!r} is not a positive size")
+    return size
+
+
 def _tag(option: str, value: object) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"\w[\w.-]{0,63}", value, re.ASCII):
         raise UsageError(
@@ -203,4 +241,7 @@ _PARSERS: dict[str, Any] = {
     "name_map": _path,
     "jobs": _jobs,
     "max_memory": _memory,
+    "subtree": _subtree,
+    "raw_dtype": _raw_dtypes,
+    "max_shard_size": _shard_size,
 }

@@ -4,8 +4,10 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 
+import ratios
 from timing import STREAMPACK, Case, Resumed, Row, Stopped, Watched, script
 
 QUIET_PERIOD = 0.3
@@ -77,26 +79,14 @@ def make_cases() -> dict[str, Case]:
 
 
 def goals(cases: dict[str, Case]) -> list[Row]:
-    check_work_was_done(cases)
+    ratios.check_converted(cases, dict.fromkeys(("full", "onnx", "onnx_c"), 128) | {"noop": 0})
+    ratios.check_converted(
+        cases, dict.fromkeys(("changed", "sharded", "watch", "watch_rename", "watch_synced"), 1)
+    )
 
-    def ratios(top: str, bottom: str) -> list[float]:
-        return [
-            statistic(cases[top].seconds) / statistic(cases[bottom].seconds) for statistic in (min, median)
-        ]
-
-    def at_most(ours: str, theirs: str, limit: float) -> Row:
-        found = ratios(ours, theirs)
-        goal = f"at most {limit}x {cases[theirs].title}"
-        return cases[ours].title, goal, "{:.2f}x, {:.2f}x".format(*found), max(found) <= limit
-
-    def faster(ours: str, theirs: str, factor: float) -> Row:
-        found = ratios(theirs, ours)
-        goal = f"{factor}x faster than {cases[theirs].title}"
-        return cases[ours].title, goal, "{:.2f}x, {:.2f}x".format(*found), min(found) >= factor
-
-    def memory(name: str, limit: int) -> Row:
-        peak = cases[name].peak_mib
-        return cases[name].title, f"peak memory at most {limit} MiB", f"{peak:.0f} MiB", peak <= limit
+    at_most, faster, memory = (
+        partial(goal, cases) for goal in (ratios.at_most, ratios.faster, ratios.memory)
+    )
 
     def after_quiet(name: str) -> Row:
         found = [(of(cases[name].seconds) - QUIET_PERIOD) / of(cases["hash"].seconds) for of in (min, median)]
@@ -129,14 +119,6 @@ def goals(cases: dict[str, Case]) -> list[Row]:
         *(memory(name, 100) for name in ("full", "huge")),
         *(memory(name, 160) for name in ("onnx", "onnx_c", "inline", "huge_onnx")),
     ]
-
-
-def check_work_was_done(cases: dict[str, Case]) -> None:
-    expected = {"full": 128, "onnx": 128, "onnx_c": 128, "changed": 1, "sharded": 1, "noop": 0}
-    expected |= {"watch": 1, "watch_rename": 1, "watch_synced": 1}
-    for name, converted in expected.items():
-        if any(report["converted"] != converted for report in cases[name].reports):
-            sys.exit(f"{cases[name].title}: expected {converted} converted tensors")
 
 
 def prepare(cases: dict[str, Case]) -> None:

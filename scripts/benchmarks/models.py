@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import time
 from collections.abc import Iterable
@@ -92,6 +93,20 @@ def write_all(folder: Path) -> None:
     write_onnx(folder / "huge.onnx", [external("w", HUGE_TENSORS * WIDTH, huge.name, header)])
 
 
+def write_checkpoints(folder: Path) -> None:
+    import torch
+    import zarr
+
+    write_layers(folder / "model.safetensors", range(TENSORS))
+    weights = {f"w{index}": torch.from_numpy(weight(index)) for index in range(TENSORS)}
+    torch.save(weights, folder / "model.pt")
+    torch.save({"w": torch.cat(list(weights.values())).reshape(16384, -1).T}, folder / "transposed.pt")
+    group = zarr.open_group(folder / "model.zarr", mode="w")
+    for name, tensor in weights.items():
+        group.create_array(name, data=tensor.numpy())
+    shutil.copytree(folder / "model.zarr", folder / "edited.zarr")
+
+
 def write_embedded(folder: Path) -> None:
     """10 MB and 3 GB, each with what checksum.c has to print."""
     from safetensors.numpy import save_file
@@ -127,7 +142,19 @@ def save(path: Path) -> None:
     os._exit(0)  # a trainer would not free its weights now
 
 
+def edit_zarr(path: Path) -> None:
+    import zarr
+
+    zarr.open_array(path / "w125", mode="r+")[WIDTH * 3 // 4, 0] = np.random.default_rng().random()
+
+
 if __name__ == "__main__":
-    {"write": write_all, "write-embedded": write_embedded, "edit": edit, "save": save}[sys.argv[1]](
-        Path(sys.argv[2])
-    )
+    commands = {
+        "write": write_all,
+        "write-checkpoints": write_checkpoints,
+        "write-embedded": write_embedded,
+        "edit": edit,
+        "edit-zarr": edit_zarr,
+        "save": save,
+    }
+    commands[sys.argv[1]](Path(sys.argv[2]))

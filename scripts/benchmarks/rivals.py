@@ -46,11 +46,18 @@ def onnxruntime_float16(source: str, folder: Path) -> None:
     onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="model.data")
 
 
+def zarr_read(source: str, folder: Path) -> None:
+    """Only reads: it converts and writes nothing, and keeps one array at a time."""
+    import zarr
+
+    for _, array in zarr.open_group(source, mode="r").arrays():
+        array[...]
+
+
 def main(name: str, source: str, output: str) -> None:
     folder = Path(output)
     folder.mkdir()
-    rivals = {rival.__name__: rival for rival in (safetensors_torch, onnx_ir_streaming, onnxruntime_float16)}
-    rivals[name](source, folder)
+    globals()[name](source, folder)
     for path in folder.iterdir():
         with path.open("rb") as file:
             os.fsync(file.fileno())

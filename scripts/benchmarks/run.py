@@ -13,12 +13,13 @@ from pathlib import Path
 from statistics import median
 from types import ModuleType
 
+import checkpoints
 import conversion
 import embedding
 
 HERE = Path(__file__).resolve().parent
 NEEDED_SPACE = 24 << 30
-SUITES = {"conversion": conversion, "embedding": embedding}
+SUITES = {"conversion": conversion, "checkpoints": checkpoints, "embedding": embedding}
 
 
 def run(suite: ModuleType, rounds: int) -> bool:

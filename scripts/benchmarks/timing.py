@@ -38,7 +38,9 @@ class Case:
         shutil.rmtree("out", ignore_errors=True)
         self.prepare()
         for path in self.cached:
-            subprocess.run(["cat", path], stdout=subprocess.DEVNULL, check=True)
+            subprocess.run(
+                ["find", path, "-type", "f", "-exec", "cat", "{}", "+"], stdout=subprocess.DEVNULL, check=True
+            )
         os.sync()
         for _ in range(self.repeats):
             self.run()

@@ -1,6 +1,7 @@
 """The command line's grammar. Option values are checked in streampack.options."""
 
 from argparse import ArgumentParser, BooleanOptionalAction
+from collections.abc import Callable
 from typing import NoReturn
 
 from streampack import __version__
@@ -31,14 +32,26 @@ def parser() -> ArgumentParser:
     _add_build_arguments(command("build", "convert a model into an output folder"))
     inspect = command("inspect", "list the tensors and ops of a source or an output folder")
     inspect.add_argument("path", metavar="PATH")
+    _add_reading_arguments(inspect.add_argument)
     verify = command("verify", "check every checksum and generated file of an output folder")
     verify.add_argument("output", metavar="DIR")
     verify.add_argument("--source", metavar="PATH", help="also compare the values with this source")
     diff = command("diff", "list the tensors that differ between two sources or output folders")
     diff.add_argument("before", metavar="A")
     diff.add_argument("after", metavar="B")
+    _add_reading_arguments(diff.add_argument)
     command("compact", "drop the dead bytes of an output folder").add_argument("output", metavar="DIR")
     return root
+
+
+def _add_reading_arguments(add: Callable[..., object]) -> None:
+    add("--subtree", metavar="NAME", help="read only this part of a checkpoint, and drop its prefix")
+    add(
+        "--raw-dtype",
+        action="append",
+        metavar="DTYPE",
+        help="of arrays saved as raw records, such as bfloat16",
+    )
 
 
 def _add_build_arguments(build: ArgumentParser) -> None:
@@ -47,11 +60,15 @@ def _add_build_arguments(build: ArgumentParser) -> None:
         "source",
         metavar="SOURCE",
         nargs="?",
-        help="an ONNX or safetensors file, or a safetensors index or folder",
+        help="an ONNX, safetensors, PyTorch, npy or npz file, a zarr store, or an index or folder of shards",
     )
     add("-o", "--output", metavar="DIR", help=f"default: {DEFAULT_OUTPUT}")
     add("--config", metavar="FILE", help=f"settings; flags win (default without SOURCE: {CONFIG_NAME})")
     add("--incremental", action=BooleanOptionalAction, help="reuse the build in DIR; write only what changed")
+
+    add = build.add_argument_group("how the source is read").add_argument
+    _add_reading_arguments(add)
+    add("--strict-chunks", action="store_true", help="a missing zarr chunk is an error, not the fill value")
 
     add = build.add_argument_group("what is written").add_argument
     add("--target", metavar="|".join(TARGETS), help="default: c")
@@ -76,6 +93,9 @@ def _add_build_arguments(build: ArgumentParser) -> None:
     add = build.add_argument_group("target c").add_argument
     add("--embed", metavar="|".join(EMBEDDINGS), help="put the weights into the program (default: none)")
     add("--templates", metavar="DIR", help="override templates by file name")
+
+    add = build.add_argument_group("target safetensors").add_argument
+    add("--max-shard-size", metavar="SIZE", help="above this, write shards and an index (default: 5G)")
 
     add = build.add_argument_group("how it runs").add_argument
     add("--jobs", metavar="N", help="worker threads (default: the usable cores)")

@@ -79,8 +79,8 @@ def _watch(console: Console, flags: dict[str, Any], config_path: Path | None) ->
     return OK
 
 
-def _inspect(console: Console, path: str) -> int:
-    inspection = streampack.inspect(path)
+def _inspect(console: Console, path: str, **reading: Any) -> int:
+    inspection = streampack.inspect(path, **reading)
     console.result(inspection, summaries.of_inspection(inspection))
     return OK
 
@@ -91,8 +91,8 @@ def _verify(console: Console, output: str, source: str | None) -> int:
     return OK if result.ok else FINDING
 
 
-def _diff(console: Console, before: str, after: str) -> int:
-    difference = streampack.diff(before, after, progress=console.progress)
+def _diff(console: Console, before: str, after: str, **reading: Any) -> int:
+    difference = streampack.diff(before, after, progress=console.progress, **reading)
     console.result(difference, summaries.of_difference(difference))
     return OK if difference.equal else FINDING
 

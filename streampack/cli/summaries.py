@@ -77,11 +77,14 @@ def of_inspection(inspection: Inspection) -> Iterator[str]:
     widths = [min(80, max((len(row[column]) for row in rows), default=0)) for column in range(4)]
     for name, dtype, shape, nbytes in rows:
         yield f"{name:{widths[0]}}  {dtype:{widths[1]}}  {shape:{widths[2]}}  {nbytes:>{widths[3]}}"
+    yield from (f"skipped {name}: {what}" for name, what in inspection.skipped.items())
     by_dtype: Counter[str] = Counter()
     for info in inspection.tensors:
         by_dtype[info.dtype] += info.nbytes
     shares = "".join(f"; {dtype} {size_text(nbytes)}" for dtype, nbytes in by_dtype.most_common())
     yield f"{_count(len(rows), 'tensor')}, {size_text(inspection.nbytes)}{shares}"
+    if inspection.missing_chunks:
+        yield f"{_count(inspection.missing_chunks, 'missing chunk')}, filled with the fill value"
     if inspection.ops:
         counts = ", ".join(f"{op} {number}" for op, number in inspection.ops.items())
         yield f"{_count(sum(inspection.ops.values()), 'op')}: {counts}"

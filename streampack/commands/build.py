@@ -104,5 +104,7 @@ def _up_to_date(request: Request, stamps: Stamps) -> BuildReport:
         stale=False,
         difference=None,
         reasons=[],
+        skipped={},
+        missing_chunks=0,
         notes=[],
     )

@@ -39,7 +39,7 @@ def compact(output: str | os.PathLike[str], *, progress: Progress | None = None)
             folder, manifest_path.name
         )
         try:
-            manifest, changes = _rewrite(folder, old, options, progress)
+            manifest, changes = _rewrite(folder, old, options, stamps if stamps_hold else Stamps(), progress)
         except DamagedDataError:
             distrust(folder)
             raise
@@ -59,10 +59,10 @@ def compact(output: str | os.PathLike[str], *, progress: Progress | None = None)
 
 
 def _rewrite(
-    folder: Path, old: StoredPack, options: Options, progress: Progress | None
+    folder: Path, old: StoredPack, options: Options, stamps: Stamps, progress: Progress | None
 ) -> tuple[Manifest, Changes]:
     target = targets.load(options)
-    owned = survey(folder, options.tag, target.index_files(options), ())
+    owned = survey(folder, options.tag, target.index_files(options), stamps)
     live = clean_order(old.manifest)
     (first, *later) = old.manifest.commits
     is_compact = not later and first.end == old.file.size and live == list(old.manifest.extents)

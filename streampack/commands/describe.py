@@ -1,5 +1,6 @@
 """The part of a build that moves no weights, which `verify --source` repeats."""
 
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from streampack.passes.obfuscate import Obfuscator
 from streampack.passes.precision import choose_dtypes
 from streampack.passes.select import drop_graph, select
 from streampack.sources.files import SourceFiles
+
+_SKIPPED_SHOWN = 12
 
 
 class Description(NamedTuple):
@@ -37,9 +40,32 @@ def graph_digest(model: Model) -> bytes:
     return xxh3_128_digest(model.graph.SerializeToString(deterministic=True) if model.graph else b"")
 
 
+def missing_chunks(model: Model) -> int:
+    return sum(count for name, count in model.missing_chunks.items() if name in model.tensors)
+
+
+def source_notes(model: Model) -> list[str]:
+    notes = []
+    if model.skipped:
+        shown = ", ".join(
+            f"{name!r} ({what})" for name, what in islice(model.skipped.items(), _SKIPPED_SHOWN)
+        )
+        more = len(model.skipped) - _SKIPPED_SHOWN
+        notes.append(
+            f"skipped {shown}" + (f" and {more:,} more; 'streampack inspect' lists all" if more > 0 else "")
+        )
+    if count := missing_chunks(model):
+        arrays = [name for name in model.missing_chunks if name in model.tensors]
+        notes.append(
+            f"{count:,} missing chunk{'s' if count > 1 else ''} of {name_some(arrays)} "
+            f"{'were' if count > 1 else 'was'} filled with the fill value; --strict-chunks forbids that"
+        )
+    return notes
+
+
 def describe(entries: list[Path], files: SourceFiles, options: Options) -> Description:
     target = targets.load(options)
-    model = sources.read(entries, files)
+    model = sources.read(entries, files, options)
     digest = graph_digest(model)
     left_out, notes = select(model, options)
     if left_out and model.graph and not options.weights_only:
@@ -56,6 +82,7 @@ def describe(entries: list[Path], files: SourceFiles, options: Options) -> Descr
     model.notes += notes
     for name in left_out:
         del model.tensors[name]
+    model.notes += source_notes(model)
     lowered = target.lower(model, options)
     # Last, so that it also covers the names that lowering made, and messages have the user's names.
     obfuscator = Obfuscator(options.obfuscate) if options.obfuscate else None

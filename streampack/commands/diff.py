@@ -1,6 +1,7 @@
 """`diff`: what differs between two sources or output folders."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from streampack import sources
@@ -8,6 +9,7 @@ from streampack.commands.comparison import Contents, Entry, compare
 from streampack.commands.describe import graph_digest
 from streampack.commands.inspect import is_output
 from streampack.commands.reports import Difference
+from streampack.errors import SourceError
 from streampack.options import Options
 from streampack.pack import manifest as manifests
 from streampack.pack.folder import as_path
@@ -20,13 +22,27 @@ from streampack.stream.workers import Progress, Workers
 
 
 def diff(
-    before: str | os.PathLike[str], after: str | os.PathLike[str], *, progress: Progress | None = None
+    before: str | os.PathLike[str],
+    after: str | os.PathLike[str],
+    *,
+    subtree: str | None = None,
+    raw_dtype: str | Sequence[str] | None = None,
+    progress: Progress | None = None,
 ) -> Difference:
-    """Compare by content. A source is hashed; an output folder is known from its manifest."""
+    """Compare by content. A source is hashed; an output folder is known from its manifest.
+
+    The keywords say how to read a source. Beside an output folder, they default to those of its build.
+    """
     paths = [as_path(before, "the first path"), as_path(after, "the second path")]
     stored = {path: _checked_manifest(manifests.find(path)) for path in paths if is_output(path)}
-    with Workers(Options.parse({}), progress) as workers:
-        contents = {path: _hashed(path, workers) for path in dict.fromkeys(paths) if path not in stored}
+    built = manifests.options_of(next(iter(stored.values()))) if stored else {}
+    options = Options.parse(
+        {"subtree": subtree or built.get("subtree"), "raw_dtype": raw_dtype or built.get("raw_dtype")}
+    )
+    with Workers(options, progress) as workers:
+        contents = {
+            path: _hashed(path, workers, options) for path in dict.fromkeys(paths) if path not in stored
+        }
     source = next(iter(contents.values()), None)
     for path, manifest in stored.items():
         contents[path] = _as_source(manifest, source) if source else Contents.stored(manifest)
@@ -37,9 +53,11 @@ def _checked_manifest(path: Path) -> Manifest:
     return StoredPack.open(path.parent, manifests.load(path)).manifest
 
 
-def _hashed(path: Path, workers: Workers) -> Contents:
+def _hashed(path: Path, workers: Workers, options: Options) -> Contents:
     files = SourceFiles()
-    model = sources.read(entry_files(path), files)
+    model = sources.read(entry_files(path), files, options)
+    if model.refused:
+        raise SourceError(next(iter(model.refused.values())))
     results = workers.run([Job(name, tensor) for name, tensor in model.tensors.items()])
     files.check_unchanged()
     entries = {

@@ -1,11 +1,14 @@
 """`inspect`: what a source or an output folder holds. Reads no weights."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from streampack import sources
+from streampack.commands.describe import missing_chunks
 from streampack.commands.reports import Inspection, TensorInfo
 from streampack.errors import SourceError, os_errors_as
+from streampack.options import Options
 from streampack.pack import manifest as manifests
 from streampack.pack.folder import CACHE_FOLDER, MANIFEST_SUFFIX, as_path
 from streampack.sources.files import SourceFiles
@@ -13,10 +16,17 @@ from streampack.sources.locate import entry_files
 from streampack.stream.checking import StoredPack
 
 
-def inspect(path: str | os.PathLike[str]) -> Inspection:
-    """List the tensors and ops of a source or an output folder."""
+def inspect(
+    path: str | os.PathLike[str], *, subtree: str | None = None, raw_dtype: str | Sequence[str] | None = None
+) -> Inspection:
+    """List the tensors and ops of a source or an output folder. The keywords say how to read a source."""
+    options = Options.parse({"subtree": subtree, "raw_dtype": raw_dtype})
     location = as_path(path, "the path")
-    return _inspect_output(manifests.find(location)) if is_output(location) else _inspect_source(location)
+    return (
+        _inspect_output(manifests.find(location))
+        if is_output(location)
+        else _inspect_source(location, options)
+    )
 
 
 def is_output(path: Path) -> bool:
@@ -26,8 +36,8 @@ def is_output(path: Path) -> bool:
         return (path / CACHE_FOLDER).exists() or any(map(manifests.has_magic, manifests.candidates(path)))
 
 
-def _inspect_source(path: Path) -> Inspection:
-    model = sources.read(entry_files(path), SourceFiles())
+def _inspect_source(path: Path, options: Options) -> Inspection:
+    model = sources.read(entry_files(path), SourceFiles(), options)
     ops = {}
     if model.graph:
         from streampack.model.graph import op_counts
@@ -40,7 +50,7 @@ def _inspect_source(path: Path) -> Inspection:
             shape=list(tensor.shape),
             nbytes=tensor.nbytes,
             file=tensor.source.file.path,
-            offset=tensor.source.offset,
+            offset=tensor.source.file_offset,
         )
         for name, tensor in model.tensors.items()
     ]
@@ -49,6 +59,8 @@ def _inspect_source(path: Path) -> Inspection:
         tensors=tensors,
         nbytes=sum(info.nbytes for info in tensors),
         ops=ops,
+        skipped=model.skipped | model.refused,
+        missing_chunks=missing_chunks(model),
         options=None,
         data_file=None,
         live_bytes=None,
@@ -86,6 +98,8 @@ def _inspect_output(manifest_path: Path) -> Inspection:
         tensors=tensors,
         nbytes=sum(info.nbytes for info in tensors),
         ops=ops,
+        skipped={},
+        missing_chunks=0,
         options=manifests.options_of(manifest),
         data_file=manifest.data_file,
         live_bytes=live,

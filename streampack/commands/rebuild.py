@@ -7,7 +7,7 @@ from streampack import targets
 from streampack.commands import name_map
 from streampack.commands.build import Request
 from streampack.commands.comparison import Contents, compare
-from streampack.commands.describe import Description, describe, source_checksum
+from streampack.commands.describe import Description, describe, missing_chunks, source_checksum
 from streampack.commands.explain import explain
 from streampack.commands.reports import BuildReport
 from streampack.errors import SourceError, StreampackError, name_some
@@ -44,7 +44,7 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
     overrides = read_overrides(options)
     if options.name_map:
         name_map.check_place(Path(options.name_map), folder)
-    owned = survey(folder, options.tag, index_files, stamps.outputs)
+    owned = survey(folder, options.tag, index_files, stamps)
     files = SourceFiles(stamps.memos(folder))
     try:
         description = describe(entries, files, options)
@@ -55,7 +55,7 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
     _refuse_early(owned, index_files, files)
     tensors, notes = description.model.tensors, description.model.notes
 
-    with Workers(options, request.progress) as workers:
+    with Workers(options, request.progress, None if options.dry_run else folder) as workers:
         old = intact_pack(owned, stamps, workers, notes) if options.incremental else None
         inputs = [
             new_stamps.setup,
@@ -63,7 +63,7 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
             old and old.identity,
         ]
         with Journal(folder, inputs, dry_run=options.dry_run) as journal:
-            checkpoints = Checkpoints(workers, journal, files.is_trusted)
+            checkpoints = Checkpoints(workers, journal, files.is_trusted, keep_cached=target.COPIES_WEIGHTS)
             items = identify(tensors, files.memo, old.manifest.extents if old else (), checkpoints)
             compaction = reason_to_compact(old, items, options, journal) if old else None
             data = DataWriter(
@@ -75,7 +75,7 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
                 data.seal()
                 manifest = _manifest(description, items, data, owned, options)
                 manifest.templates.update(overrides)
-                changes = transaction.plan(manifest, target.emit(manifest, options.tag))
+                changes = transaction.plan(manifest, target.emit(manifest, options.tag), workers.count_copied)
                 if not options.dry_run:
                     transaction.stage()
                 _check_unchanged(request.source, entries, files)
@@ -111,6 +111,8 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
         reasons=explain(items, description, old.manifest if old else None, changes, options)
         if options.explain
         else [],
+        skipped=description.model.skipped,
+        missing_chunks=missing_chunks(description.model),
         notes=notes,
     )
 
@@ -123,6 +125,7 @@ def _refuse_early(owned: Ownership, index_files: list[str], files: SourceFiles) 
     if owned.previous or not owned.names:
         for name in fixed_names:
             owned.refuse_foreign(name)
+            owned.refuse_foreign_tree(name)
 
 
 def _stale_objects(folder: Path) -> list[str]:
@@ -150,6 +153,7 @@ def _manifest(
             for item in items
         ],
         graph=description.lowered_graph,
+        metadata=description.model.metadata if targets.load(options).COPIES_WEIGHTS else None,
         source_checksum=source_checksum(
             description.source_graph_digest, {item.name: item.fingerprint for item in items}
         ),

@@ -55,6 +55,9 @@ class BuildReport(_Record):
     # From the build that was reused. None without one, or if nothing was written.
     difference: Difference | None
     reasons: list[Reason]
+    # These two are empty and 0 if nothing had changed, and so no source was opened.
+    skipped: dict[str, str]
+    missing_chunks: int
     notes: list[str]
 
 
@@ -83,6 +86,9 @@ class Inspection(_Record):
     tensors: list[TensorInfo]
     nbytes: int
     ops: dict[str, int]
+    # What a source holds besides readable tensors: each name, and what it is.
+    skipped: dict[str, str]
+    missing_chunks: int
     # These are None for a source.
     options: dict[str, object] | None
     data_file: str | None

@@ -107,7 +107,7 @@ def _differences_without_names(
 ) -> Iterator[str]:
     """Without the key, a stored tensor is matched with its origin by fingerprint."""
     files = SourceFiles()
-    model = sources.read(entry_files(source), files)
+    model = sources.read(entry_files(source), files, options)
     views = [tensor.source for tensor in model.tensors.values()]
     fingerprints = [digests.fingerprint for digests in workers.run([Job("", view) for view in views])]
     origins = dict(zip(fingerprints, views, strict=True))

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from streampack.formats.wire import FIXED32, FIXED64, LENGTH, VARINT, Scanner, WireError, length_field
-from streampack.model.tensors import Run
+from streampack.model.layouts import Run
 
 RAW_DATA = 9
 # TensorProto's repeated number fields, and the wire type of their entries.

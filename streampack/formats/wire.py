@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from streampack.model.tensors import Run
+from streampack.model.layouts import Run
 
 VARINT, FIXED64, LENGTH, FIXED32 = 0, 1, 2, 5
 WIDTHS = {VARINT: 0, FIXED64: 8, FIXED32: 4}

@@ -1,15 +1,21 @@
 """A file as it was when we first saw it. Every read checks that it still is."""
 
+import errno
+import io
 import os
+import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from streampack.errors import SourceError, os_errors_as
 
 # File times advance in ticks, and a second write within one tick leaves them unchanged.
 TICK_NS = 20_000_000
+# What a zarr array's folder holds: metadata, chunks, and the temporary files of chunks.
+_ARRAY_PART = re.compile(r"zarr\.json|\.zarray|(c|\d+)(\..*)?")
 
 
 class Stamp(NamedTuple):
@@ -30,9 +36,49 @@ class Stamp(NamedTuple):
         except OSError:
             return None
 
+    @classmethod
+    def of_source(cls, path: str | os.PathLike[str]) -> Self | None:
+        """A folder is a zarr array. Its stamp changes with that of any of its files."""
+        try:
+            status = os.stat(path)
+            return cls.of_parts(array_parts(path)) if stat.S_ISDIR(status.st_mode) else cls.of(status)
+        except OSError:
+            return None
+
+    @classmethod
+    def of_parts(cls, parts: "dict[str, Stamp]") -> Self:
+        from hashlib import blake2b
+
+        digest = blake2b(repr(sorted(parts.items())).encode(), digest_size=16).digest()
+        return cls(
+            sum(part.size for part in parts.values()),
+            max((part.mtime_ns for part in parts.values()), default=0),
+            max((part.ctime_ns for part in parts.values()), default=0),
+            int.from_bytes(digest),
+            0,
+        )
+
     @property
     def identity(self) -> tuple[int, int]:
         return self.device, self.inode
+
+
+def array_parts(folder: str | os.PathLike[str]) -> dict[str, Stamp]:
+    """The files of a zarr array, by key."""
+    parts, pending, seen = {}, [""], set()
+    while pending:
+        prefix = pending.pop()
+        with os.scandir(os.path.join(folder, prefix)) as entries:
+            for entry in (entry for entry in entries if _ARRAY_PART.fullmatch(entry.name)):
+                status = entry.stat()
+                if not stat.S_ISDIR(status.st_mode):
+                    parts[prefix + entry.name] = Stamp.of(status)
+                elif (identity := Stamp.of(status).identity) not in seen:
+                    seen.add(identity)
+                    pending.append(f"{prefix}{entry.name}/")
+                else:
+                    raise OSError(errno.ELOOP, "two links lead to one folder", entry.path)
+    return parts
 
 
 # None for a file that is missing.
@@ -80,3 +126,54 @@ class InputFile(NamedTuple):
 
     def head(self, size: int) -> bytes:
         return self.read(0, min(size, self.size))
+
+    def refuse_lfs_pointer(self, descriptor: int) -> None:
+        if self.size < 1024 and b"version https://git-lfs" in self.read_at(descriptor, 0, min(32, self.size)):
+            raise SourceError(f"{self.path} is a Git LFS pointer, not the file itself; run 'git lfs pull'")
+
+
+class ArrayFolder(InputFile):
+    """Its stamp takes long to compare, so that is done once, before the commit."""
+
+    @contextmanager
+    def open(self) -> Iterator[int]:
+        with os_errors_as(SourceError, f"cannot read {self.path}"):
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                yield descriptor
+            finally:
+                os.close(descriptor)
+
+
+class Stretch(io.RawIOBase):
+    """Part of an open file, for the libraries that want a stream."""
+
+    def __init__(self, file: InputFile, descriptor: int, offset: int, size: int) -> None:
+        self._file, self._descriptor, self._offset = file, descriptor, offset
+        self.size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, position: int, whence: int = os.SEEK_SET) -> int:
+        position += (0, self._position, self.size)[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, "an offset points before the start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        part = memoryview(buffer).cast("B")[: max(0, self.size - self._position)]
+        self._file.read_into(self._descriptor, part, self._offset + self._position)
+        self._position += len(part)
+        return len(part)
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self.size - self._position))
+
+    def part(self, offset: int, size: int) -> "Stretch":
+        return Stretch(self._file, self._descriptor, self._offset + offset, size)

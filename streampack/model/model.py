@@ -18,3 +18,11 @@ class Model:
     graph: ModelProto | None = None
     # What the user should know about how the options applied.
     notes: list[str] = field(default_factory=list)
+    # The source's free text, for the targets that can keep it.
+    metadata: dict[str, str] = field(default_factory=dict)
+    # What the source holds besides tensors: each name, and what it is.
+    skipped: dict[str, str] = field(default_factory=dict)
+    # Tensors that cannot be read, each with its error. A build has to leave them out.
+    refused: dict[str, str] = field(default_factory=dict)
+    # For each zarr array that lacks chunks, how many. They read as its fill value.
+    missing_chunks: dict[str, int] = field(default_factory=dict)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple, Self
+from typing import Self
 
 from streampack.model.dtypes import DType
 from streampack.model.files import InputFile
+from streampack.model.layouts import Layout, Runs, Zipped
 
 MAX_RANK = 64  # numpy's limit
 _MAX_ELEMENTS = 1 << 58  # so that a size in bytes fits a signed 64-bit number
@@ -15,26 +16,15 @@ _MAX_ELEMENTS = 1 << 58  # so that a size in bytes fits a signed 64-bit number
 _CAST_VERSION = 1
 
 
-class Run(NamedTuple):
-    """A stretch of a protobuf repeated number field."""
-
-    first: int  # index of its first entry within the field
-    entries: int
-    offset: int
-    length: int
-    width: int  # bytes per entry; 0 for varints
-    tagged: bool  # unpacked: a one-byte tag precedes each entry
-
-
 @dataclass(frozen=True, slots=True)
 class View:
-    """A tensor in a file: little-endian in C order at `offset`, or else encoded in `runs`."""
+    """A tensor in a file: little-endian in C order at `offset`, unless it has a `layout`."""
 
     dtype: DType
     shape: tuple[int, ...]
     file: InputFile
     offset: int
-    runs: tuple[Run, ...] = ()
+    layout: Layout | None = None
 
     @property
     def count(self) -> int:
@@ -43,6 +33,19 @@ class View:
     @property
     def nbytes(self) -> int:
         return self.dtype.nbytes(self.count)
+
+    @property
+    def file_offset(self) -> int:
+        """Where its first element lies, or else the deflated member that holds it."""
+        if not isinstance(self.layout, Zipped):
+            return self.offset
+        return self.layout.member.offset + (0 if self.layout.member.deflated else self.offset)
+
+    @property
+    def place(self) -> str:
+        """Within one state of its file, equal places hold equal values."""
+        place = f"{self.offset} {self.dtype.name} {self.shape}"
+        return place if self.layout is None or isinstance(self.layout, Runs) else f"{place} {self.layout}"
 
     @property
     def source(self) -> Self:

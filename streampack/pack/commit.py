@@ -4,27 +4,35 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple, Self
 
-from xxhash import xxh3_128, xxh3_128_digest
+from xxhash import xxh3_128_digest
 
 from streampack.errors import name_some
 from streampack.interrupts import uninterrupted
 from streampack.pack import manifest as manifests
+from streampack.pack.copies import Copy, write_copies
 from streampack.pack.datafile import DataWriter
-from streampack.pack.folder import is_data_name, remove_temporaries, sync, temporary_path, write_file
+from streampack.pack.folder import (
+    is_data_name,
+    remove_temporaries,
+    subfolders,
+    sync,
+    temporary_path,
+    write_file,
+)
 from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import File, Manifest
-from streampack.pack.ownership import Ownership, checksum_of
+from streampack.pack.ownership import Ownership
 
 
 class GeneratedFile(NamedTuple):
     name: str
-    # Or, for a large shard whose name stands for its content, what streams it from the data file.
-    content: bytes | Callable[[Path], Iterable[bytes]]
+    content: bytes | Copy
     # Index files refer to the others, so they are renamed last.
     is_index: bool
+    # Its old version would give wrong numbers with the new versions of the others, so that goes first.
+    misleads: bool = False
 
 
 @dataclass
@@ -65,23 +73,27 @@ class Transaction:
             with suppress(OSError):
                 remove_temporaries(self._folder, spare=self._data.path if resumable else None)
 
-    def plan(self, manifest: Manifest, files: Sequence[GeneratedFile]) -> Changes:
+    def plan(
+        self,
+        manifest: Manifest,
+        files: Sequence[GeneratedFile],
+        progress: Callable[[int, int], None] = lambda done, due: None,
+    ) -> Changes:
         """Compare with the folder, and complete the manifest with the list of files."""
         owned, changes = self._owned, self._changes
         self._data_name = manifest.data_file
         if self._data.has_content:
             changes.written[manifest.data_file] = "new data file" if self._data.is_new else "appended"
         recorded = {file.name: file.checksum for file in owned.previous.files} if owned.previous else {}
+        copied = self._copy_changed(files, progress)
         for file in files:
-            found = checksum_of(self._folder / file.name)
+            found = owned.checksum(file.name)
             if isinstance(file.content, bytes):
-                checksum = xxh3_128_digest(file.content)
-            elif found and found == recorded.get(file.name):
-                checksum = found
+                entry = manifest.files.add(name=file.name, checksum=xxh3_128_digest(file.content))
             else:
-                checksum = self._stream(file.name, file.content)
-            manifest.files.add(name=file.name, checksum=checksum)
-            if found == checksum:
+                checksum = copied.get(file.name, found)
+                entry = manifest.files.add(name=file.name, checksum=checksum, key=file.content.key)
+            if found == entry.checksum:
                 continue
             owned.refuse_foreign(file.name)
             self._files.append(file)
@@ -106,20 +118,25 @@ class Transaction:
             changes.written[owned.manifest_name] = "the build changed" if owned.previous else "new file"
         return changes
 
-    def _stream(self, name: str, content: Callable[[Path], Iterable[bytes]]) -> bytes:
-        """Write the temporary file now, since its checksum has to go into the manifest."""
-        digest, path = xxh3_128(), temporary_path(self._folder, name)
-        if not self._data.dry_run:
-            write_file(path, b"")
-            for piece in content(self._data.path):
-                digest.update(piece)
-                write_file(path, piece, append=True)
-            sync(path)
-        return digest.digest()
+    def _copy_changed(
+        self, files: Sequence[GeneratedFile], progress: Callable[[int, int], None]
+    ) -> dict[str, bytes]:
+        """Write the large files under temporary names now, since their checksums go into the manifest."""
+        previous = self._owned.previous
+        recorded = {(file.name, file.key): file.checksum for file in previous.files} if previous else {}
+        copies = {
+            name: content
+            for name, content, *_ in files
+            if isinstance(content, Copy)
+            and recorded.get((name, content.key), b"") != self._owned.checksum(name)
+        }
+        if self._data.dry_run:
+            return {name: recorded.get((name, copy.key), b"") for name, copy in copies.items()}
+        return write_copies(self._folder, self._data.path, copies, progress)
 
     def _obsolete(self, name: str, manifest: Manifest) -> File:
         is_data = is_data_name(name, manifests.options_of(manifest)["tag"])
-        return File(name=name, checksum=None if is_data else checksum_of(self._folder / name))
+        return File(name=name, checksum=None if is_data else self._owned.checksum(name))
 
     def stage(self) -> None:
         """Write every changed file under a temporary name. A full disk fails here at the latest."""
@@ -130,7 +147,7 @@ class Transaction:
         for name, content in contents.items():
             write_file(temporary_path(self._folder, name), content)
         # Syncing after all the writes lets the file system share one journal commit.
-        for name in contents:
+        for name in {**dict.fromkeys(file.name for file in self._files), **contents}:
             sync(temporary_path(self._folder, name))
 
     @uninterrupted()
@@ -141,18 +158,34 @@ class Transaction:
             os.replace(self._data.path, self._folder / self._data_name)
             sync(self._folder)
         self._rename([self._owned.manifest_name] if self._manifest else [])
+        self._remove([file.name for file in self._files if file.misleads and file.name in self._owned.names])
         self._rename([file.name for file in self._files if not file.is_index])
         self._rename([file.name for file in self._files if file.is_index])
-        for name in self._changes.removed:
-            (self._folder / name).unlink(missing_ok=True)
-        if self._changes.removed:
-            sync(self._folder)
+        self._remove(self._changes.removed)
+        # Also those that a killed build left empty. Longest first, which puts inner ones before outer ones.
+        earlier = [*self._changes.removed, *(file.name for file in self._earlier_obsolete())]
+        for inner in sorted({inner for name in earlier for inner in subfolders(name)}, key=len, reverse=True):
+            with suppress(OSError):
+                (self._folder / inner).rmdir()
+
+    def _earlier_obsolete(self) -> Iterable[File]:
+        return self._owned.previous.obsolete if self._owned.previous else ()
 
     def _rename(self, names: list[str]) -> None:
         for name in names:
+            if "/" in name:
+                (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
             os.replace(temporary_path(self._folder, name), self._folder / name)
-        if names:
-            sync(self._folder)
+        self._sync_folders_of(names)
+
+    def _remove(self, names: list[str]) -> None:
+        for name in names:
+            (self._folder / name).unlink(missing_ok=True)
+        self._sync_folders_of(names)
+
+    def _sync_folders_of(self, names: list[str]) -> None:
+        for inner in sorted({inner for name in names for inner in ("", *subfolders(name))}, reverse=True):
+            sync(self._folder / inner)
 
 
 def _same_build(previous: Manifest | None, manifest: Manifest) -> bool:

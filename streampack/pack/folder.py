@@ -5,14 +5,14 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from streampack.errors import FolderBusyError, OutputError, UsageError, os_errors_as
 
 CACHE_FOLDER = ".streampack"
 MANIFEST_SUFFIX = ".manifest"
 DATA_NAME = re.compile(r"(.+)\.[0-9a-f]{16}\.data")
-_TEMPORARY_PREFIX = ".streampack-tmp-"
+TEMPORARY_PREFIX = ".streampack-tmp-"
 
 
 def as_path(path: str | os.PathLike[str], what: str) -> Path:
@@ -25,7 +25,16 @@ def as_path(path: str | os.PathLike[str], what: str) -> Path:
 
 
 def temporary_path(folder: Path, name: str) -> Path:
-    return folder / (_TEMPORARY_PREFIX + name)
+    if "/" in name:
+        from xxhash import xxh3_128_hexdigest
+
+        name = xxh3_128_hexdigest(os.fsencode(name))
+    return folder / (TEMPORARY_PREFIX + name)
+
+
+def subfolders(name: str) -> list[str]:
+    """Those that a generated file is in, the innermost first."""
+    return [str(parent) for parent in PurePath(name).parents[:-1]] if "/" in name else []
 
 
 def stamps_path(folder: Path) -> Path:
@@ -37,7 +46,7 @@ def journal_path(folder: Path) -> Path:
 
 
 def is_temporary(name: str) -> bool:
-    return name.startswith(_TEMPORARY_PREFIX)
+    return name.startswith(TEMPORARY_PREFIX)
 
 
 def is_data_name(name: str, tag: str) -> bool:
@@ -69,6 +78,17 @@ def write_file(path: Path, content: bytes, *, append: bool = False) -> None:
         write_at(descriptor, memoryview(content), os.fstat(descriptor).st_size)
     finally:
         os.close(descriptor)
+
+
+def start_writeback(descriptor: int, start: int, end: int, *, keep_cached: bool = False) -> None:
+    """Let the disk work while we go on, and keep the output from crowding out the page cache."""
+    if hasattr(os, "posix_fadvise"):
+        # The advice starts writing dirty pages and drops clean ones, so it reaches back over both kinds.
+        os.posix_fadvise(descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
+        if not keep_cached:
+            os.posix_fadvise(
+                descriptor, max(0, start - 8 * (end - start)), end - start, os.POSIX_FADV_DONTNEED
+            )
 
 
 def sync(path: Path) -> None:

@@ -56,10 +56,11 @@ def load(path: Path) -> Manifest:
 
 def _is_consistent(manifest: Manifest) -> bool:
     # A build deletes the files named here, so none may lead out of the folder.
-    names = [manifest.data_file, *(file.name for file in (*manifest.files, *manifest.obsolete))]
+    paths = [file.name for file in (*manifest.files, *manifest.obsolete)]
+    names = [manifest.data_file, *(part for path in paths for part in path.split("/"))]
     return (
         len(manifest.commits) > 0
-        and all(name and not name.startswith(".") and "/" not in name for name in names)
+        and all(name and not name.startswith(".") and "/" not in name and "\0" not in name for name in names)
         and all(tensor.extent < len(manifest.extents) for tensor in manifest.tensors)
         and all(
             extent.dtype in dtypes.BY_NAME

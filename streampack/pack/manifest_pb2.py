@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1estreampack/pack/manifest.proto\x12\x13streampack.manifest\"\xdd\x03\n\x08Manifest\x12\x0f\n\x07options\x18\x01 \x01(\t\x12\x11\n\tdata_file\x18\x02 \x01(\t\x12,\n\x07\x63ommits\x18\x03 \x03(\x0b\x32\x1b.streampack.manifest.Commit\x12,\n\x07\x65xtents\x18\x04 \x03(\x0b\x32\x1b.streampack.manifest.Extent\x12,\n\x07tensors\x18\x05 \x03(\x0b\x32\x1b.streampack.manifest.Tensor\x12\r\n\x05graph\x18\x06 \x01(\x0c\x12\x17\n\x0fsource_checksum\x18\x07 \x01(\x0c\x12(\n\x05\x66iles\x18\x08 \x03(\x0b\x32\x19.streampack.manifest.File\x12+\n\x08obsolete\x18\t \x03(\x0b\x32\x19.streampack.manifest.File\x12\x1d\n\x15source_graph_checksum\x18\n \x01(\x0c\x12\x12\n\nobfuscated\x18\x0b \x01(\x08\x12?\n\ttemplates\x18\x0c \x03(\x0b\x32,.streampack.manifest.Manifest.TemplatesEntry\x1a\x30\n\x0eTemplatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"4\n\x06\x43ommit\x12\r\n\x05start\x18\x01 \x01(\x04\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\"t\n\x06\x45xtent\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x03(\x04\x12\x10\n\x08\x63hecksum\x18\x05 \x01(\x0c\x12\x0b\n\x03key\x18\x06 \x01(\x0c\x12\r\n\x05probe\x18\x07 \x01(\x0c\";\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x65xtent\x18\x02 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\x0c\"&\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1estreampack/pack/manifest.proto\x12\x13streampack.manifest\"\xcd\x04\n\x08Manifest\x12\x0f\n\x07options\x18\x01 \x01(\t\x12\x11\n\tdata_file\x18\x02 \x01(\t\x12,\n\x07\x63ommits\x18\x03 \x03(\x0b\x32\x1b.streampack.manifest.Commit\x12,\n\x07\x65xtents\x18\x04 \x03(\x0b\x32\x1b.streampack.manifest.Extent\x12,\n\x07tensors\x18\x05 \x03(\x0b\x32\x1b.streampack.manifest.Tensor\x12\r\n\x05graph\x18\x06 \x01(\x0c\x12\x17\n\x0fsource_checksum\x18\x07 \x01(\x0c\x12(\n\x05\x66iles\x18\x08 \x03(\x0b\x32\x19.streampack.manifest.File\x12+\n\x08obsolete\x18\t \x03(\x0b\x32\x19.streampack.manifest.File\x12\x1d\n\x15source_graph_checksum\x18\n \x01(\x0c\x12\x12\n\nobfuscated\x18\x0b \x01(\x08\x12?\n\ttemplates\x18\x0c \x03(\x0b\x32,.streampack.manifest.Manifest.TemplatesEntry\x12=\n\x08metadata\x18\r \x03(\x0b\x32+.streampack.manifest.Manifest.MetadataEntry\x1a\x30\n\x0eTemplatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"4\n\x06\x43ommit\x12\r\n\x05start\x18\x01 \x01(\x04\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\"t\n\x06\x45xtent\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\x04\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x03(\x04\x12\x10\n\x08\x63hecksum\x18\x05 \x01(\x0c\x12\x0b\n\x03key\x18\x06 \x01(\x0c\x12\r\n\x05probe\x18\x07 \x01(\x0c\";\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x65xtent\x18\x02 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\x0c\"3\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x63hecksum\x18\x02 \x01(\x0c\x12\x0b\n\x03key\x18\x03 \x01(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,16 +33,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_MANIFEST_TEMPLATESENTRY']._loaded_options = None
   _globals['_MANIFEST_TEMPLATESENTRY']._serialized_options = b'8\001'
+  _globals['_MANIFEST_METADATAENTRY']._loaded_options = None
+  _globals['_MANIFEST_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_MANIFEST']._serialized_start=56
-  _globals['_MANIFEST']._serialized_end=533
-  _globals['_MANIFEST_TEMPLATESENTRY']._serialized_start=485
-  _globals['_MANIFEST_TEMPLATESENTRY']._serialized_end=533
-  _globals['_COMMIT']._serialized_start=535
-  _globals['_COMMIT']._serialized_end=587
-  _globals['_EXTENT']._serialized_start=589
-  _globals['_EXTENT']._serialized_end=705
-  _globals['_TENSOR']._serialized_start=707
-  _globals['_TENSOR']._serialized_end=766
-  _globals['_FILE']._serialized_start=768
-  _globals['_FILE']._serialized_end=806
+  _globals['_MANIFEST']._serialized_end=645
+  _globals['_MANIFEST_TEMPLATESENTRY']._serialized_start=548
+  _globals['_MANIFEST_TEMPLATESENTRY']._serialized_end=596
+  _globals['_MANIFEST_METADATAENTRY']._serialized_start=598
+  _globals['_MANIFEST_METADATAENTRY']._serialized_end=645
+  _globals['_COMMIT']._serialized_start=647
+  _globals['_COMMIT']._serialized_end=699
+  _globals['_EXTENT']._serialized_start=701
+  _globals['_EXTENT']._serialized_end=817
+  _globals['_TENSOR']._serialized_start=819
+  _globals['_TENSOR']._serialized_end=878
+  _globals['_FILE']._serialized_start=880
+  _globals['_FILE']._serialized_end=931
 # @@protoc_insertion_point(module_scope)

@@ -7,8 +7,15 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Manifest(_message.Message):
-    __slots__ = ("options", "data_file", "commits", "extents", "tensors", "graph", "source_checksum", "files", "obsolete", "source_graph_checksum", "obfuscated", "templates")
+    __slots__ = ("options", "data_file", "commits", "extents", "tensors", "graph", "source_checksum", "files", "obsolete", "source_graph_checksum", "obfuscated", "templates", "metadata")
     class TemplatesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +34,7 @@ class Manifest(_message.Message):
     SOURCE_GRAPH_CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     OBFUSCATED_FIELD_NUMBER: _ClassVar[int]
     TEMPLATES_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
     options: str
     data_file: str
     commits: _containers.RepeatedCompositeFieldContainer[Commit]
@@ -39,7 +47,8 @@ class Manifest(_message.Message):
     source_graph_checksum: bytes
     obfuscated: bool
     templates: _containers.ScalarMap[str, str]
-    def __init__(self, options: _Optional[str] = ..., data_file: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., graph: _Optional[bytes] = ..., source_checksum: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., obsolete: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., source_graph_checksum: _Optional[bytes] = ..., obfuscated: bool = ..., templates: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    metadata: _containers.ScalarMap[str, str]
+    def __init__(self, options: _Optional[str] = ..., data_file: _Optional[str] = ..., commits: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., extents: _Optional[_Iterable[_Union[Extent, _Mapping]]] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., graph: _Optional[bytes] = ..., source_checksum: _Optional[bytes] = ..., files: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., obsolete: _Optional[_Iterable[_Union[File, _Mapping]]] = ..., source_graph_checksum: _Optional[bytes] = ..., obfuscated: bool = ..., templates: _Optional[_Mapping[str, str]] = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Commit(_message.Message):
     __slots__ = ("start", "end", "digest")
@@ -80,9 +89,11 @@ class Tensor(_message.Message):
     def __init__(self, name: _Optional[str] = ..., extent: _Optional[int] = ..., fingerprint: _Optional[bytes] = ...) -> None: ...
 
 class File(_message.Message):
-    __slots__ = ("name", "checksum")
+    __slots__ = ("name", "checksum", "key")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
     name: str
     checksum: bytes
-    def __init__(self, name: _Optional[str] = ..., checksum: _Optional[bytes] = ...) -> None: ...
+    key: bytes
+    def __init__(self, name: _Optional[str] = ..., checksum: _Optional[bytes] = ..., key: _Optional[bytes] = ...) -> None: ...

@@ -52,12 +52,12 @@ class Stamps(NamedTuple):
         return Stamps(outputs={name: [] for name in self.outputs})
 
     def output_unchanged(self, folder: Path, name: str) -> bool:
-        return _matches(folder / name, self.outputs.get(name))
+        return _matches(Stamp.at(folder / name), self.outputs.get(name))
 
     def nothing_changed(self, folder: Path, entries: Sequence[str], tag: str) -> bool:
         return (
             self.entries == entries
-            and all(_matches(path, stamp) for path, stamp in self.sources.items())
+            and all(_matches(Stamp.of_source(path), stamp) for path, stamp in self.sources.items())
             and all(self.output_unchanged(folder, name) for name in self.outputs)
             # These are signs of a killed build.
             and not journal_path(folder).exists()
@@ -103,8 +103,8 @@ def distrust(folder: Path) -> None:
         stamps_path(folder).unlink()
 
 
-def _matches(path: str | Path, stamp: list[int] | None) -> bool:
-    return stamp is not None and Stamp.at(path) == tuple(stamp)
+def _matches(found: Stamp | None, recorded: list[int] | None) -> bool:
+    return recorded is not None and found == tuple(recorded)
 
 
 def _read_record(folder: Path, index: int) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """--dtype and --rule: which tensors are stored in which dtype."""
 
+from dataclasses import replace
+
 from streampack.model import dtypes
 from streampack.model.model import Model
 from streampack.model.tensors import Cast
@@ -15,7 +17,7 @@ def choose_dtypes(model: Model, options: Options) -> Model:
     ruled: dict[str, str] = {}
     notes = list(model.notes)
     for glob, choice in options.rules:
-        names = require_match("--rule", glob, model)
+        names = [name for name in require_match("--rule", glob, model) if name in model.tensors]
         ruled.update(dict.fromkeys(names, choice))
         if choice != "keep" and not any(model.tensors[name].dtype.is_castable for name in names):
             notes.append(f"--rule {glob!r} matches only tensors whose dtype never changes")
@@ -37,4 +39,4 @@ def choose_dtypes(model: Model, options: Options) -> Model:
     casts = {
         name: Cast(model.tensors[name].source, dtype, options.on_overflow) for name, dtype in wanted.items()
     }
-    return Model({**model.tensors, **casts}, model.graph, notes)
+    return replace(model, tensors={**model.tensors, **casts}, notes=notes)

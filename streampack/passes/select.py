@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from fnmatch import translate
 
-from streampack.errors import UsageError, name_some
+from streampack.errors import SourceError, UsageError, name_some
 from streampack.model.model import Model
 from streampack.options import Options
 
@@ -18,7 +19,7 @@ def matching(glob: str, names: Collection[str]) -> list[str]:
 
 
 def require_match(option: str, glob: str, model: Model) -> list[str]:
-    names = matching(glob, model.tensors)
+    names = matching(glob, model.tensors.keys() | model.refused.keys() if model.refused else model.tensors)
     if not names:
         raise UsageError(f"{option} {glob!r} matches no tensor; 'streampack inspect' lists their names")
     return names
@@ -38,20 +39,23 @@ def drop_graph(model: Model) -> Model:
         for name in node.output
     ]
     notes = [f"strings and lists are part of the graph, and were dropped with it: {name_some(lost)}"]
-    return Model(model.tensors, None, model.notes + (notes if lost else []))
+    return replace(model, graph=None, notes=model.notes + (notes if lost else []))
 
 
 def select(model: Model, options: Options) -> tuple[list[str], list[str]]:
     """The names that --include and --exclude leave out, and notes for the user."""
-    chosen = set() if options.include else set(model.tensors)
+    chosen = set() if options.include else {*model.tensors, *model.refused}
     notes = []
     for glob in options.include:
         chosen.update(require_match("--include", glob, model))
     for glob in options.exclude:
-        excluded = matching(glob, model.tensors)
+        excluded = [*matching(glob, model.tensors), *matching(glob, model.refused)]
         chosen.difference_update(excluded)
         if not excluded:
             notes.append(f"--exclude {glob!r} matches no tensor")
+    if refused := [name for name in model.refused if name in chosen]:
+        others = f" (also unreadable: {name_some(refused[1:])})" if refused[1:] else ""
+        raise SourceError(f"{model.refused[refused[0]]}. --exclude leaves it out{others}")
     if model.tensors and not chosen:
         raise UsageError("--include and --exclude leave no tensor")
     return [name for name in model.tensors if name not in chosen], notes

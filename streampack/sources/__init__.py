@@ -6,23 +6,38 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from streampack.model.model import Model
+    from streampack.options import Options
     from streampack.sources.files import SourceFiles
 
 # What detect() returns, and the module and function that read it.
 _READERS = {
     "onnx": ("onnx", "read"),
     "safetensors": ("safetensors", "read"),
-    "index": ("safetensors", "read_index"),
+    "index": ("shards", "read_index"),
+    "pytorch": ("pytorch", "read"),
+    "npy": ("npy", "read"),
+    "npz": ("npy", "read_archive"),
 }
 
 
-def read(entries: list[Path], files: "SourceFiles") -> "Model":
-    from streampack.sources import safetensors
+def read(entries: list[Path], files: "SourceFiles", options: "Options") -> "Model":
+    from streampack.errors import SourceError
     from streampack.sources.detect import detect
+    from streampack.sources.limits import check_model
+    from streampack.sources.subtree import choose_subtree
 
-    opened = [files.open(path) for path in entries]
-    if len(opened) > 1:
-        return safetensors.read_folder(opened, files)
-    module, function = _READERS[files.remembered(opened[0], "format", detect)]
-    model: Model = getattr(import_module(f"{__name__}.{module}"), function)(opened[0], files)
+    argument: object
+    if len(entries) > 1 and entries[0].is_dir():
+        module, function, argument = "zarr", "read", entries
+    elif len(entries) > 1:
+        module, function, argument = "shards", "read_folder", [files.open(path) for path in entries]
+    else:
+        argument = file = files.open(entries[0])
+        module, function = _READERS[files.remembered(file, "format", detect)]
+    model: Model = getattr(import_module(f"{__name__}.{module}"), function)(argument, files, options)
+    if options.subtree:
+        model = choose_subtree(model, options.subtree)
+    if model.refused and not model.tensors:
+        raise SourceError(next(iter(model.refused.values())))
+    check_model(str(entries[0]), model)
     return model

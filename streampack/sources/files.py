@@ -5,12 +5,12 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePath, PureWindowsPath
 from typing import TypeVar
 
 from streampack.errors import SourceError, os_errors_as
-from streampack.model.files import TICK_NS, InputFile, Stamp, StampsByPath
+from streampack.model.files import TICK_NS, ArrayFolder, InputFile, Stamp, StampsByPath, array_parts
 from streampack.pack.stamps import Memo
 
 T = TypeVar("T")
@@ -40,15 +40,31 @@ class SourceFiles:
         key = str(path.absolute())
         if key not in self._files:
             self.sought[Path(key)] = Stamp.at(path)
-            file = self._files[key] = InputFile(str(path), _stamp_regular_file(path, role))
-            self.sought[Path(key)] = file.stamp
-            stamp, memo = (self._earlier or {}).get(key, (None, {}))
-            self._memos[file] = memo if stamp == file.stamp else {}
-            if stamp == file.stamp or (self._earlier is not None and _bring_to_rest(file)):
-                self._trusted.add(key)
-            if stamp != file.stamp:
-                _refuse_lfs_pointer(file)
+            file = InputFile(str(path), _stamp_regular_file(path, role))
+            if not self._admit(key, file, [file]) and file.size < 1024:
+                with file.open() as descriptor:
+                    file.refuse_lfs_pointer(descriptor)
         return self._files[key]
+
+    def open_array(self, path: Path, *, compressed: bool) -> InputFile:
+        """A zarr array's folder. Nobody edits compressed chunks through a mapping, so they need no sync."""
+        key = str(path.absolute())
+        self.sought[Path(key)] = None
+        with os_errors_as(SourceError, f"cannot read {path}"):
+            parts = array_parts(path)
+        folder = ArrayFolder(str(path), Stamp.of_parts(parts))
+        mappable = () if compressed else parts.items()
+        self._admit(key, folder, (InputFile(str(path / name), stamp) for name, stamp in mappable))
+        return folder
+
+    def _admit(self, key: str, file: InputFile, mappable: Iterable[InputFile]) -> bool:
+        """True if the last build saw the same bytes."""
+        self._files[key], self.sought[Path(key)] = file, file.stamp
+        stamp, memo = (self._earlier or {}).get(key, (None, {}))
+        self._memos[file] = memo if stamp == file.stamp else {}
+        if stamp == file.stamp or (self._earlier is not None and _bring_to_rest(file.stamp, mappable)):
+            self._trusted.add(key)
+        return stamp == file.stamp
 
     def open_beside(self, owner: InputFile, location: str, role: str) -> InputFile:
         """A file that `owner` names by a relative path."""
@@ -83,7 +99,7 @@ class SourceFiles:
 
     def check_unchanged(self) -> None:
         for file in self._files.values():
-            if Stamp.at(file.path) != file.stamp:
+            if Stamp.of_source(file.path) != file.stamp:
                 raise file.changed()
 
     def stamps(self) -> dict[str, list[int] | None]:
@@ -107,14 +123,8 @@ def _stamp_regular_file(path: Path, role: str) -> Stamp:
     return Stamp.of(status)
 
 
-def _refuse_lfs_pointer(file: InputFile) -> None:
-    if file.size < 1024 and b"version https://git-lfs" in file.head(32):
-        raise SourceError(f"{file.path} is a Git LFS pointer, not the file itself; run 'git lfs pull'")
-
-
-def _bring_to_rest(file: InputFile) -> bool:
+def _bring_to_rest(stamp: Stamp, mappable: Iterable[InputFile]) -> bool:
     """True if any later write to the file will change its stamp."""
-    stamp = file.stamp
     age = time.time_ns() - stamp.ctime_ns
     tick = TICK_NS if stamp.ctime_ns % 10**9 else _COARSE_TICK_NS
     if 0 <= age < tick == TICK_NS:
@@ -122,9 +132,13 @@ def _bring_to_rest(file: InputFile) -> bool:
         age = tick
     if age < tick or (age < _RECENT_NS and stamp.size > _QUICK_TO_SYNC):
         return False
-    # A write through a mapping only updates the times if its page was clean.
+    return all(map(_sync, mappable))
+
+
+def _sync(file: InputFile) -> bool:
+    """A write through a mapping only updates the times if its page was clean."""
     with file.open() as descriptor:
-        _write_back_in_pieces(descriptor, stamp.size)
+        _write_back_in_pieces(descriptor, file.size)
         try:
             os.fsync(descriptor)
         except OSError as error:

@@ -1,37 +1,61 @@
-"""From the path that the user gave to the files where reading starts. Opens no file."""
+"""From the path that the user gave to the files where reading starts."""
 
 import os
 import re
 from pathlib import Path
 
 from streampack.errors import SourceError, name_some, os_errors_as
+from streampack.sources import store
 
-_NUMBERED_SHARD = re.compile(r"(.+-)(\d{5})(-of-(\d{5})\.safetensors)", re.IGNORECASE)
+_NUMBERED_SHARD = re.compile(r"(.+-)(\d{5})(-of-(\d{5})\.(?:safetensors|bin|pt|pth))", re.IGNORECASE)
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".npz", ".npy")
 
 
 def entry_files(path: Path) -> list[Path]:
-    """The path itself; or for a folder its index, its safetensors shards, or its one ONNX file."""
+    """The path itself; or for a folder its index, its shards, its one model or its arrays' metadata."""
     with os_errors_as(SourceError, f"cannot read {path}"):
         if not path.is_dir():
-            return [path]
+            return store.find_arrays(path.parent) if path.name in store.METADATA_NAMES else [path]
+        present = sorted(os.listdir(path))
+        store.refuse_orbax(path, present)
         # Dot files are editors' and writers' temporaries, or macOS resource forks.
-        names = sorted(name for name in os.listdir(path) if not name.startswith("."))
+        names = [name for name in present if not name.startswith(".")]
+        if not store.has_metadata(present) and (found := _exported(path, names) or _checkpoint(path, names)):
+            return [path / name for name in found]
+        if not store.has_metadata(present) and (inner := _one_model(path, [], [], _ending(names, ".zarr"))):
+            path /= inner[0]
+        if store.holds_arrays(path):
+            return store.find_arrays(path)
+    raise SourceError(f"{path} is a folder with no model in it; name the model's file")
 
-    def ending(suffix: str) -> list[str]:
-        return [name for name in names if name.lower().endswith(suffix)]
 
-    indexes, shards, graphs = ending(".safetensors.index.json"), ending(".safetensors"), ending(".onnx")
-    models = [*(indexes or shards[:1]), *graphs]
-    if not models:
-        raise SourceError(f"{path} is a folder with no safetensors or ONNX file in it; name the model's file")
+def _ending(names: list[str], *suffixes: str) -> list[str]:
+    return [name for name in names if name.lower().endswith(suffixes)]
+
+
+def _exported(folder: Path, names: list[str]) -> list[str]:
+    shards = _ending(names, ".safetensors")
+    return _one_model(folder, _ending(names, ".safetensors.index.json"), shards, _ending(names, ".onnx"))
+
+
+def _checkpoint(folder: Path, names: list[str]) -> list[str]:
+    """Hugging Face's trainer leaves its optimizer and its arguments beside pytorch_model.bin."""
+    indexes = _ending(names, *(f"{suffix}.index.json" for suffix in _CHECKPOINTS))
+    found = [name for name in _ending(names, *_CHECKPOINTS) if not (folder / name).is_dir()]
+    found = [name for name in found if name.lower().startswith("pytorch_model")] or found
+    is_series = indexes or is_one_series(found)
+    return _one_model(folder, indexes, found if is_series else [], [] if is_series else found)
+
+
+def _one_model(folder: Path, indexes: list[str], shards: list[str], singles: list[str]) -> list[str]:
+    models = [*(indexes or shards[:1]), *singles]
     if len(models) > 1:
-        raise SourceError(f"{path} holds several models ({name_some(models)}); name the file that you want")
-    if indexes or graphs:
+        raise SourceError(f"{folder} holds several models ({name_some(models)}); name the file that you want")
+    if indexes or singles:
         # A save in one file leaves the shards of the save before it, and the other way round.
-        rivals = [name for name in shards if f"{name}.index.json".lower() == models[0].lower()]
-        return [path / name for name in (models[0], *rivals)]
-    _refuse_gaps(path, shards)
-    return [path / name for name in shards]
+        return [models[0], *(name for name in shards if f"{name}.index.json".lower() == models[0].lower())]
+    _refuse_gaps(folder, shards)
+    return shards
 
 
 def is_one_series(names: list[str]) -> bool:

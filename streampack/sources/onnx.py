@@ -14,17 +14,19 @@ from streampack.formats.onnx_skeleton import NUMBER_FIELDS, RAW_DATA, SMALL_TENS
 from streampack.formats.wire import Scanner, WireError
 from streampack.model import dtypes, graph
 from streampack.model.files import InputFile
+from streampack.model.layouts import Runs
 from streampack.model.model import Model
-from streampack.model.runs import entries_for
 from streampack.model.tensors import Tensor, View, shape_fault
+from streampack.options import Options
 from streampack.sources.files import SourceFiles
+from streampack.stream.decoding.runs import entries_for
 
 _VALUE_FIELDS = [
     TensorProto.DESCRIPTOR.fields_by_number[number].name for number in (RAW_DATA, *NUMBER_FIELDS)
 ]
 
 
-def read(file: InputFile, files: SourceFiles) -> Model:
+def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
     try:
         with file.open() as descriptor:
             skeleton = Skeleton(Scanner(partial(file.read_at, descriptor), file.size))
@@ -90,7 +92,7 @@ class _Lifter:
             run.offset + run.length == following.offset for run, following in pairwise(runs)
         )
         offset = runs[0].offset if runs else payload.position
-        return View(dtype, shape, self._file, offset, () if is_plain else tuple(runs))
+        return View(dtype, shape, self._file, offset, None if is_plain else Runs(tuple(runs)))
 
     def _external_view(self, name: str, tensor: TensorProto, dtype: dtypes.DType) -> View:
         entries = {entry.key: entry.value for entry in tensor.external_data}

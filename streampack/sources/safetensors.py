@@ -1,19 +1,18 @@
-"""safetensors: one file, a folder of shards, or shards with an index."""
+"""safetensors: a JSON header, and then the tensors' bytes."""
 
 import json
-import os
 from collections import Counter
-from collections.abc import Sequence
 from math import prod
 from typing import Any
 
-from streampack.errors import SourceError, name_some
+from streampack.errors import SourceError
 from streampack.model import dtypes
 from streampack.model.files import InputFile
 from streampack.model.model import Model
 from streampack.model.tensors import Tensor, View, shape_fault
+from streampack.options import Options
 from streampack.sources.files import SourceFiles
-from streampack.sources.locate import is_one_series
+from streampack.sources.limits import check_count
 
 MAX_JSON_BYTES = 100_000_000  # the safetensors library's own limit on a header
 
@@ -21,68 +20,16 @@ MAX_JSON_BYTES = 100_000_000  # the safetensors library's own limit on a header
 Entry = tuple[str, str, list[int], int]
 
 
-def read(file: InputFile, files: SourceFiles) -> Model:
-    return read_shards([file], files)
-
-
-def read_folder(entries: Sequence[InputFile], files: SourceFiles) -> Model:
-    """Shards without an index; or an index, and the single file that it is named after."""
-    names = [os.path.basename(entry.path) for entry in entries]
-    if names[0].lower().endswith(".json"):
-        model = read_index(entries[0], files)
-        if not set(entries[1:]) <= {tensor.source.file for tensor in model.tensors.values()}:
-            folder = os.path.dirname(entries[0].path) or os.curdir
-            raise SourceError(
-                f"{folder} holds several models ({name_some(names)}); name the file that you want"
-            )
-        return model
-    model = read_shards(entries, files)
-    if not is_one_series(names):
-        model.notes.append(f"{name_some(names)} were read as one model; name a file to read it alone")
-    return model
-
-
-def read_shards(shards: Sequence[InputFile], files: SourceFiles) -> Model:
-    tensors: dict[str, Tensor] = {}
-    for shard in shards:
-        for name, dtype, shape, offset in files.remembered(shard, "header", _read_header):
-            if name in tensors:
-                raise SourceError(
-                    f"tensor {name!r} is in both {tensors[name].source.file.path} and {shard.path}; "
-                    "name the one file or index that you want"
-                )
-            tensors[name] = View(dtypes.BY_NAME[dtype], tuple(shape), shard, offset)
-    return Model(tensors)
-
-
-def read_index(index: InputFile, files: SourceFiles) -> Model:
-    locations = files.remembered(index, "index", _read_weight_map)
-    shards = {
-        location: files.open_beside(index, location, "a shard")
-        for location in sorted(set(locations.values()))
+def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
+    entries, metadata = files.remembered(file, "header", _read_header)
+    tensors: dict[str, Tensor] = {
+        name: View(dtypes.BY_NAME[dtype], tuple(shape), file, offset)
+        for name, dtype, shape, offset in entries
     }
-    model = read_shards(list(dict.fromkeys(shards.values())), files)
-    advice = "the index and the shards come from different saves"
-    for name, location in locations.items():
-        if name not in model.tensors or model.tensors[name].source.file != shards[location]:
-            raise SourceError(f"{index.path} puts tensor {name!r} in {location}, which lacks it; {advice}")
-    if unlisted := [name for name in model.tensors if name not in locations]:
-        raise SourceError(f"{index.path} does not list {name_some(unlisted)}, found in its shards; {advice}")
-    return model
+    return Model(tensors, metadata=dict(metadata))
 
 
-def _read_weight_map(index: InputFile) -> dict[str, str]:
-    if index.size > MAX_JSON_BYTES:
-        raise SourceError(f"{index.path}: an index of {index.size} bytes is above the limit of 100 MB")
-    weight_map = _parse_object(index, index.head(index.size), "index").get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
-        raise SourceError(
-            f"{index.path}: unknown format; it is JSON, but has no weight_map of tensors to shards"
-        )
-    return weight_map
-
-
-def _read_header(file: InputFile) -> list[Entry]:
+def _read_header(file: InputFile) -> tuple[list[Entry], dict[str, str]]:
     head = file.head(9)
     if head[8:] != b"{":
         cause = "is not a safetensors file" if len(head) == 9 else "is truncated" if head else "is empty"
@@ -94,8 +41,9 @@ def _read_header(file: InputFile) -> list[Entry]:
         raise SourceError(
             f"{file.path} is truncated: it has {file.size} bytes, and its header needs {8 + length}"
         )
-    header = _parse_object(file, file.read(8, length), "safetensors header")
-    header.pop("__metadata__", None)
+    header = parse_object(file, file.read(8, length), "safetensors header")
+    metadata = _metadata(file, header.pop("__metadata__", None))
+    check_count(file.path, len(header))
 
     entries = []
     position = 0
@@ -112,7 +60,14 @@ def _read_header(file: InputFile) -> list[Entry]:
         position = end
     if extra := file.size - (8 + length + position):
         raise SourceError(f"{file.path} is damaged: {extra} bytes follow its last tensor")
-    return entries
+    return entries, metadata
+
+
+def _metadata(file: InputFile, written: Any) -> dict[str, str]:
+    if not isinstance(written, dict | None):
+        raise SourceError(f"{file.path}: its __metadata__ is not a JSON object")
+    # The library takes only text, but hand-written files have numbers too.
+    return {key: text if isinstance(text, str) else json.dumps(text) for key, text in (written or {}).items()}
 
 
 def _check_entry(file: InputFile, name: str, entry: Any) -> tuple[int, int, str, str, list[int]]:
@@ -135,7 +90,7 @@ def _check_entry(file: InputFile, name: str, entry: Any) -> tuple[int, int, str,
     return begin, end, name, dtype.name, shape
 
 
-def _parse_object(file: InputFile, text: bytes, what: str) -> dict[str, Any]:
+def parse_object(file: InputFile, text: bytes, what: str) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result = dict(pairs)
         if len(result) < len(pairs):

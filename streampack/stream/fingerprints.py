@@ -8,8 +8,8 @@ from streampack.model.tensors import Tensor
 CHUNK = 1 << 18
 DIGEST_SIZE = 16
 
-_SAMPLE = 64  # elements
-_SAMPLED_WHOLE = 1024
+# A probe takes a tensor's first elements: no others are cheap to reach in a compressed one.
+SAMPLE = 256
 
 
 def start_fingerprint(tensor: Tensor) -> xxh3_128:
@@ -25,12 +25,3 @@ def elements_in(chunk_digests: bytes | bytearray, tensor: Tensor) -> int:
 def key_of(tensor: Tensor, source_digest: bytes) -> bytes:
     """The key, given the source's fingerprint; the probe, given its sample's digest."""
     return xxh3_128_digest(tensor.recipe.encode() + source_digest)
-
-
-def sample_ranges(count: int) -> list[tuple[int, int]]:
-    """A few ranges of elements. Tensors that differ in them differ, whatever else they hold."""
-    if count <= _SAMPLED_WHOLE:
-        return [(0, count)]
-    # Multiples of 8 start on a byte in every dtype.
-    starts = (0, count // 16 * 8, (count - _SAMPLE) // 8 * 8)
-    return [(start, start + _SAMPLE) for start in starts]

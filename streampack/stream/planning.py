@@ -7,7 +7,6 @@ certainly new, so it is hashed and converted in the same pass. Only the others a
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from itertools import groupby
 from typing import TypeVar
 
 from streampack.model.files import InputFile
@@ -16,11 +15,10 @@ from streampack.pack.datafile import DamagedDataError, DataWriter
 from streampack.pack.manifest_pb2 import Extent, Manifest
 from streampack.pack.stamps import Memo
 from streampack.stream.checking import StoredPack
-from streampack.stream.fingerprints import key_of, sample_ranges, start_fingerprint
-from streampack.stream.reading import read_range
+from streampack.stream.fingerprints import SAMPLE, key_of
 from streampack.stream.resume import Checkpoints
 from streampack.stream.units import Job
-from streampack.stream.workers import Digests
+from streampack.stream.workers import Digests, Workers
 
 
 @dataclass(slots=True)
@@ -60,11 +58,10 @@ def identify(
     items = []
     for name, tensor in tensors.items():
         view = tensor.source
-        place = f"{view.offset} {view.dtype.name} {view.shape}"
         items.append(
-            Item(name, tensor, memo_of(view.file).setdefault("tensors", {}).setdefault(place, ["", ""]))
+            Item(name, tensor, memo_of(view.file).setdefault("tensors", {}).setdefault(view.place, ["", ""]))
         )
-    _sample(item for item in items if not item.known[0])
+    _sample(items, workers.plain)
     probes = {extent.probe for extent in stored}
     _hash([item for item in items if item.probe in probes], workers)
     return items
@@ -147,20 +144,20 @@ def _check_copy(job: Job, original: Extent, digests: Digests) -> None:
         )
 
 
-def _sample(items: Iterable[Item]) -> None:
-    for file, group in groupby(items, key=lambda item: item.tensor.source.file):
-        with file.open() as descriptor:
-            for item in group:
-                view = item.tensor.source
-                digest = start_fingerprint(view)
-                for start, stop in sample_ranges(view.count):
-                    digest.update(read_range(view, descriptor, start, stop))
-                item.known[0] = digest.hexdigest()
+def _sample(items: list[Item], workers: Workers) -> None:
+    unknown = _sharing_nothing(item for item in items if not item.known[0])
+    jobs = [Job(item.name, item.tensor.source, first=SAMPLE, is_sample=True) for item in unknown]
+    for item, digests in zip(unknown, workers.run(jobs), strict=True):
+        item.known[0] = digests.fingerprint.hex()
+
+
+def _sharing_nothing(items: Iterable[Item]) -> list[Item]:
+    """Names that share their bytes in the source share `known`, and are read once."""
+    return list({id(item.known): item for item in items}.values())
 
 
 def _hash(items: list[Item], workers: Checkpoints) -> None:
-    # Names that share their bytes in the source share `known`, and are read once.
-    unknown = list({id(item.known): item for item in items if item.key is None}.values())
+    unknown = _sharing_nothing(item for item in items if item.key is None)
     results = workers.run([Job(item.name, item.tensor.source) for item in unknown])
     for item, digests in zip(unknown, results, strict=True):
         item.known[1] = digests.fingerprint.hex()

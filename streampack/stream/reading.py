@@ -1,10 +1,12 @@
-"""Getting a source tensor's bytes: in mapped windows, or by position."""
+"""Getting a source tensor's bytes: in mapped windows, by position, or through its decoder."""
 
 import mmap
 import threading
 from collections.abc import Iterator
 
+from streampack.model.layouts import Runs, Zipped
 from streampack.model.tensors import View
+from streampack.stream.decoding.members import stretch
 from streampack.stream.fingerprints import CHUNK
 
 # Below this, a mapping costs more than the copy that it saves.
@@ -12,22 +14,56 @@ _SMALLEST_WINDOW = 256 << 10
 _THREAD = threading.local()
 
 
-def read_range(view: View, descriptor: int, start: int, stop: int) -> bytes:
-    if view.runs:
-        from streampack.model.runs import decode
-
-        return decode(view, descriptor, start, stop)
-    skipped = view.dtype.nbytes(start)
-    return view.file.read_at(descriptor, view.offset + skipped, view.dtype.nbytes(stop) - skipped)
-
-
-def chunks(view: View, descriptor: int, start: int, stop: int, *, mapped: bool) -> Iterator[memoryview]:
+def chunks(
+    view: View, descriptor: int, start: int, stop: int, *, mapped: bool, slab: tuple[int, ...] | None = None
+) -> Iterator[memoryview]:
     """Elements `start` to `stop`, a chunk at a time. Each is valid until the next."""
-    ranges = [(first, min(first + CHUNK, stop)) for first in range(start, stop, CHUNK)]
-    if view.runs:
-        for first, last in ranges:
-            yield memoryview(read_range(view, descriptor, first, last))
-        return
+    if view.layout is None:
+        return _plain_chunks(view, descriptor, start, stop, mapped)
+    size = view.dtype.nbytes(min(CHUNK, stop - start))
+    return _recut(_decoded(view, descriptor, start, stop, slab), size) if size else iter(())
+
+
+def _ranges(start: int, stop: int) -> list[tuple[int, int]]:
+    return [(first, min(first + CHUNK, stop)) for first in range(start, stop, CHUNK)]
+
+
+def _decoded(
+    view: View, descriptor: int, start: int, stop: int, slab: tuple[int, ...] | None
+) -> Iterator[memoryview]:
+    layout, nbytes = view.layout, view.dtype.nbytes
+    if isinstance(layout, Runs):
+        from streampack.stream.decoding.runs import decode
+
+        return (memoryview(decode(view, layout, descriptor, *part)) for part in _ranges(start, stop))
+    if isinstance(layout, Zipped):
+        return stretch(
+            view.file, descriptor, layout.member, view.offset + nbytes(start), view.offset + nbytes(stop)
+        )
+    from streampack.stream.decoding.gathering import pieces
+
+    return pieces(view, descriptor, start, stop, slab)
+
+
+def _recut(pieces: Iterator[memoryview], size: int) -> Iterator[memoryview]:
+    carried, count = _thread_buffer(size), 0
+    for piece in pieces:
+        while len(piece):
+            if count == 0 and len(piece) >= size:
+                yield piece[:size]
+                piece = piece[size:]
+                continue
+            taken = min(size - count, len(piece))
+            carried[count : count + taken] = piece[:taken]
+            piece, count = piece[taken:], (count + taken) % size
+            if count == 0:
+                yield carried[:size]
+    if count:
+        yield carried[:count]
+
+
+def _plain_chunks(view: View, descriptor: int, start: int, stop: int, mapped: bool) -> Iterator[memoryview]:
+    ranges = _ranges(start, stop)
     nbytes = view.dtype.nbytes
     offset = view.offset + nbytes(start)
     if mapped and nbytes(stop - start) >= _SMALLEST_WINDOW:

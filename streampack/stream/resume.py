@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
@@ -25,12 +24,18 @@ _HASHING_FACTOR = 8
 
 class Checkpoints:
     def __init__(
-        self, workers: Workers, journal: Journal, is_trusted: Callable[[InputFile], bool] = lambda _: True
+        self,
+        workers: Workers,
+        journal: Journal,
+        is_trusted: Callable[[InputFile], bool] = lambda _: True,
+        *,
+        keep_cached: bool = False,
     ) -> None:
         """`is_trusted` says whether any change to a source file would show in its stamp."""
-        self._workers = workers
+        self.plain = workers
         self._journal = journal
         self._is_trusted = is_trusted
+        self._keep_cached = keep_cached
         self.bytes_resumed = 0
 
     def run(self, jobs: Sequence[Job], data_file: Path | None = None) -> list[Digests]:
@@ -55,9 +60,11 @@ class Checkpoints:
                     saving.result()
                 saving, entries, unsaved = background.submit(save, entries), [], 0
 
-        destination = Destination(str(data_file), str(self._journal.path)) if data_file else None
+        destination = (
+            Destination(str(data_file), str(self._journal.path), self._keep_cached) if data_file else None
+        )
         with ThreadPoolExecutor(1, "streampack-sync") as background:
-            results = self._workers.run(jobs, destination, done, record)
+            results = self.plain.run(jobs, destination, done, record)
         if saving:
             saving.result()
         return results
@@ -72,7 +79,7 @@ class Checkpoints:
         works = [(known and known.get(_identity(job))) or Work() for job in jobs]
         stamp = Stamp.at(data_file) if data_file else None
         # The index of a job, whether it is the source, and the part that should have these digests.
-        doubts: list[tuple[int, bool, View, bytearray]] = []
+        doubts: list[tuple[int, bool, Job, bytearray]] = []
         for index, (job, work) in enumerate(zip(jobs, works, strict=True)):
             shape = (elements_in(work.source, job.tensor),)
             if work.output:
@@ -82,19 +89,19 @@ class Checkpoints:
                     continue
                 if not work.output_trusted:
                     written = View(job.tensor.dtype, shape, InputFile(str(data_file), stamp), offset)
-                    doubts.append((index, False, written, work.output))
+                    doubts.append((index, False, Job("", written), work.output))
             if not work.source_trusted and work.output:
-                doubts.append((index, True, replace(job.tensor.source, shape=shape), work.source))
+                doubts.append((index, True, Job("", job.tensor.source, first=shape[0]), work.source))
             elif not work.source_trusted:
                 works[index] = Work()
 
-        found = self._workers.run([Job("", view) for _, _, view, _ in doubts])
-        for (index, is_source, view, digests), result in zip(doubts, found, strict=True):
-            expected = start_fingerprint(view)
+        found = self.plain.run([part for _, _, part, _ in doubts])
+        for (index, is_source, part, digests), result in zip(doubts, found, strict=True):
+            expected = start_fingerprint(part.tensor)
             expected.update(digests)
             if result.fingerprint != expected.digest():
                 if is_source:  # then the layout may differ too
-                    raise view.file.changed()
+                    raise part.tensor.source.file.changed()
                 works[index] = Work()
         for job, work in zip(jobs, works, strict=True):
             self.bytes_resumed += job.tensor.source.dtype.nbytes(elements_in(work.source, job.tensor))
@@ -103,5 +110,5 @@ class Checkpoints:
 
 def _identity(job: Job) -> str:
     view = job.tensor.source
-    place = os.path.abspath(view.file.path), view.offset, view.dtype.name, view.shape
+    place = os.path.abspath(view.file.path), view.place
     return xxh3_128_hexdigest(repr((place, job.tensor.recipe, job.offset)).encode())

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from xxhash import xxh3_128_digest
 
 from streampack.errors import OutputError, os_errors_as
-from streampack.model.tensors import Cast, Tensor
-from streampack.pack.folder import write_at
+from streampack.model.tensors import Cast, Tensor, View
+from streampack.pack.folder import start_writeback, write_at
 from streampack.stream.fingerprints import CHUNK
 from streampack.stream.reading import chunks
 
@@ -22,12 +22,28 @@ class Job(NamedTuple):
     name: str  # for messages
     tensor: Tensor
     offset: int | None = None  # in the data file; None only hashes
+    first: int | None = None  # only this many elements
+    is_sample: bool = False
+
+    @property
+    def count_due(self) -> int:
+        return self.tensor.count if self.first is None else min(self.first, self.tensor.count)
+
+
+class Access(NamedTuple):
+    """How a job's source is read."""
+
+    view: View  # the source, or its copy in a scratch file
+    slab: tuple[int, ...] | None  # see decoding/gathering.py
+    step: int  # elements in a span
+    floor: int = 0  # the bytes that reading any part of it takes
 
 
 class Span(NamedTuple):
     """Elements `start` to `stop` of a job. `start` is on a chunk boundary."""
 
     job: Job
+    access: Access
     start: int
     stop: int
 
@@ -35,6 +51,8 @@ class Span(NamedTuple):
 class Destination(NamedTuple):
     data_file: str
     journal: str
+    # A target will copy the bytes, so they should stay in the page cache.
+    keep_cached: bool = False
 
 
 class Unit(NamedTuple):
@@ -51,7 +69,7 @@ class ChunkDigests(NamedTuple):
 def run_unit(unit: Unit) -> list[ChunkDigests]:
     results = []
     with _writer(unit.destination) as write:
-        for file, spans in groupby(unit.spans, key=lambda span: span.job.tensor.source.file):
+        for file, spans in groupby(unit.spans, key=lambda span: span.access.view.file):
             with file.open() as descriptor:
                 results += [_run_span(span, descriptor, write, unit.mapped) for span in spans]
     return results
@@ -60,11 +78,13 @@ def run_unit(unit: Unit) -> list[ChunkDigests]:
 def _run_span(
     span: Span, source: int, write: Callable[[memoryview, int], None], mapped: bool
 ) -> ChunkDigests:
-    name, tensor, offset = span.job
+    name, tensor, offset, *_ = span.job
     convert = converter(name, tensor, min(CHUNK, span.stop - span.start))
     position = tensor.dtype.nbytes(span.start)
     source_digests, output_digests = [], []
-    for chunk in chunks(tensor.source, source, span.start, span.stop, mapped=mapped):
+    for chunk in chunks(
+        span.access.view, source, span.start, span.stop, mapped=mapped, slab=span.access.slab
+    ):
         source_digests.append(xxh3_128_digest(chunk))
         if convert:
             chunk = convert(chunk)
@@ -103,15 +123,6 @@ def _writer(destination: Destination | None) -> Iterator[Callable[[memoryview, i
     try:
         yield write
         if written:
-            _start_writeback(descriptor, written[0][0], written[-1][1])
+            start_writeback(descriptor, written[0][0], written[-1][1], keep_cached=destination.keep_cached)
     finally:
         os.close(descriptor)
-
-
-def _start_writeback(descriptor: int, start: int, end: int) -> None:
-    """Let the disk work while we convert, and keep the output from crowding out the page cache."""
-    if hasattr(os, "posix_fadvise"):
-        # The advice starts writing dirty pages and drops clean ones, so it reaches back over both kinds.
-        behind = max(0, start - 8 * (end - start))
-        os.posix_fadvise(descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
-        os.posix_fadvise(descriptor, behind, end - start, os.POSIX_FADV_DONTNEED)

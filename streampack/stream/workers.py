@@ -3,12 +3,15 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, Self
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 from streampack.model.tensors import Tensor
 from streampack.options import MIN_MEMORY, Options
 from streampack.stream.fingerprints import CHUNK, elements_in, start_fingerprint
-from streampack.stream.reading import read_range
+from streampack.stream.reading import chunks
+from streampack.stream.staging import Stager
 from streampack.stream.units import ChunkDigests, Destination, Job, Span, Unit, converter, run_unit
 
 # Called with the source bytes done so far, and those known to be due.
@@ -18,6 +21,7 @@ _LARGEST_WINDOW = 16 << 20
 # What a worker holds besides its window: a few copies of one chunk.
 _SCRATCH = 4 << 20
 _MOST_SPANS = 256
+_MOST_SCRATCH_FILES = 8
 
 
 class Digests(NamedTuple):
@@ -27,7 +31,12 @@ class Digests(NamedTuple):
 
 
 class Workers:
-    def __init__(self, options: Options, progress: Progress | None = None) -> None:
+    def __init__(
+        self, options: Options, progress: Progress | None = None, scratch_folder: Path | None = None
+    ) -> None:
+        """Without a folder, scratch files go to the system's temporary one."""
+        self._scratch_folder = scratch_folder
+        self._max_memory = options.max_memory
         self._threads = max(1, min(options.jobs, options.max_memory // (2 * _SCRATCH)))
         self._window = min(_LARGEST_WINDOW, max(MIN_MEMORY, options.max_memory // self._threads - _SCRATCH))
         self._mapped = not options.no_mmap
@@ -55,9 +64,10 @@ class Workers:
         """
         done = done or [ChunkDigests(b"", b"")] * len(jobs)
         starts = [elements_in(part.source, job.tensor) for job, part in zip(jobs, done, strict=True)]
-        rests = [Span(job, start, job.tensor.count) for job, start in zip(jobs, starts, strict=True)]
-        self._bytes_due += sum(job.tensor.source.dtype.nbytes(stop - start) for job, start, stop in rests)
-        units = (Unit(spans, destination, self._mapped) for spans in self._batches(rests))
+        self._bytes_due += sum(
+            _size(job, start, job.count_due) for job, start in zip(jobs, starts, strict=True)
+        )
+        units = (Unit(spans, destination, self._mapped) for spans in self._batches(jobs, starts))
         results: list[Digests] = []
         pending: deque[tuple[Unit, Future[list[ChunkDigests]]]] = deque()
         try:
@@ -69,51 +79,84 @@ class Workers:
                     output.update(done[index].output)
                 source.update(digests.source)
                 output.update(digests.output)
-                if span.stop == tensor.count:
+                if span.stop == span.job.count_due:
                     results.append(Digests(source.digest(), output.digest(), 0 < span.start == span.stop))
                 on_span(span, digests)
         finally:
-            for future in [future for _, future in pending if not future.cancel()]:
-                future.exception()
+            _abandon(future for _, future in pending)
         return results
 
-    def _batches(self, rests: Iterable[Span]) -> Iterator[list[Span]]:
+    def count_copied(self, done: int, due: int) -> None:
+        """Show a target's copying as the continuation of the progress so far."""
+        self._progress(self.bytes_read + done, self._bytes_due + due)
+
+    def _batches(self, jobs: Sequence[Job], starts: Sequence[int]) -> Iterator[list[Span]]:
         """Up to a window of source bytes each: part of a large tensor, or many small ones."""
         batch: list[Span] = []
         size = 0
-        for job, first, count in rests:
-            nbytes = job.tensor.source.dtype.nbytes
-            step = CHUNK * max(1, self._window // nbytes(CHUNK))
+        stager = Stager(jobs, self._window, self._scratch_folder, self._run_all)
+        for job, first in zip(jobs, starts, strict=True):
+            count, access = job.count_due, stager.access(job, first)
             # A job with nothing to do gets an empty span, which gives it a result.
-            for start in range(first, max(count, first + 1), step):
-                stop = min(start + step, count)
-                if batch and (size + nbytes(stop - start) > self._window or len(batch) == _MOST_SPANS):
+            for start in range(first, max(count, first + 1), access.step):
+                stop = min(start + access.step, count)
+                cost = max(job.tensor.source.dtype.nbytes(stop - start), access.floor)
+                if batch and (size + cost > self._window or len(batch) == _MOST_SPANS):
                     yield batch
                     batch, size = [], 0
-                batch.append(Span(job, start, stop))
-                size += nbytes(stop - start)
+                batch.append(Span(job, access, start, stop))
+                size += cost
+            # An unfinished batch must not keep many scratch files open.
+            if access.view.file is not job.tensor.source.file:
+                size += self._window // _MOST_SCRATCH_FILES
         if batch:
             yield batch
+
+    def _width(self, floor: int) -> int:
+        """How many units may be under way, if each holds this many bytes that it cannot split."""
+        return 2 * self._threads if floor <= self._window else max(1, self._max_memory // floor)
+
+    def _run_all(self, tasks: Iterable[Callable[[], None]], floor: int) -> None:
+        pending: deque[Future[None]] = deque()
+        try:
+            for task in tasks:
+                if len(pending) == self._width(floor):
+                    pending.popleft().result()
+                    self._progress(self.bytes_read, self._bytes_due)
+                pending.append(self._executor.submit(task))
+            while pending:
+                pending.popleft().result()
+        finally:
+            _abandon(pending)
 
     def _in_order(
         self, units: Iterator[Unit], pending: deque[tuple[Unit, Future[list[ChunkDigests]]]]
     ) -> Iterator[tuple[Span, ChunkDigests]]:
-        while True:
-            while len(pending) < 2 * self._threads and (unit := next(units, None)):
-                pending.append((unit, self._executor.submit(run_unit, unit)))
-            if not pending:
-                return
-            unit, future = pending[0]
-            yield from zip(unit.spans, future.result(), strict=True)
-            pending.popleft()
-            for job, start, stop in unit.spans:
-                self.bytes_read += job.tensor.source.dtype.nbytes(stop - start)
-            self._progress(self.bytes_read, self._bytes_due)
+        for following in chain(units, [None]):
+            floor = max(span.access.floor for span in following.spans) if following else 0
+            while len(pending) >= (self._width(floor) if following else 1):
+                unit, future = pending[0]
+                yield from zip(unit.spans, future.result(), strict=True)
+                pending.popleft()
+                if not unit.spans[0].job.is_sample:
+                    self.bytes_read += sum(_size(job, start, stop) for job, _, start, stop in unit.spans)
+                    self._progress(self.bytes_read, self._bytes_due)
+            if following:
+                pending.append((following, self._executor.submit(run_unit, following)))
+
+
+def _size(job: Job, start: int, stop: int) -> int:
+    return 0 if job.is_sample else job.tensor.source.dtype.nbytes(stop - start)
+
+
+def _abandon(futures: Iterable[Future[Any]]) -> None:
+    for future in [future for future in futures if not future.cancel()]:
+        future.exception()
 
 
 def read_whole(name: str, tensor: Tensor) -> bytes:
     """The bytes of a tensor that has to stand inside a graph."""
+    convert = converter(name, tensor, min(CHUNK, tensor.count)) or (lambda chunk: chunk)
     with tensor.source.file.open() as descriptor:
-        content = read_range(tensor.source, descriptor, 0, tensor.count)
-    convert = converter(name, tensor, tensor.count)
-    return bytes(convert(memoryview(content))) if convert and content else content
+        parts = chunks(tensor.source, descriptor, 0, tensor.count, mapped=False)
+        return b"".join(bytes(convert(chunk)) for chunk in parts)

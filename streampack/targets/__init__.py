@@ -13,13 +13,15 @@ if TYPE_CHECKING:
     from streampack.pack.manifest_pb2 import Manifest
 
 # Each is a module of this package.
-TARGETS = ("c", "pack", "onnx")
-_TARGET_OPTIONS = ("embed", "templates")
+TARGETS = ("c", "pack", "onnx", "safetensors", "zarr")
+_TARGET_OPTIONS = ("embed", "templates", "max_shard_size")
 
 
 class Target(Protocol):
     # False if its files work without the graph's weights, so that a selection may drop the graph.
     RENDERS_GRAPH: bool
+    # True if its files are copies of the weights and their metadata, and so need no data file.
+    COPIES_WEIGHTS: bool
     # Those of the options that not every target uses.
     OPTIONS: tuple[str, ...]
 
@@ -51,5 +53,5 @@ def load(options: Options) -> Target:
     target = cast(Target, import_module(f"{__name__}.{name}"))
     for option in _TARGET_OPTIONS:
         if getattr(options, option) != Options._field_defaults[option] and option not in target.OPTIONS:
-            raise UsageError(f"--target {name} does not use --{option}")
+            raise UsageError(f"--target {name} does not use --{option.replace('_', '-')}")
     return target

@@ -8,6 +8,7 @@ from streampack.pack.manifest_pb2 import Manifest
 from streampack.targets import onnx_graph
 
 RENDERS_GRAPH = True
+COPIES_WEIGHTS = False
 OPTIONS = ()
 
 

@@ -6,6 +6,7 @@ from streampack.pack.commit import GeneratedFile
 from streampack.pack.manifest_pb2 import Manifest
 
 RENDERS_GRAPH = False
+COPIES_WEIGHTS = False
 OPTIONS = ()
 
 

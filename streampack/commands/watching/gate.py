@@ -10,6 +10,7 @@ from streampack.commands.watching.settings import Settings
 from streampack.model.files import Stamp, StampsByPath
 from streampack.pack.folder import listing
 from streampack.pack.stamps import Stamps
+from streampack.sources.locate import is_one_series
 
 # The safetensors library's temporary file, or the usual ones that are named after their target.
 _TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}|\.?(?P<target>.+?)\.(tmp\w*|partial|incomplete)")
@@ -57,8 +58,11 @@ class Gate:
 
     def _await_marker(self, ready: Path, files: StampsByPath) -> None:
         marker = Stamp.at(ready)
-        # A deleted file leaves no time to compare.
-        lost_a_file = marker == self._marker and not all(map(Path.exists, self._admitted))
+        # A deleted file leaves no time to compare. A deleted chunk only makes its array smaller.
+        lost_a_file = marker == self._marker and any(
+            (now := files.get(path) or Stamp.of_source(path)) is None or (old and now.size < old.size)
+            for path, old in self._admitted.items()
+        )
         if marker is None or marker.ctime_ns < newest_change(files) or lost_a_file:
             raise NotYetError(
                 f"waiting for {ready} to be written after the last change to the source's files"
@@ -88,7 +92,7 @@ class Gate:
     def _await_graph(self, files: StampsByPath) -> None:
         """ONNX writers replace the data first. Until the graph follows, its offsets are wrong."""
         graph, *others = files
-        if files[graph] != self._admitted.get(graph):
+        if files[graph] != self._admitted.get(graph) or graph.name.lower().endswith((".json", ".zarray")):
             return
         for path in others:
             old, new = self._admitted.get(path), files[path]
@@ -110,4 +114,4 @@ def _age(stamp: Stamp) -> float:
 
 
 def _is_shard(name: str) -> bool:
-    return name.lower().endswith(".safetensors")
+    return name.lower().endswith(".safetensors") or is_one_series([name])

@@ -100,8 +100,10 @@ class Watcher:
                     yield report
 
     def _state(self) -> _State:
-        def stamped(paths: Iterable[Path | None]) -> StampsByPath:
-            return {path: Stamp.at(path) for path in paths if path}
+        def stamped(
+            paths: Iterable[Path | None], stamp_of: Callable[[Path], Stamp | None] = Stamp.at
+        ) -> StampsByPath:
+            return {path: stamp_of(path) for path in paths if path}
 
         entries: StampsByPath | str
         try:
@@ -111,7 +113,12 @@ class Watcher:
         others = stamped(
             [self._config, self.settings.ready, *template_files(), *override_files(self.settings.options)]
         )
-        return _State(entries, stamped(self._gate.files), others, os.path.exists(self.settings.manifest))
+        return _State(
+            entries,
+            stamped(self._gate.files, Stamp.of_source),
+            others,
+            os.path.exists(self.settings.manifest),
+        )
 
     def _settle(self, state: _State) -> _State | None:
         """The state, once it has lasted for the quiet period. None if we are to stop."""

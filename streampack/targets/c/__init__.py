@@ -15,6 +15,7 @@ from streampack.targets.c.rendering import Renderer
 from streampack.targets.c.tensors import TensorShard, render_shard, tensor_shards
 
 RENDERS_GRAPH = True
+COPIES_WEIGHTS = False
 OPTIONS = ("embed", "templates")
 
 LARGE_ARRAY = 64 << 20

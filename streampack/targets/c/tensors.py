@@ -9,6 +9,7 @@ from xxhash import xxh3_64_hexdigest
 
 from streampack.errors import UsageError
 from streampack.pack.commit import GeneratedFile
+from streampack.pack.copies import Copy
 from streampack.pack.datafile import MARK_SIZE
 from streampack.pack.manifest_pb2 import Commit, Manifest
 from streampack.targets.c import shards
@@ -85,4 +86,6 @@ def _tensor_shard(
         yield from literal_lines(members, data)
         yield tail
 
-    return TensorShard(name, members, size, commit, GeneratedFile(f"{name}.c", stream, is_index=False))
+    return TensorShard(
+        name, members, size, commit, GeneratedFile(f"{name}.c", Copy(stream, 4 * size), is_index=False)
+    )

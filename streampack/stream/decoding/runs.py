@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streampack.model.dtypes import DType
-from streampack.model.tensors import Run, View
+from streampack.model.layouts import Run, Runs
+from streampack.model.tensors import View
 
 
 def entry_bits(dtype: DType) -> int:
@@ -21,15 +22,15 @@ def entries_for(dtype: DType, count: int) -> int:
     return -(-count * dtype.bits // entry_bits(dtype))
 
 
-def decode(view: View, descriptor: int, start: int, stop: int) -> bytes:
+def decode(view: View, layout: Runs, descriptor: int, start: int, stop: int) -> bytes:
     """The plain bytes of elements `start` to `stop`. `start` is a multiple of 8."""
     bits = entry_bits(view.dtype)
     first, last = entries_for(view.dtype, start), entries_for(view.dtype, stop)
     entries = np.empty(last - first, f"<u{max(bits // 8, 1)}")
     position = first
-    index = bisect_right(view.runs, first, key=lambda run: run.first) - 1
+    index = bisect_right(layout.runs, first, key=lambda run: run.first) - 1
     while position < last:
-        run = view.runs[index]
+        run = layout.runs[index]
         values = _decode_run(run, view.file.read_at(descriptor, run.offset, run.length))
         if len(values) != run.entries:
             raise view.file.changed()

@@ -1,0 +1,100 @@
+"""The ways in which a tensor's bytes differ from little-endian C order. Plain, picklable values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+
+class Run(NamedTuple):
+    """A stretch of a protobuf repeated number field."""
+
+    first: int  # index of its first entry within the field
+    entries: int
+    offset: int
+    length: int
+    width: int  # bytes per entry; 0 for varints
+    tagged: bool  # unpacked: a one-byte tag precedes each entry
+
+
+@dataclass(frozen=True, slots=True)
+class Runs:
+    runs: tuple[Run, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Strided:
+    strides: tuple[int, ...]  # in elements, none negative
+    big_endian: bool = False
+    # PyTorch saves these two as flags, not in the values.
+    conjugate: bool = False
+    negate: bool = False
+
+
+class Member(NamedTuple):
+    """A file in a zip archive."""
+
+    name: str
+    offset: int
+    stored: int  # its size in the archive
+    size: int
+    crc: int | None
+    deflated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Zipped:
+    """In a member that has to be inflated or checked. The view's offset counts from the member's start."""
+
+    member: Member
+    inner: Strided | None
+
+
+@dataclass(frozen=True, slots=True)
+class Chunked:
+    """A zarr array. The view's file is its folder."""
+
+    chunk: tuple[int, ...]  # what is encoded at once
+    prefix: tuple[str, ...]  # of a file's key, before the coordinates
+    separator: str
+    stored: str  # numpy's string for the little-endian type that the codecs work on
+    fill: bytes  # one element
+    # A JSON list of the steps that encoded a chunk: see stream/decoding/codecs.py.
+    coding: str
+    # With sharding, the step that gathers chunks into a file, as JSON.
+    shards: str | None
+    strict: bool  # a missing chunk is an error
+
+
+@dataclass(frozen=True, slots=True)
+class Tiled:
+    """Tiles of one shape, each in C order, one after the other. Those at the edges are cropped."""
+
+    tile: tuple[int, ...]
+
+
+Layout = Runs | Strided | Zipped | Chunked | Tiled
+Step = dict[str, Any]
+
+
+def c_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def fortran_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return c_strides(shape[::-1])[::-1]
+
+
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from the first to the last of a strided tensor."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def unless_plain(shape: Sequence[int], layout: Strided) -> Strided | None:
+    if 0 in shape:
+        return None
+    pairs = zip(shape, layout.strides, c_strides(shape), strict=True)
+    in_order = all(size == 1 or stride == plain for size, stride, plain in pairs)
+    return None if in_order and layout == Strided(layout.strides) else layout

@@ -1,0 +1,1 @@
+"""Producing plain bytes from the layouts of model/layouts.py."""
