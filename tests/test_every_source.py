@@ -55,7 +55,7 @@ def test_random_models(source, write, out, seed):
     generator = np.random.default_rng(seed)
     arrays = {
         f"t{index}.{dtype}": random_array(
-            generator, dtype, generator.integers(not index % 5 == 0, 7, generator.integers(5))
+            generator, dtype, generator.integers(index % 5 != 0, 7, generator.integers(5))
         )
         for index, dtype in enumerate(dtypes_of(source))
     }

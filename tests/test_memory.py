@@ -5,7 +5,10 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
+import zarr
 from onnx import TensorProto, helper
 from support import COMMAND, make_model, raw_safetensors
 
@@ -51,8 +54,32 @@ def test_a_large_tensor_is_streamed(tmp_path, out, head, options):
     with source.open("wb") as file:
         file.write(head)
         file.truncate(len(head) + NBYTES)
+    assert_streamed(source, out, *options)
+
+
+def assert_streamed(source, out, *options):
     command = [*COMMAND, "build", source, "-o", out, "--dtype", "f16", "--json", *options]
     report, peak = subprocess.check_output([sys.executable, "-c", MEASURE, *command]).splitlines()
-    shutil.rmtree(tmp_path)
+    shutil.rmtree(out.parent)
     assert json.loads(report)["bytes_appended"] == NBYTES // 2 + 32
     assert int(peak) < 160 << 20
+
+
+def write_zarr(**settings):
+    return lambda path, zeros: zarr.create_array(path, data=zeros, fill_value=1, **settings)
+
+
+@pytest.mark.parametrize(
+    ("write", "options"),
+    [
+        (lambda path, zeros: torch.save(torch.from_numpy(zeros).T, path), ["--target", "safetensors"]),
+        (lambda path, zeros: np.savez_compressed(path, zeros.T), ["--target", "zarr"]),
+        (write_zarr(chunks=(16384, 64)), []),
+        (write_zarr(chunks=tuple(SHAPE), compressors=None), []),
+        (write_zarr(chunks=(512, 512), shards=tuple(SHAPE)), []),
+    ],
+    ids=["transposed", "deflated Fortran", "zarr columns", "one raw chunk", "one shard"],
+)
+def test_a_large_tensor_is_gathered_in_parts(tmp_path, out, write, options):
+    write(tmp_path / "m.npz", np.zeros(SHAPE, np.float32))
+    assert_streamed(tmp_path / "m.npz", out, *options)

@@ -70,14 +70,19 @@ def array_parts(folder: str | os.PathLike[str]) -> dict[str, Stamp]:
         prefix = pending.pop()
         with os.scandir(os.path.join(folder, prefix)) as entries:
             for entry in (entry for entry in entries if _ARRAY_PART.fullmatch(entry.name)):
-                status = entry.stat()
+                try:
+                    status = entry.stat()
+                except FileNotFoundError:
+                    if entry.is_symlink():
+                        raise OSError(errno.ENOENT, f"{prefix}{entry.name} is a broken link") from None
+                    continue  # a writer has just renamed it
                 if not stat.S_ISDIR(status.st_mode):
                     parts[prefix + entry.name] = Stamp.of(status)
                 elif (identity := Stamp.of(status).identity) not in seen:
                     seen.add(identity)
                     pending.append(f"{prefix}{entry.name}/")
                 else:
-                    raise OSError(errno.ELOOP, "two links lead to one folder", entry.path)
+                    raise OSError(errno.ELOOP, f"{prefix}{entry.name} links to a folder that it has already")
     return parts
 
 

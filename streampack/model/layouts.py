@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
+from streampack.model.files import InputFile
+
 
 class Run(NamedTuple):
     """A stretch of a protobuf repeated number field."""
@@ -71,6 +73,8 @@ class Tiled:
     """Tiles of one shape, each in C order, one after the other. Those at the edges are cropped."""
 
     tile: tuple[int, ...]
+    # The scratch files that hold some of them, each with the number of elements before it.
+    bands: tuple[tuple[int, InputFile], ...]
 
 
 Layout = Runs | Strided | Zipped | Chunked | Tiled

@@ -161,12 +161,14 @@ class Transaction:
         self._remove([file.name for file in self._files if file.misleads and file.name in self._owned.names])
         self._rename([file.name for file in self._files if not file.is_index])
         self._rename([file.name for file in self._files if file.is_index])
-        self._remove(self._changes.removed)
+        # What describes other files goes before them: zarr would read a lost chunk as fill values.
+        self._remove([name for name in self._changes.removed if name.endswith(".json")])
+        self._remove([name for name in self._changes.removed if not name.endswith(".json")])
         # Also those that a killed build left empty. Longest first, which puts inner ones before outer ones.
         earlier = [*self._changes.removed, *(file.name for file in self._earlier_obsolete())]
         for inner in sorted({inner for name in earlier for inner in subfolders(name)}, key=len, reverse=True):
-            with suppress(OSError):
-                (self._folder / inner).rmdir()
+            if (path := self._folder / inner).is_dir() and not path.is_symlink() and not os.listdir(path):
+                path.rmdir()
 
     def _earlier_obsolete(self) -> Iterable[File]:
         return self._owned.previous.obsolete if self._owned.previous else ()

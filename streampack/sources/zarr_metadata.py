@@ -110,14 +110,18 @@ def _with_a_known_dtype(document: dict[str, Any], is_v2: bool) -> tuple[dict[str
         bits = bytes(fill) if isinstance(fill, list) else b64decode(fill or "")
         bits = bits.ljust(width, b"\0")[:width]
     elif hasattr(np, name):
-        return document, name, None
+        # Some writers give single bytes a byte order, which zarr refuses.
+        return (document | {key: np.dtype(written).str} if is_v2 else document), name, None
     else:
         width = dtypes.BY_NAME[name].bits // 8
         if isinstance(fill, str) and fill.startswith("0x"):
             bits = int(fill, 16).to_bytes(width, "little")
         else:
             bits = np.array(float(fill or 0)).astype(dtypes.BY_NAME[name].numpy()).tobytes()
-    shown = {key: f"<u{width}" if is_v2 else f"uint{8 * width}", "fill_value": int.from_bytes(bits, "little")}
+    shown = {
+        key: np.dtype(f"<u{width}").str if is_v2 else f"uint{8 * width}",
+        "fill_value": int.from_bytes(bits, "little"),
+    }
     return document | shown, name, bits
 
 

@@ -22,12 +22,13 @@ from streampack.model.tensors import View
 from streampack.pack.folder import TEMPORARY_PREFIX, write_at
 from streampack.stream.decoding import boxes, members
 from streampack.stream.fingerprints import CHUNK
-from streampack.stream.units import Access, Job
+from streampack.stream.units import Access, Job, Span
 
 # A member up to this size is streamed as one span: short enough for Ctrl-C and for a checkpoint.
 LARGEST_STREAMED = 128 << 20
 # A chunk that two spans share is decoded twice, so a span holds several.
 _SLABS_PER_SPAN = 4
+_BAND = 32 << 20  # at least
 
 
 class Scratch(InputFile):
@@ -60,29 +61,30 @@ class Stager:
         self._users = Counter(filter(None, (_member_of(job.tensor.source) for job in jobs)))
         self._unpacked: dict[tuple[InputFile, Member], tuple[InputFile, int]] = {}
 
-    def access(self, job: Job, start: int) -> Access:
-        """Called once for each job, in order."""
+    def spans(self, job: Job, start: int) -> Iterator[Span]:
+        """From element `start` on. Called once for each job, in order."""
         view = job.tensor.source
         if start == job.count_due:
-            return Access(view, None, CHUNK)
+            # An empty span gives the job a result.
+            return iter([Span(job, Access(view), start, start)])
         if isinstance(view.layout, Zipped):
             if _is_streamed(job, view.layout):
-                return Access(view, None, _whole_chunks(view.count))
+                return _cut(job, Access(view), start, view.count)
             view = self._unzip(job, view.layout)
         step = CHUNK * max(1, self._window // view.dtype.nbytes(CHUNK))
         if view.layout is None or isinstance(view.layout, Runs):
-            return Access(view, None, step)
+            return _cut(job, Access(view), start, step)
 
         from streampack.stream.decoding import gathering
 
         plan = gathering.plan(view, self._window)
         if job.is_sample:
-            return Access(view, None, step, plan.floor)
-        if plan.slab is None:
-            view = self._in_tiles(job.name, view, plan.tile, plan.floor)
-            plan = gathering.plan(view, self._window)
-        step = max(step, _whole_chunks(_SLABS_PER_SPAN * prod(plan.slab or ())))
-        return Access(view, plan.slab, step, plan.floor)
+            return _cut(job, Access(view, None, plan.floor), start, step)
+        if plan.slab:
+            step = max(step, _SLABS_PER_SPAN * prod(plan.slab))
+            return _cut(job, Access(view, plan.slab, plan.floor), start, step)
+        slab = gathering.plan(replace(view, layout=Tiled(plan.tile, ())), self._window).slab
+        return self._through_tiles(view, plan.tile, plan.floor, _cut(job, Access(view, slab), start, step))
 
     def _unzip(self, job: Job, layout: Zipped) -> View:
         view, member = job.tensor.source, layout.member
@@ -104,14 +106,29 @@ class Stager:
         file, offset = self._unpacked[key] if self._users[key] else self._unpacked.pop(key)
         return replace(view, file=file, offset=offset + view.offset, layout=layout.inner)
 
-    def _in_tiles(self, name: str, view: View, tile: boxes.Shape, floor: int) -> View:
-        scratch = self._scratch(name, view.nbytes)
-        tasks = (
-            partial(_copy_tile, view, tile, coordinates, box, scratch)
-            for coordinates, _, box in boxes.cells(boxes.whole(view.shape), tile)
-        )
-        self._run_all(tasks, floor)
-        return View(view.dtype, view.shape, scratch, 0, Tiled(tile))
+    def _through_tiles(
+        self, view: View, tile: boxes.Shape, floor: int, spans: Iterator[Span]
+    ) -> Iterator[Span]:
+        """Only the bands of tiles around the current span are kept, so few ever reach the disk."""
+        bands = _bands(view, tile)
+        held: list[tuple[range, Scratch]] = []
+        reached = 0
+        for span in spans:
+            # A span is read in whole rows, which can reach past its ends.
+            margin = prod(span.access.slab or ())
+            while reached < min(span.stop + margin, view.count):
+                elements, box = next(bands)
+                reached = elements.stop
+                if reached > span.start - margin:
+                    scratch = self._scratch(span.job.name, view.dtype.nbytes(len(elements)))
+                    copy = partial(_copy_tile, view, tile, scratch, elements.start)
+                    self._run_all((partial(copy, cell[0]) for cell in boxes.cells(box, tile)), floor)
+                    held.append((elements, scratch))
+            held = [band for band in held if band[0].stop > span.start - margin]
+            layout = Tiled(tile, tuple((elements.start, scratch) for elements, scratch in held))
+            yield span._replace(
+                access=Access(replace(view, file=held[0][1], layout=layout), span.access.slab)
+            )
 
     def _scratch(self, name: str, size: int) -> Scratch:
         folder = self._folder or tempfile.gettempdir()
@@ -141,18 +158,32 @@ def _is_streamed(job: Job, layout: Zipped) -> bool:
     return layout.inner is None and is_all and (job.is_sample or member.size <= LARGEST_STREAMED)
 
 
-def _whole_chunks(count: int) -> int:
-    return -(-count // CHUNK) * CHUNK
+def _cut(job: Job, access: Access, first: int, step: int) -> Iterator[Span]:
+    count, step = job.count_due, -(-step // CHUNK) * CHUNK
+    return (Span(job, access, start, min(start + step, count)) for start in range(first, count, step))
 
 
-def _copy_tile(view: View, tile: boxes.Shape, coordinates: boxes.Shape, box: boxes.Box, to: Scratch) -> None:
+def _bands(view: View, tile: boxes.Shape) -> Iterator[tuple[range, boxes.Box]]:
+    """Boxes of whole tiles that are contiguous in C order, and their elements."""
+    band = boxes.grown(view.shape, boxes.slab_around(view.shape, tile), _BAND // (view.dtype.bits // 8))
+    position = 0
+    for _, _, box in boxes.cells(boxes.whole(view.shape), band):
+        elements = range(position, position + prod(boxes.shape_of(box)))
+        yield elements, box
+        position = elements.stop
+
+
+def _copy_tile(view: View, tile: boxes.Shape, band: Scratch, first: int, coordinates: boxes.Shape) -> None:
     import numpy as np
 
     from streampack.stream.decoding.gathering import box_reader, tile_place
     from streampack.stream.decoding.strided import opaque
 
     start, shape = tile_place(view.shape, tile, coordinates)
+    box = tuple(
+        range(n * step, n * step + size) for n, step, size in zip(coordinates, tile, shape, strict=True)
+    )
     with view.file.open() as descriptor:
         values = box_reader(view, descriptor)(box, np.empty(shape, opaque(view.dtype)))
-    with to.writing():
-        write_at(to.descriptor, values.reshape(-1).view(np.uint8).data, view.dtype.nbytes(start))
+    with band.writing():
+        write_at(band.descriptor, values.reshape(-1).view(np.uint8).data, view.dtype.nbytes(start - first))

@@ -34,8 +34,7 @@ class Access(NamedTuple):
     """How a job's source is read."""
 
     view: View  # the source, or its copy in a scratch file
-    slab: tuple[int, ...] | None  # see decoding/gathering.py
-    step: int  # elements in a span
+    slab: tuple[int, ...] | None = None  # see decoding/gathering.py
     floor: int = 0  # the bytes that reading any part of it takes
 
 

@@ -96,19 +96,15 @@ class Workers:
         size = 0
         stager = Stager(jobs, self._window, self._scratch_folder, self._run_all)
         for job, first in zip(jobs, starts, strict=True):
-            count, access = job.count_due, stager.access(job, first)
-            # A job with nothing to do gets an empty span, which gives it a result.
-            for start in range(first, max(count, first + 1), access.step):
-                stop = min(start + access.step, count)
-                cost = max(job.tensor.source.dtype.nbytes(stop - start), access.floor)
+            for span in stager.spans(job, first):
+                cost = max(job.tensor.source.dtype.nbytes(span.stop - span.start), span.access.floor)
+                if span.access.view.file is not job.tensor.source.file:
+                    cost = max(cost, self._window // _MOST_SCRATCH_FILES)
                 if batch and (size + cost > self._window or len(batch) == _MOST_SPANS):
                     yield batch
                     batch, size = [], 0
-                batch.append(Span(job, access, start, stop))
+                batch.append(span)
                 size += cost
-            # An unfinished batch must not keep many scratch files open.
-            if access.view.file is not job.tensor.source.file:
-                size += self._window // _MOST_SCRATCH_FILES
         if batch:
             yield batch
 

@@ -74,6 +74,14 @@ def reference(persistent: Any) -> Reference:
     raise PickleError("it refers to something that is not a known kind of storage")
 
 
+def is_storage(value: Any) -> bool:
+    """The legacy format also refers to a module's class in this way, with its source code."""
+    match value:
+        case Persistent(("module", *_)):
+            return False
+    return isinstance(value, Persistent)
+
+
 def open_checkpoint(file: InputFile) -> Checkpoint:
     return _open_archive(file) if file.head(2) == b"PK" else _open_legacy(file)
 
@@ -136,7 +144,7 @@ def _open_legacy(file: InputFile) -> Checkpoint:
         except PickleError as error:
             limit = f", or above the limit of {size_text(MAX_PICKLE)}" if end < file.size else ""
             raise PickleError(f"{error}{limit}") from None
-        references = {found.key: found for found in map(reference, main.references)}
+        references = {found.key: found for found in map(reference, filter(is_storage, main.references))}
         if version.value != _LEGACY_VERSION or not isinstance(keys.value, list):
             raise PickleError("it has an unknown version, or no list of storages")
         position, places = stream.tell(), {}

@@ -8,7 +8,7 @@ from streampack.formats.inert_pickle import Blob, Global, OddKey, Persistent, Pi
 from streampack.sources.limits import MAX_NAME, MAX_NESTING, MAX_TENSORS, check_count
 from streampack.sources.listing import Listing
 from streampack.sources.npy import UnreadableError
-from streampack.sources.pytorch.containers import Checkpoint, Part
+from streampack.sources.pytorch.containers import Checkpoint, Part, is_storage
 from streampack.sources.pytorch.tensors import entry_of, is_tensor, unwrapped
 
 # A module keeps its tensors and its children in these. Without them, names are those of its state_dict.
@@ -161,7 +161,7 @@ def _key_names(key: Any, number: int) -> Path:
 
 
 def _array_like(value: Any) -> str | None:
-    if isinstance(value, Persistent):
+    if is_storage(value):
         return "bare storage"
     maker = value.maker if isinstance(value, Record) else None
     if (

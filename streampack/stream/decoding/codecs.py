@@ -35,6 +35,7 @@ from streampack.stream.decoding.strided import Array
 ABSENT = 2**64 - 1  # in a shard's index
 # The widest filter turns a byte into eight. Framing and checksums add a little.
 _GROWTH, _FRAMING = 9, 1 << 16
+_DECODED_AT_ONCE = 32 << 20
 
 
 class _Inflater:
@@ -131,6 +132,12 @@ def _whole_shard(shards: Step, data: Array, strict: bool) -> Array:
 
 
 def _undo(config: dict[str, Any], encoded: Stretch | Array, likely: int, limit: int) -> Array:
+    if config["id"] == "zstd" and max(likely, _size(encoded)) <= min(limit, _DECODED_AT_ONCE):
+        encoded = _as_bytes(encoded, limit)
+        # Nearly twice as fast as a stream, but it only works if the frame states its size.
+        if zstandard.frame_content_size(encoded.data) == likely:
+            _codec(config).decode(encoded, decoded := np.empty(likely, np.uint8))
+            return decoded
     if config["id"] in _STREAMS:
         for room in (likely + _FRAMING, limit):
             decoded = np.empty(room, np.uint8)

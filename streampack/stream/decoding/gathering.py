@@ -13,7 +13,7 @@ from streampack.stream.decoding.boxes import Box, Shape
 from streampack.stream.decoding.strided import Array, apply_flags, gather, opaque
 
 # Bytes. Shorter reads than the first are too slow to go on with; tiles aim for the second.
-_SHORTEST_READ, _GOOD_READ = 2 << 10, 32 << 10
+_SHORTEST_READ, _GOOD_READ = 2 << 10, 16 << 10
 _SLAB, _TILE = 4 << 20, 8 << 20
 
 
@@ -88,8 +88,10 @@ def box_reader(view: View, descriptor: int, *, sampling: bool = False) -> Callab
         for coordinates, in_tile, in_box in boxes.cells(box, layout.tile):
             start, tile = tile_place(shape_of(view), layout.tile, coordinates)
             strides = c_strides(tile)
-            offset = nbytes(start + boxes.corner_offset(in_tile, strides))
-            gather(out[boxes.slices(in_box)], view.file, descriptor, offset, strides)
+            first, file = next(band for band in reversed(layout.bands) if band[0] <= start)
+            offset = nbytes(start - first + boxes.corner_offset(in_tile, strides))
+            with file.open() as band:
+                gather(out[boxes.slices(in_box)], file, band, offset, strides)
         return out
 
     if isinstance(layout, Tiled):

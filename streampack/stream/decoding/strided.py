@@ -14,7 +14,7 @@ from streampack.model.layouts import Strided, c_strides, reach
 
 Array = NDArray[Any]
 
-_BLOCK = 512 << 10
+_BLOCK = 1 << 20
 # Reading over a gap of this many bytes is cheaper than another system call.
 _GAP = 4 << 10
 _CACHE_LINE = 64
