@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from streampack.errors import UsageError
 
-DTYPES = ("keep", "f32", "f16", "bf16")
+DTYPES = ("keep", "f32", "f16", "bf16", "int8")
 OVERFLOW_POLICIES = ("error", "clamp", "inf")
 EMBEDDINGS = ("none", "incbin", "array")
 RAW_DTYPES = (
@@ -18,7 +18,7 @@ RAW_DTYPES = (
     "float8_e5m2fnuz",
     "float8_e8m0fnu",
 )
-PATH_OPTIONS = ("templates", "name_map")
+PATH_OPTIONS = ("templates", "name_map", "report")
 WATCH_OPTIONS = ("quiet_period", "ready", "exec", "poll")
 MAX_ALIGN = 2 << 20
 MIN_MEMORY = 1 << 20
@@ -39,6 +39,8 @@ _OUTPUT_OPTIONS = (
     "raw_dtype",
     "strict_chunks",
     "max_shard_size",
+    "compute",
+    "keep_f32",
 )
 
 
@@ -68,6 +70,9 @@ class Options(NamedTuple):
     raw_dtype: tuple[str, ...] = ()
     strict_chunks: bool = False
     max_shard_size: int = 5 << 30
+    compute: str | None = None
+    keep_f32: tuple[str, ...] = ()
+    report: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], others: Collection[str] = ()) -> Self:
@@ -84,6 +89,12 @@ class Options(NamedTuple):
             values.update(incremental=True, dry_run=True)
         if "name_map" in values and "obfuscate" not in values:
             raise UsageError("--name-map needs --obfuscate")
+        if values.get("keep_f32") and not values.get("compute"):
+            raise UsageError("--keep-f32 needs --compute f16")
+        if values.get("compute") and values.get("dtype") in ("f32", "bf16"):
+            raise UsageError(
+                f"--compute f16 stores weights in f16 or int8, not with --dtype {values['dtype']}"
+            )
         return cls(**values)
 
     def for_output(self) -> dict[str, Any]:
@@ -92,7 +103,7 @@ class Options(NamedTuple):
         if key := self.obfuscate:
             # Globs give names away.
             values["rule"] = [f"{keyed_hash(key, glob)}={dtype}" for glob, dtype in self.rules]
-            for name in ("include", "exclude"):
+            for name in ("include", "exclude", "keep_f32"):
                 values[name] = [keyed_hash(key, glob) for glob in values[name]]
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
@@ -242,6 +253,10 @@ _PARSERS: dict[str, Any] = {
     "jobs": _jobs,
     "max_memory": _memory,
     "subtree": _subtree,
+    # f32 lets a flag switch off what the config file asks for.
+    "compute": lambda option, value: choose(option, value, ("f16", "f32")).removeprefix("f32") or None,
+    "keep_f32": _texts,
+    "report": _path,
     "raw_dtype": _raw_dtypes,
     "max_shard_size": _shard_size,
 }

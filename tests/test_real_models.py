@@ -67,12 +67,60 @@ def test_onnx_models_run(download, tmp_path, out, name):
         np.testing.assert_array_equal(found, wanted, strict=True)
     for dtype, known_error in errors.items():
         streampack.build(source, out, target="onnx", dtype=dtype)
-        error = np.linalg.norm(outputs(out / "model.onnx", out)[0] - expected[0]) / np.linalg.norm(
-            expected[0]
-        )
+        error = relative_error(outputs(out / "model.onnx", out)[0], expected[0])
         print(f"{name} {dtype}: relative L2 error {error:.1e}")
         assert 0 < error <= 2 * known_error
         assert streampack.inspect(out).nbytes < 0.52 * source.stat().st_size
+
+
+def relative_error(found, expected):
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("name", ONNX_MODELS)
+def test_f16_arithmetic_is_as_good_as_onnxruntimes_converter(download, tmp_path, out, name):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    repository, file, feeds, _ = ONNX_MODELS[name]
+    model = onnx.load(download(repository, file))
+    if name == "Kokoro":
+        model.graph.output.insert(0, value(KOKORO_PROBE))
+    source = save_model(tmp_path / "source.onnx", model)
+    rival = save_model(tmp_path / "rival.onnx", convert_float_to_float16(model, keep_io_types=True))
+    streampack.build(source, out, target="onnx", compute="f16")
+    expected = run(source, **feeds)[0]
+    ours, theirs = (relative_error(run(path, **feeds)[0], expected) for path in (out / "model.onnx", rival))
+    print(f"{name} --compute f16: relative L2 error {ours:.2e}; onnxruntime's converter {theirs:.2e}")
+    assert 0 < ours <= 1.5 * theirs
+    assert streampack.inspect(out).nbytes < 0.52 * source.stat().st_size
+
+
+def test_minilm_in_int8(download, out):
+    repository, file, feeds, _ = ONNX_MODELS["MiniLM"]
+    source = download(repository, file)
+    report = streampack.build(source, out, target="onnx", dtype="int8")
+    size = (
+        sum((out / name).stat().st_size for name in ("model.onnx", report.data_file)) / source.stat().st_size
+    )
+    found, expected = run(out / "model.onnx", **feeds)[0], run(source, **feeds)[0]
+    pooled = [states.mean(axis=1) for states in (found, expected)]
+    cosine = (
+        np.prod([rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in pooled], axis=0)
+        .sum(axis=1)
+        .min()
+    )
+    print(f"MiniLM int8: {size:.3f}x, error {relative_error(found, expected):.1e}, cosine {cosine:.4f}")
+    assert size <= 0.3 and cosine >= 0.997
+
+
+def test_piper_keeps_its_length_with_an_int8_decoder(download, out):
+    repository, file, feeds, _ = ONNX_MODELS["piper"]
+    source = download(repository, file)
+    streampack.build(source, out, target="onnx", rule="dec.*=int8")
+    found, expected = run(out / "model.onnx", **feeds)[0], run(source, **feeds)[0]
+    assert found.shape == expected.shape
+    print(f"piper dec.*=int8: relative L2 error {relative_error(found, expected):.1e}")
+    assert 0 < relative_error(found, expected) < 0.1
 
 
 def test_kokoro_has_no_error_but_that_of_rounding(download, tmp_path, out):

@@ -79,6 +79,15 @@ def _add_build_arguments(build: ArgumentParser) -> None:
         metavar="|".join(OVERFLOW_POLICIES),
         help="for a value too large for its dtype (default: error)",
     )
+    add(
+        "--compute", metavar="f16", help="also do ONNX arithmetic in f16; inputs and outputs keep their types"
+    )
+    add(
+        "--keep-f32",
+        action="append",
+        metavar="GLOB",
+        help="with --compute: op types or nodes to leave; repeatable",
+    )
     add("--include", action="append", metavar="GLOB", help="store only these tensors; repeatable")
     add("--exclude", action="append", metavar="GLOB", help="leave these tensors out; repeatable")
     add("--weights-only", action="store_true", help="drop the graph")
@@ -104,6 +113,7 @@ def _add_build_arguments(build: ArgumentParser) -> None:
     add("--no-compact", action="store_true", help="keep appending, however many bytes are dead")
     add("--dry-run", action="store_true", help="say what would be done, and write nothing")
     add("--check", action="store_true", help="a dry, incremental run that exits 1 if DIR is stale")
+    add("--report", metavar="FILE.html", help="write a page with each tensor's size, range and error")
     add("--explain", action="store_true", help="give one reason for each thing rebuilt")
 
     add = build.add_argument_group("watching").add_argument

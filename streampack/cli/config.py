@@ -76,8 +76,8 @@ def _settings(table: dict[str, Any], folder: Path) -> dict[str, Any]:
             raise UsageError(f"{key}: expected a path in quotes, with forward slashes, not {settings[key]!r}")
         settings[key] = str(folder / os.path.expanduser(settings[key]))
     flag("watch", settings.get("watch", False))
-    # The key may still come from a flag.
-    checked = (settings.keys() & Options._fields) - {"obfuscate", "name_map"}
+    # The key and --compute may still come from a flag.
+    checked = (settings.keys() & Options._fields) - {"obfuscate", "name_map", "keep_f32"}
     options = Options.parse({key: settings[key] for key in checked})
     choose("target", options.target, TARGETS)
     return settings

@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from streampack.cli.progress import ProgressBar
-from streampack.cli.summaries import printable
-from streampack.errors import OutputError
+from streampack.errors import OutputError, printable
 
 
 class Console:

@@ -4,12 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from streampack.commands.reports import BuildReport, Compaction, Difference, Inspection, Verification
-from streampack.errors import name_some, size_text
-
-
-def printable(text: str) -> str:
-    """Names come from model files, and must not steer the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+from streampack.errors import name_some, printable, size_text
 
 
 def _count(number: int, noun: str) -> str:

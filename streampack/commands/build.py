@@ -58,8 +58,10 @@ def run(request: Request) -> BuildReport:
         )
         if not (options.incremental and is_valid):
             stamps = stamps.names_only()
-        # The name map is outside the folder, so no stamp vouches for it.
-        if not options.name_map and stamps.nothing_changed(folder, fresh.entries, options.tag):
+        # No stamp vouches for these two files.
+        if not (options.name_map or options.report) and stamps.nothing_changed(
+            folder, fresh.entries, options.tag
+        ):
             report = _up_to_date(request, stamps)
         else:
             # Everything above runs without numpy, protobuf or Jinja2.
@@ -106,5 +108,6 @@ def _up_to_date(request: Request, stamps: Stamps) -> BuildReport:
         reasons=[],
         skipped={},
         missing_chunks=0,
+        statistics=None,
         notes=[],
     )

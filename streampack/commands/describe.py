@@ -77,11 +77,8 @@ def describe(entries: list[Path], files: SourceFiles, options: Options) -> Descr
         notes.append("the graph needs the tensors that are left out, so it was dropped")
     if left_out or options.weights_only:
         model = drop_graph(model)
-    # Rules see every tensor: one that matches only those left out is no typing error.
-    model = choose_dtypes(model, options)
+    model = choose_dtypes(model, options, set(left_out), keeps_graph=not target.COPIES_WEIGHTS)
     model.notes += notes
-    for name in left_out:
-        del model.tensors[name]
     model.notes += source_notes(model)
     lowered = target.lower(model, options)
     # Last, so that it also covers the names that lowering made, and messages have the user's names.

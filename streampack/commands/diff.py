@@ -71,7 +71,11 @@ def _as_source(manifest: Manifest, source: Contents) -> Contents:
     """Beside a source, a converted tensor stands for what it was converted from, or else for itself."""
     stored = Contents.stored(manifest)
     present = {entry.fingerprint for entry in source.tensors.values()}
+    added = manifests.scale_names(manifest) - source.tensors.keys()
     for tensor in manifest.tensors:
+        if tensor.name in added:
+            del stored.tensors[tensor.name]
+            continue
         entry, namesake = stored.tensors[tensor.name], source.tensors.get(tensor.name)
         if entry.fingerprint == tensor.fingerprint or (
             namesake and namesake.fingerprint == entry.fingerprint

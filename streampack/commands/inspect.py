@@ -51,6 +51,8 @@ def _inspect_source(path: Path, options: Options) -> Inspection:
             nbytes=tensor.nbytes,
             file=tensor.source.file.path,
             offset=tensor.source.file_offset,
+            scales=None,
+            scale_axis=None,
         )
         for name, tensor in model.tensors.items()
     ]
@@ -88,6 +90,8 @@ def _inspect_output(manifest_path: Path) -> Inspection:
             nbytes=extent.length,
             file=manifest.data_file,
             offset=extent.offset,
+            scales=manifest.tensors[tensor.scales].name if tensor.HasField("scales") else None,
+            scale_axis=tensor.scale_axis if tensor.HasField("scales") else None,
         )
         for tensor, extent in zip(manifest.tensors, extents, strict=True)
     ]

@@ -4,17 +4,16 @@ import json
 from pathlib import Path
 
 from streampack import targets
-from streampack.commands import name_map
+from streampack.commands import side_files
 from streampack.commands.build import Request
-from streampack.commands.comparison import Contents, compare
-from streampack.commands.describe import Description, describe, missing_chunks, source_checksum
-from streampack.commands.explain import explain
+from streampack.commands.conclude import Finished, conclude
+from streampack.commands.describe import Description, describe, source_checksum
 from streampack.commands.reports import BuildReport
-from streampack.errors import SourceError, StreampackError, name_some
+from streampack.errors import SourceError, StreampackError
+from streampack.model.tensors import SCALE_SUFFIX, Quantized, Scales
 from streampack.options import Options
 from streampack.pack.commit import Transaction
 from streampack.pack.datafile import DamagedDataError, DataWriter
-from streampack.pack.folder import listing
 from streampack.pack.journal import Journal
 from streampack.pack.manifest import file_names
 from streampack.pack.manifest_pb2 import Manifest, Tensor
@@ -42,8 +41,7 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
     target = targets.load(options)
     index_files = target.index_files(options)
     overrides = read_overrides(options)
-    if options.name_map:
-        name_map.check_place(Path(options.name_map), folder)
+    side_files.check_places(options, folder)
     owned = survey(folder, options.tag, index_files, stamps)
     files = SourceFiles(stamps.memos(folder))
     try:
@@ -71,7 +69,7 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
             )
 
             with Transaction(owned, data, journal) as transaction:
-                store(items, data, old, checkpoints)
+                store(items, data, old, checkpoints, measure=bool(options.report))
                 data.seal()
                 manifest = _manifest(description, items, data, owned, options)
                 manifest.templates.update(overrides)
@@ -84,37 +82,10 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
 
     if compaction:
         changes.written[manifest.data_file] = f"new data file: {compaction}"
-    if manifest.obfuscated and owned.previous and not owned.previous.obfuscated:
-        notes += _stale_objects(folder)
-    notes += changes.notes(dry_run=options.dry_run)
     if not options.dry_run:
         _save_stamps(new_stamps, folder, manifest, files, notes)
-        if options.name_map and description.obfuscator:
-            name_map.write(Path(options.name_map), description.obfuscator.originals)
-    converted = sum(item.converted for item in items)
-    return BuildReport(
-        tensors=len(items),
-        converted=converted,
-        reused=len(items) - converted,
-        bytes_read=workers.bytes_read,
-        bytes_resumed=checkpoints.bytes_resumed,
-        bytes_appended=data.appended,
-        data_file=manifest.data_file,
-        files_written=list(changes.written),
-        files_removed=changes.removed,
-        seconds=0,
-        dry_run=options.dry_run,
-        stale=bool(changes.written),
-        difference=compare(Contents.stored(old.manifest), Contents.stored(manifest))
-        if old and changes.written
-        else None,
-        reasons=explain(items, description, old.manifest if old else None, changes, options)
-        if options.explain
-        else [],
-        skipped=description.model.skipped,
-        missing_chunks=missing_chunks(description.model),
-        notes=notes,
-    )
+    finished = Finished(description, items, manifest, changes, owned.previous, old.manifest if old else None)
+    return conclude(request, finished, workers.bytes_read, checkpoints.bytes_resumed, data.appended)
 
 
 def _refuse_early(owned: Ownership, index_files: list[str], files: SourceFiles) -> None:
@@ -128,11 +99,6 @@ def _refuse_early(owned: Ownership, index_files: list[str], files: SourceFiles) 
             owned.refuse_foreign_tree(name)
 
 
-def _stale_objects(folder: Path) -> list[str]:
-    compiled = [name for name in listing(folder) if name.endswith((".o", ".a"))]
-    return [f"{name_some(compiled)} still hold the original names; compile again"] if compiled else []
-
-
 def _check_unchanged(source: Path, entries: list[Path], files: SourceFiles) -> None:
     files.check_unchanged()
     if entry_files(source) != entries:
@@ -142,6 +108,7 @@ def _check_unchanged(source: Path, entries: list[Path], files: SourceFiles) -> N
 def _manifest(
     description: Description, items: list[Item], data: DataWriter, owned: Ownership, options: Options
 ) -> Manifest:
+    rows = {item.name: row for row, item in enumerate(items)}
     return Manifest(
         options=json.dumps(options.for_output()),
         data_file=data.final_name(options.tag, owned.previous),
@@ -149,13 +116,20 @@ def _manifest(
         commits=data.commits,
         extents=data.extents,
         tensors=[
-            Tensor(name=description.stored_name(item.name), extent=item.extent, fingerprint=item.fingerprint)
+            Tensor(
+                name=description.stored_name(item.name),
+                extent=item.extent,
+                fingerprint=item.fingerprint,
+                scales=rows[item.name + SCALE_SUFFIX] if isinstance(item.tensor, Quantized) else None,
+                scale_axis=item.tensor.axis if isinstance(item.tensor, Quantized) else None,
+            )
             for item in items
         ],
         graph=description.lowered_graph,
         metadata=description.model.metadata if targets.load(options).COPIES_WEIGHTS else None,
         source_checksum=source_checksum(
-            description.source_graph_digest, {item.name: item.fingerprint for item in items}
+            description.source_graph_digest,
+            {item.name: item.fingerprint for item in items if not isinstance(item.tensor, Scales)},
         ),
         source_graph_checksum=description.source_graph_digest if description.lowered_graph else None,
     )

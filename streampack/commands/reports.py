@@ -36,6 +36,42 @@ class Difference(_Record):
     graph_changed: bool
 
 
+class TensorStatistics(_Record):
+    name: str
+    shape: list[int]
+    source_dtype: str
+    dtype: str
+    source_nbytes: int
+    nbytes: int  # with its scales
+    # Of the source's finite values. None if it has none, or is complex or packed.
+    minimum: float | None
+    maximum: float | None
+    # The L2 norm of the error over that of the values. None if a value became infinite.
+    relative_error: float | None
+    clamped: int
+    overflowed: int  # became infinite
+    flushed: int  # became zero
+    not_finite: int  # in the source
+
+
+class ExtentState(_Record):
+    offset: int
+    length: int
+    state: str  # "live", "new" (live, and written by this build) or "dead"
+    name: str | None  # of a tensor in it
+
+
+class Statistics(_Record):
+    source_nbytes: int
+    nbytes: int
+    data_file_bytes: int
+    live_bytes: int  # with the new ones
+    new_bytes: int
+    dead_bytes: int
+    tensors: list[TensorStatistics]
+    extents: list[ExtentState]
+
+
 class BuildReport(_Record):
     """After a dry run, what a build would have done."""
 
@@ -58,6 +94,8 @@ class BuildReport(_Record):
     # These two are empty and 0 if nothing had changed, and so no source was opened.
     skipped: dict[str, str]
     missing_chunks: int
+    # Only with `report`.
+    statistics: Statistics | None
     notes: list[str]
 
 
@@ -79,6 +117,9 @@ class TensorInfo(_Record):
     # In an output folder, relative to it; in a source, the file that holds the tensor.
     file: str
     offset: int
+    # For a tensor that the build quantized: the tensor of its scales, and the axis that they run along.
+    scales: str | None
+    scale_axis: int | None
 
 
 class Inspection(_Record):

@@ -9,7 +9,7 @@ from streampack.commands.describe import describe, graph_digest, source_checksum
 from streampack.commands.reports import Verification
 from streampack.errors import ConversionError, PackError, UsageError, os_errors_as
 from streampack.model import dtypes
-from streampack.model.tensors import Cast
+from streampack.model.tensors import Cast, Quantized, Scales, Tensor
 from streampack.options import Options
 from streampack.pack import manifest as manifests
 from streampack.pack import stamps
@@ -91,7 +91,11 @@ def _differences(source: Path, manifest: Manifest, options: Options, workers: Wo
     tensors = description.model.tensors
     stored = {tensor.name: manifest.extents[tensor.extent].checksum for tensor in manifest.tensors}
     jobs = [Job(name, tensor) for name, tensor in tensors.items() if name in stored]
-    results = workers.run(jobs)
+    try:
+        results = workers.run(jobs)
+    except ConversionError as error:
+        yield f"{source} no longer fits int8: {error}"
+        return
     files.check_unchanged()
     for job, digests in zip(jobs, results, strict=True):
         if digests.checksum != stored[job.name]:
@@ -112,12 +116,18 @@ def _differences_without_names(
     fingerprints = [digests.fingerprint for digests in workers.run([Job("", view) for view in views])]
     origins = dict(zip(fingerprints, views, strict=True))
     jobs, checksums = [], []
-    for tensor in manifest.tensors:
+    axes = {tensor.scales: tensor.scale_axis for tensor in manifest.tensors if tensor.HasField("scales")}
+    for index, tensor in enumerate(manifest.tensors):
         extent = manifest.extents[tensor.extent]
         if (view := origins.get(tensor.fingerprint)) is None:
             yield f"tensor {tensor.name!r} differs from every tensor of the source"
         elif extent.checksum != tensor.fingerprint:
-            jobs.append(Job(tensor.name, Cast(view, dtypes.BY_NAME[extent.dtype], options.on_overflow)))
+            made: Tensor = Cast(view, dtypes.BY_NAME[extent.dtype], options.on_overflow)
+            if tensor.HasField("scales"):
+                made = Quantized(Scales(view, tensor.scale_axis))
+            elif index in axes:
+                made = Scales(view, axes[index])
+            jobs.append(Job(tensor.name, made))
             checksums.append(extent.checksum)
     for job, digests, checksum in zip(jobs, workers.run(jobs), checksums, strict=True):
         if digests.checksum != checksum:
@@ -127,7 +137,7 @@ def _differences_without_names(
     if options.include or options.exclude:
         stored = {tensor.fingerprint for tensor in manifest.tensors}
         selected = {name: fingerprint for name, fingerprint in selected.items() if fingerprint in stored}
-        if len(selected) > len(manifest.tensors):
+        if len(selected) > len(manifest.tensors) - len(axes):
             notes.append("names were not compared: tensors that were left out equal some that were stored")
             return
         notes.append("without the globs, which are hashed, new tensors that would match them go unnoticed")

@@ -29,13 +29,13 @@ class Caster:
         self._name = name
         self._cast = cast
         self._source = cast.source.dtype
-        self._output = np.empty(chunk, cast.dtype.numpy())
+        self._output = self._last = np.empty(chunk, cast.dtype.numpy())
 
     def __call__(self, chunk: memoryview) -> memoryview:
         values = np.frombuffer(chunk, self._source.numpy())
         if not values.flags.aligned:
             values = values.copy()
-        output = self._output[: len(values)]
+        output = self._last = self._output[: len(values)]
         if self._source.bits == 8:
             values = _float8_table(self._source)[values.view(np.uint8)]
         if not _cast_quickly(values, output):
@@ -43,6 +43,10 @@ class Caster:
                 part = slice(start, start + _REFERENCE_SLICE)
                 self._cast_by_reference(np.frombuffer(chunk, self._source.numpy())[part], output[part])
         return output.view(np.uint8).data
+
+    def restored(self) -> Array:
+        """What the last result stands for."""
+        return self._last
 
     def _cast_by_reference(self, values: Array, output: Array) -> None:
         with np.errstate(all="ignore"):
@@ -58,6 +62,16 @@ class Caster:
                 "or pass --on-overflow clamp or inf"
             )
         output[overflowed] = np.copysign(largest, values[overflowed].astype(np.float64))
+
+
+def widened(chunk: memoryview, dtype: DType) -> Array:
+    """As float32, for a chunk whose values are finite."""
+    values = np.require(np.frombuffer(chunk, dtype.numpy()), requirements="A")
+    if dtype == F32:
+        return values
+    with np.errstate(all="ignore"):
+        _convert(values, output := np.empty(len(values), np.float32))
+    return output
 
 
 def _cast_quickly(values: Array, output: Array) -> bool:

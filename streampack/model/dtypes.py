@@ -70,7 +70,8 @@ BY_ONNX = {dtype.onnx: dtype for dtype in ALL}
 BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in ALL if dtype.safetensors}
 
 F64, F32, F16, BF16 = (BY_NAME[name] for name in ("float64", "float32", "float16", "bfloat16"))
-BY_OPTION = {"f32": F32, "f16": F16, "bf16": BF16}
+INT8 = BY_NAME["int8"]
+BY_OPTION = {"f32": F32, "f16": F16, "bf16": BF16, "int8": INT8}
 
 
 @cache

@@ -63,6 +63,10 @@ def nodes(model: ModelProto) -> Iterator[NodeProto]:
         yield from body.node
 
 
+def op_set(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
 def is_op(node: NodeProto, op_type: str) -> bool:
     return node.op_type == op_type and node.domain in DEFAULT_DOMAINS
 
@@ -140,3 +144,41 @@ def op_counts(model: ModelProto) -> dict[str, int]:
         for node in nodes(model)
     )
     return dict(counts.most_common())
+
+
+def placeholder_name(tensor: TensorProto | None) -> str | None:
+    is_placeholder = tensor is not None and tensor.data_location == TensorProto.EXTERNAL
+    return tensor.external_data[0].value if tensor and is_placeholder else None
+
+
+def fresh_name(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
+
+
+def leave_ir_3(model: ModelProto) -> None:
+    if model.ir_version < 4:
+        # From IR 4 on, an initializer listed as an input becomes a real one.
+        for body in bodies(model):
+            if isinstance(body, GraphProto):
+                remove_inputs(body, {tensor.name for tensor in body.initializer})
+        model.ir_version = 4
+
+
+def remove_inputs(body: GraphProto, names: set[str]) -> None:
+    kept = [value for value in body.input if value.name not in names]
+    if len(kept) < len(body.input):
+        del body.input[:]
+        body.input.extend(kept)
+
+
+def values_read(node: NodeProto) -> list[str]:
+    names = list(node.input)
+    for attribute in node.attribute:
+        for subgraph in subgraphs(attribute):
+            names += [output.name for output in subgraph.output]
+            for inner in subgraph.node:
+                names += values_read(inner)
+    return names

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from streampack.model import graph
 
@@ -16,10 +16,10 @@ _SHAPE_INPUTS = {
 }
 
 # What exporters compute scales and sizes with.
-_SHAPE_ARITHMETIC = """
+_SHAPE_ARITHMETIC = graph.op_set("""
     Abs Add Cast CastLike Ceil Clip Concat Div Expand Flatten Floor Gather Identity Max Min Mod Mul Neg Pow
     Reciprocal Reshape Round Slice Split Sqrt Squeeze Sub Tile Unsqueeze Where
-"""
+""")
 
 
 def shape_operands(model: ModelProto) -> set[str]:
@@ -29,11 +29,28 @@ def shape_operands(model: ModelProto) -> set[str]:
 
 def shape_ingredients(model: ModelProto) -> set[str]:
     """The operands, and what they are computed from. Rounding one can change a shape."""
-    return _traced(model, set(_SHAPE_ARITHMETIC.split()))
+    return _traced(model, _SHAPE_ARITHMETIC)
 
 
-def _traced(model: ModelProto, through: Collection[str]) -> set[str]:
-    operands: set[str] = set()
+def discrete_ingredients(model: ModelProto) -> set[str]:
+    """Also what is computed in order to be rounded to an integer."""
+    rounded = {
+        name
+        for node in graph.nodes(model)
+        if node.op_type in ("Ceil", "Floor", "Round") or (node.op_type == "Cast" and _makes_integers(node))
+        for name in node.input
+    }
+    return _traced(model, _SHAPE_ARITHMETIC, rounded)
+
+
+def _makes_integers(cast: NodeProto) -> bool:
+    return any(
+        item.name == "to" and item.i in (TensorProto.INT32, TensorProto.INT64) for item in cast.attribute
+    )
+
+
+def _traced(model: ModelProto, through: Collection[str], also: Collection[str] = ()) -> set[str]:
+    operands = set(also)
     origins: dict[str, list[str]] = {}
     functions = {(function.domain, function.name): function for function in model.functions}
     for node in graph.nodes(model):

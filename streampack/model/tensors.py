@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from math import prod
 from typing import Self
 
-from streampack.model.dtypes import DType
+from streampack.model.dtypes import F32, INT8, DType
 from streampack.model.files import InputFile
 from streampack.model.layouts import Layout, Runs, Zipped
 
 MAX_RANK = 64  # numpy's limit
 _MAX_ELEMENTS = 1 << 58  # so that a size in bytes fits a signed 64-bit number
 
-# Part of every cast's key. Raise it when a kernel's results change.
+# Part of the keys. Raise one when its kernel's results change.
 _CAST_VERSION = 1
+_INT8_VERSION = 1
+# A quantized tensor's scales have its name and this.
+SCALE_SUFFIX = ".scale"
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +83,74 @@ class Cast:
         return f"cast {_CAST_VERSION} {self.dtype.name} {self.on_overflow}"
 
 
-Tensor = View | Cast
+@dataclass(frozen=True, slots=True)
+class Scales:
+    """For each index of the source's axis: the largest magnitude there, over 127."""
+
+    source: View
+    axis: int
+    # The values are to be restored in f16, and so must fit that.
+    for_f16: bool = False
+
+    @property
+    def dtype(self) -> DType:
+        return F32
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.count,)
+
+    @property
+    def count(self) -> int:
+        return self.source.shape[self.axis]
+
+    @property
+    def nbytes(self) -> int:
+        return F32.nbytes(self.count)
+
+    @property
+    def scales(self) -> Self:
+        return self
+
+    @property
+    def recipe(self) -> str:
+        return f"scales {_INT8_VERSION} {self.axis}{' f16' * self.for_f16}"
+
+
+@dataclass(frozen=True, slots=True)
+class Quantized:
+    scales: Scales
+
+    @property
+    def source(self) -> View:
+        return self.scales.source
+
+    @property
+    def axis(self) -> int:
+        return self.scales.axis
+
+    @property
+    def dtype(self) -> DType:
+        return INT8
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    @property
+    def count(self) -> int:
+        return self.source.count
+
+    @property
+    def nbytes(self) -> int:
+        return self.count
+
+    @property
+    def recipe(self) -> str:
+        return f"int8 {_INT8_VERSION} {self.axis}"
+
+
+Tensor = View | Cast | Quantized | Scales
 
 
 def shape_fault(shape: Sequence[object]) -> str | None:

@@ -62,6 +62,7 @@ def _is_consistent(manifest: Manifest) -> bool:
         len(manifest.commits) > 0
         and all(name and not name.startswith(".") and "/" not in name and "\0" not in name for name in names)
         and all(tensor.extent < len(manifest.extents) for tensor in manifest.tensors)
+        and all(tensor.scales < len(manifest.tensors) for tensor in manifest.tensors)
         and all(
             extent.dtype in dtypes.BY_NAME
             and extent.length == dtypes.BY_NAME[extent.dtype].shape_nbytes(extent.shape)
@@ -74,6 +75,11 @@ def _is_consistent(manifest: Manifest) -> bool:
 def options_of(manifest: Manifest) -> dict[str, Any]:
     options: dict[str, Any] = json.loads(manifest.options)
     return options
+
+
+def scale_names(manifest: Manifest) -> set[str]:
+    """The tensors that quantizing added."""
+    return {manifest.tensors[tensor.scales].name for tensor in manifest.tensors if tensor.HasField("scales")}
 
 
 def file_names(manifest: Manifest) -> list[str]:

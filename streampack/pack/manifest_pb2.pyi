@@ -61,7 +61,7 @@ class Commit(_message.Message):
     def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class Extent(_message.Message):
-    __slots__ = ("offset", "length", "dtype", "shape", "checksum", "key", "probe")
+    __slots__ = ("offset", "length", "dtype", "shape", "checksum", "key", "probe", "statistics")
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +69,7 @@ class Extent(_message.Message):
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
+    STATISTICS_FIELD_NUMBER: _ClassVar[int]
     offset: int
     length: int
     dtype: str
@@ -76,17 +77,42 @@ class Extent(_message.Message):
     checksum: bytes
     key: bytes
     probe: bytes
-    def __init__(self, offset: _Optional[int] = ..., length: _Optional[int] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., checksum: _Optional[bytes] = ..., key: _Optional[bytes] = ..., probe: _Optional[bytes] = ...) -> None: ...
+    statistics: Statistics
+    def __init__(self, offset: _Optional[int] = ..., length: _Optional[int] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., checksum: _Optional[bytes] = ..., key: _Optional[bytes] = ..., probe: _Optional[bytes] = ..., statistics: _Optional[_Union[Statistics, _Mapping]] = ...) -> None: ...
+
+class Statistics(_message.Message):
+    __slots__ = ("minimum", "maximum", "norm", "error_norm", "clamped", "overflowed", "flushed", "not_finite")
+    MINIMUM_FIELD_NUMBER: _ClassVar[int]
+    MAXIMUM_FIELD_NUMBER: _ClassVar[int]
+    NORM_FIELD_NUMBER: _ClassVar[int]
+    ERROR_NORM_FIELD_NUMBER: _ClassVar[int]
+    CLAMPED_FIELD_NUMBER: _ClassVar[int]
+    OVERFLOWED_FIELD_NUMBER: _ClassVar[int]
+    FLUSHED_FIELD_NUMBER: _ClassVar[int]
+    NOT_FINITE_FIELD_NUMBER: _ClassVar[int]
+    minimum: float
+    maximum: float
+    norm: float
+    error_norm: float
+    clamped: int
+    overflowed: int
+    flushed: int
+    not_finite: int
+    def __init__(self, minimum: _Optional[float] = ..., maximum: _Optional[float] = ..., norm: _Optional[float] = ..., error_norm: _Optional[float] = ..., clamped: _Optional[int] = ..., overflowed: _Optional[int] = ..., flushed: _Optional[int] = ..., not_finite: _Optional[int] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("name", "extent", "fingerprint")
+    __slots__ = ("name", "extent", "fingerprint", "scales", "scale_axis")
     NAME_FIELD_NUMBER: _ClassVar[int]
     EXTENT_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    SCALES_FIELD_NUMBER: _ClassVar[int]
+    SCALE_AXIS_FIELD_NUMBER: _ClassVar[int]
     name: str
     extent: int
     fingerprint: bytes
-    def __init__(self, name: _Optional[str] = ..., extent: _Optional[int] = ..., fingerprint: _Optional[bytes] = ...) -> None: ...
+    scales: int
+    scale_axis: int
+    def __init__(self, name: _Optional[str] = ..., extent: _Optional[int] = ..., fingerprint: _Optional[bytes] = ..., scales: _Optional[int] = ..., scale_axis: _Optional[int] = ...) -> None: ...
 
 class File(_message.Message):
     __slots__ = ("name", "checksum", "key")

@@ -37,7 +37,7 @@ def hoist_weights(model: ModelProto) -> set[str]:
                 graph.is_op(node, "Constant")
                 and node.output
                 and node.attribute
-                and _is_placeholder(node.attribute[0].t)
+                and graph.placeholder_name(node.attribute[0].t)
             ):
                 renamed[node.output[0]] = take(body, node.attribute[0].t, node.output[0])
                 del body.node[index]
@@ -45,7 +45,7 @@ def hoist_weights(model: ModelProto) -> set[str]:
         fixed = {value.name for value in body.input}
         for index in reversed(range(len(body.initializer) if body is not main else 0)):
             tensor = body.initializer[index]
-            if _is_placeholder(tensor) and tensor.name not in fixed and tensor.name not in outer:
+            if graph.placeholder_name(tensor) and tensor.name not in fixed and tensor.name not in outer:
                 renamed[tensor.name] = take(body, tensor, tensor.name)
                 del body.initializer[index]
         for old, new in renamed.items():
@@ -64,7 +64,3 @@ def hoist_weights(model: ModelProto) -> set[str]:
 
 def _has_subgraphs(body: GraphProto) -> bool:
     return any(graph.subgraphs(attribute) for node in body.node for attribute in node.attribute)
-
-
-def _is_placeholder(tensor: TensorProto) -> bool:
-    return tensor.data_location == TensorProto.EXTERNAL

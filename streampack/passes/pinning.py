@@ -6,6 +6,7 @@ from onnx import GraphProto, ModelProto
 
 from streampack.errors import name_some
 from streampack.model import graph
+from streampack.model.dtypes import INT8, DType
 from streampack.model.shapes import shape_ingredients, shape_operands
 from streampack.model.tensors import Tensor
 
@@ -14,20 +15,26 @@ _LARGEST_INGREDIENT = 64
 
 
 def pinned(
-    model: ModelProto, wanted: Mapping[str, Tensor], ruled: Collection[str], notes: list[str]
+    model: ModelProto,
+    wanted: Mapping[str, DType],
+    tensors: Mapping[str, Tensor],
+    ruled: Collection[str],
+    notes: list[str],
 ) -> list[str]:
     """The names in `wanted` that must keep their dtype. The reasons are added to `notes`."""
     operands = shape_operands(model)
-    has_small = any(tensor.count <= _LARGEST_INGREDIENT for tensor in wanted.values())
+    has_small = any(tensors[name].count <= _LARGEST_INGREDIENT for name in wanted)
     ingredients = shape_ingredients(model) if has_small else set()
     shadowing = set(_shadowing(model.graph, []))
     # Before IR 4 every initializer is listed as an input, and none is a real one.
     inputs = {value.name for value in model.graph.input} if model.ir_version >= 4 else set()
+    in_functions = {name for name, _ in graph.placeholders(ModelProto(functions=model.functions))}
     by_reason: dict[str, list[str]] = {}
     removed_inputs = []
     for name, slot in graph.placeholders(model):
-        if (tensor := wanted.get(name)) is None:
+        if name not in wanted:
             continue
+        tensor = tensors[name]
         if slot.role == "attribute":
             reason = "no Cast can restore an attribute or a sparse tensor"
         elif model.training_info:
@@ -38,6 +45,8 @@ def pinned(
             reason = "a subgraph reuses the name, which only an initializer may do"
         elif tensor.dtype.name == "float8_e8m0fnu":
             reason = "ONNX Runtime cannot load a Cast back to float8_e8m0fnu"
+        elif wanted[name] == INT8 and name in in_functions:
+            reason = "a local function cannot hold scales"
         elif name in inputs and name not in ruled:
             reason = "callers can override it as an input (a --rule converts it and removes that input)"
         else:

@@ -1,10 +1,12 @@
-"""--dtype and --rule: which tensors are stored in which dtype."""
+"""--dtype, --rule and --compute: which tensors are stored in which dtype."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
+from streampack.errors import UsageError, name_some
 from streampack.model import dtypes
 from streampack.model.model import Model
-from streampack.model.tensors import Cast
+from streampack.model.tensors import SCALE_SUFFIX, Cast, Quantized, Scales, Tensor
 from streampack.options import Options
 from streampack.passes.select import require_match
 
@@ -13,30 +15,84 @@ _MIN_RANK = 2
 _MIN_ELEMENTS = 1024
 
 
-def choose_dtypes(model: Model, options: Options) -> Model:
+def choose_dtypes(model: Model, options: Options, left_out: Collection[str], *, keeps_graph: bool) -> Model:
+    """Also drops the tensors that are `left_out`: a rule that matches only those is no typing error."""
+    model = replace(model, notes=list(model.notes))
+    ruled = _apply_rules(model, options)
+    model.tensors = {name: tensor for name, tensor in model.tensors.items() if name not in left_out}
+    wanted = _wanted(model, options, ruled)
+    if model.graph and wanted:
+        from streampack.passes.pinning import pinned
+
+        for name in pinned(model.graph, wanted, model.tensors, ruled, model.notes):
+            del wanted[name]
+    quantized = {name: model.tensors[name] for name, dtype in wanted.items() if dtype == dtypes.INT8}
+    axes = {}
+    if model.graph and quantized and keeps_graph:
+        from streampack.passes.channels import channel_axes
+
+        axes = channel_axes(model.graph, quantized)
+    if options.compute:
+        model = _with_f16_arithmetic(model, options, ruled, wanted)
+
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in model.tensors.items():
+        if name in quantized:
+            if name + SCALE_SUFFIX in model.tensors:
+                raise UsageError(
+                    f"the scales of {name!r} would take the name of the tensor {name + SCALE_SUFFIX!r}; "
+                    "keep the first with --rule NAME=keep"
+                )
+            scales = Scales(tensor.source, axes.get(name, 0), for_f16=bool(options.compute))
+            tensors |= {name: Quantized(scales), name + SCALE_SUFFIX: scales}
+        else:
+            tensors[name] = (
+                Cast(tensor.source, wanted[name], options.on_overflow) if name in wanted else tensor
+            )
+    return replace(model, tensors=tensors)
+
+
+def _apply_rules(model: Model, options: Options) -> dict[str, str]:
     ruled: dict[str, str] = {}
-    notes = list(model.notes)
     for glob, choice in options.rules:
         names = [name for name in require_match("--rule", glob, model) if name in model.tensors]
         ruled.update(dict.fromkeys(names, choice))
         if choice != "keep" and not any(model.tensors[name].dtype.is_castable for name in names):
-            notes.append(f"--rule {glob!r} matches only tensors whose dtype never changes")
+            model.notes.append(f"--rule {glob!r} matches only tensors whose dtype never changes")
+    return ruled
 
-    wanted = {}
+
+def _wanted(model: Model, options: Options, ruled: dict[str, str]) -> dict[str, dtypes.DType]:
+    only_large = model.graph or options.dtype == "int8"
+    wanted, too_small = {}, []
     for name, tensor in model.tensors.items():
         is_large = len(tensor.shape) >= _MIN_RANK and tensor.count >= _MIN_ELEMENTS
-        dtype = dtypes.BY_OPTION.get(
-            ruled.get(name, options.dtype if is_large or not model.graph else "keep")
-        )
-        if dtype and dtype != tensor.dtype and tensor.dtype.is_castable:
+        dtype = dtypes.BY_OPTION.get(ruled.get(name, options.dtype if is_large or not only_large else "keep"))
+        if options.compute and name not in ruled and (tensor.dtype, dtype) == (dtypes.F32, dtypes.F16):
+            continue  # the ops that read it decide
+        if dtype is None or dtype == tensor.dtype or not tensor.dtype.is_castable:
+            continue
+        if dtype != dtypes.INT8 or (
+            len(tensor.shape) >= _MIN_RANK and tensor.count and tensor.dtype.bits > 8
+        ):
             wanted[name] = dtype
+        elif name in ruled:
+            too_small.append(name)
+    if too_small:
+        model.notes.append(
+            f"the dtype of {name_some(too_small)} is kept: int8 with its scales would be no smaller"
+        )
+    return wanted
 
-    if model.graph and wanted:
-        from streampack.passes.pinning import pinned
 
-        for name in pinned(model.graph, {name: model.tensors[name] for name in wanted}, ruled, notes):
-            del wanted[name]
-    casts = {
-        name: Cast(model.tensors[name].source, dtype, options.on_overflow) for name, dtype in wanted.items()
-    }
-    return replace(model, tensors={**model.tensors, **casts}, notes=notes)
+def _with_f16_arithmetic(
+    model: Model, options: Options, ruled: dict[str, str], wanted: dict[str, dtypes.DType]
+) -> Model:
+    if model.graph is None:
+        raise UsageError(
+            "--compute f16 needs a graph, and this build has only weights; --dtype f16 narrows those"
+        )
+    from streampack.passes.half import narrow_arithmetic
+
+    kept = {name for name, choice in ruled.items() if choice in ("keep", "f32", "bf16")}
+    return narrow_arithmetic(model, options, kept, {name for name in wanted if wanted[name] != dtypes.F16})

@@ -6,13 +6,15 @@ certainly new, so it is hashed and converted in the same pass. Only the others a
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import TypeVar
 
+from streampack.model.figures import Figures
 from streampack.model.files import InputFile
-from streampack.model.tensors import Tensor
+from streampack.model.tensors import SCALE_SUFFIX, Scales, Tensor
 from streampack.pack.datafile import DamagedDataError, DataWriter
-from streampack.pack.manifest_pb2 import Extent, Manifest
+from streampack.pack.manifest_pb2 import Extent, Manifest, Statistics
 from streampack.pack.stamps import Memo
 from streampack.stream.checking import StoredPack
 from streampack.stream.fingerprints import SAMPLE, key_of
@@ -31,6 +33,11 @@ class Item:
     known: list[str]
     extent: int = -1
     converted: bool = False
+
+    @property
+    def label(self) -> str:
+        """The name that the user knows."""
+        return self.name.removesuffix(SCALE_SUFFIX) if isinstance(self.tensor, Scales) else self.name
 
     @property
     def probe(self) -> bytes:
@@ -67,7 +74,9 @@ def identify(
     return items
 
 
-def store(items: list[Item], data: DataWriter, old: StoredPack | None, workers: Checkpoints) -> None:
+def store(
+    items: list[Item], data: DataWriter, old: StoredPack | None, workers: Checkpoints, *, measure: bool
+) -> None:
     """Give each item an extent. The layout depends on the tensors alone, not on what was known before."""
     placed = {extent.key: index for index, extent in enumerate(data.extents)}
     copyable = {extent.key: extent for extent in old.manifest.extents} if old else {}
@@ -79,19 +88,21 @@ def store(items: list[Item], data: DataWriter, old: StoredPack | None, workers: 
             item.extent = data.reserve(item.tensor.dtype, item.tensor.shape)
             original = copyable.get(item.key or b"")
             tensor = old.view(original) if old and original else item.tensor
-            jobs.append(Job(item.name, tensor, data.extents[item.extent].offset))
+            jobs.append(
+                Job(item.label, tensor, data.extents[item.extent].offset, measure=measure and not original)
+            )
             originals.append(original)
         results = _write(jobs, data, workers)
         for item, job, original, digests in zip(new, jobs, originals, results, strict=True):
             if original is None:
-                if item.key and digests.fingerprint != item.fingerprint:
-                    raise item.tensor.source.file.changed()
-                item.known[1], item.converted = digests.fingerprint.hex(), not digests.resumed
+                _learn_fingerprint(item, digests)
+                item.converted = not digests.resumed
             else:
                 _check_copy(job, original, digests)
             extent = data.extents[item.extent]
             extent.key, extent.probe = key_of(item.tensor, item.fingerprint), item.probe
             extent.checksum = digests.checksum
+            _keep_statistics(extent, original, digests.figures)
             placed[extent.key] = item.extent
 
     fill(first)
@@ -103,6 +114,37 @@ def store(items: list[Item], data: DataWriter, old: StoredPack | None, workers: 
     fill(list(distinct.values()))
     for item in items:
         item.extent = placed[key_of(item.tensor, item.fingerprint)]
+    if measure:
+        _measure_the_rest(items, data, workers.plain)
+
+
+def _learn_fingerprint(item: Item, digests: Digests) -> None:
+    if digests.fingerprint:
+        if item.key and digests.fingerprint != item.fingerprint:
+            raise item.tensor.source.file.changed()
+        item.known[1] = digests.fingerprint.hex()
+
+
+def _keep_statistics(extent: Extent, original: Extent | None, figures: Figures | None) -> None:
+    if figures:
+        extent.statistics.CopyFrom(Statistics(**figures._asdict()))
+    elif original and original.HasField("statistics"):
+        extent.statistics.CopyFrom(original.statistics)
+
+
+def _measure_the_rest(items: list[Item], data: DataWriter, workers: Workers) -> None:
+    """Extents from a build that took no statistics are converted once more, in memory."""
+    lacking = {
+        item.extent: item
+        for item in items
+        if not data.extents[item.extent].HasField("statistics") and not isinstance(item.tensor, Scales)
+    }
+    results = workers.run([Job(item.label, item.tensor, measure=True) for item in lacking.values()])
+    for item, digests in zip(lacking.values(), results, strict=True):
+        _learn_fingerprint(item, digests)
+        # A copy: the previous manifest has to show that this changed.
+        data.extents[item.extent] = deepcopy(data.extents[item.extent])
+        _keep_statistics(data.extents[item.extent], None, digests.figures)
 
 
 def clean_order(manifest: Manifest) -> list[Extent]:
@@ -119,6 +161,7 @@ def copy_extents(old: StoredPack, extents: list[Extent], data: DataWriter, worke
         view = old.view(original)
         copy = data.extents[data.reserve(view.dtype, view.shape)]
         copy.key, copy.probe, copy.checksum = original.key, original.probe, original.checksum
+        _keep_statistics(copy, original, None)
         jobs.append(Job(names[original.key], view, copy.offset))
     for job, original, digests in zip(jobs, extents, _write(jobs, data, workers), strict=True):
         _check_copy(job, original, digests)

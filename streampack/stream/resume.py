@@ -8,11 +8,11 @@ from pathlib import Path
 from xxhash import xxh3_128_hexdigest
 
 from streampack.model.files import InputFile, Stamp
-from streampack.model.tensors import View
+from streampack.model.tensors import Scales, View
 from streampack.pack.folder import sync
 from streampack.pack.journal import Entry, Journal, Work
 from streampack.stream.fingerprints import CHUNK, DIGEST_SIZE, elements_in, start_fingerprint
-from streampack.stream.units import ChunkDigests, Destination, Job, Span
+from streampack.stream.units import ChunkDigests, Destination, Job, Outcome, Span
 from streampack.stream.workers import Digests, Workers
 
 # Bytes between checkpoints. Each waits for the one before, so the workers never run far ahead of
@@ -50,10 +50,10 @@ class Checkpoints:
                 sync(data_file)
             self._journal.append(finished)
 
-        def record(span: Span, digests: ChunkDigests) -> None:
+        def record(span: Span, outcome: Outcome) -> None:
             nonlocal entries, unsaved, saving
             if span.start < span.stop:
-                entries.append(self._entry(span.job, span.start // CHUNK * DIGEST_SIZE, digests))
+                entries.append(self._entry(span.job, span.start // CHUNK * DIGEST_SIZE, outcome.digests))
                 unsaved += span.job.tensor.dtype.nbytes(span.stop - span.start)
             if unsaved >= CHECKPOINT_BYTES * (1 if data_file else _HASHING_FACTOR):
                 if saving:
@@ -64,7 +64,7 @@ class Checkpoints:
             Destination(str(data_file), str(self._journal.path), self._keep_cached) if data_file else None
         )
         with ThreadPoolExecutor(1, "streampack-sync") as background:
-            results = self.plain.run(jobs, destination, done, record)
+            results = self.plain.run(jobs, record, destination, done)
         if saving:
             saving.result()
         return results
@@ -90,7 +90,7 @@ class Checkpoints:
                 if not work.output_trusted:
                     written = View(job.tensor.dtype, shape, InputFile(str(data_file), stamp), offset)
                     doubts.append((index, False, Job("", written), work.output))
-            if not work.source_trusted and work.output:
+            if not work.source_trusted and work.output and not isinstance(job.tensor, Scales):
                 doubts.append((index, True, Job("", job.tensor.source, first=shape[0]), work.source))
             elif not work.source_trusted:
                 works[index] = Work()
@@ -104,7 +104,8 @@ class Checkpoints:
                     raise part.tensor.source.file.changed()
                 works[index] = Work()
         for job, work in zip(jobs, works, strict=True):
-            self.bytes_resumed += job.tensor.source.dtype.nbytes(elements_in(work.source, job.tensor))
+            if not isinstance(job.tensor, Scales):
+                self.bytes_resumed += job.tensor.source.dtype.nbytes(elements_in(work.source, job.tensor))
         return [ChunkDigests(bytes(work.source), bytes(work.output or work.source)) for work in works]
 
 

@@ -4,24 +4,19 @@ Reading a large transposed tensor in C order would pass over its file again for 
 deflated one can only be read from its start. One pass to a scratch file keeps the time linear.
 """
 
-import os
-import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from math import prod
 from pathlib import Path
 
-from streampack.errors import OutputError, os_errors_as, size_text
-from streampack.model.files import InputFile, Stamp
+from streampack.model.files import InputFile
 from streampack.model.layouts import Member, Runs, Tiled, Zipped
 from streampack.model.tensors import View
-from streampack.pack.folder import TEMPORARY_PREFIX, write_at
 from streampack.stream.decoding import boxes, members
 from streampack.stream.fingerprints import CHUNK
+from streampack.stream.scratch import Scratch, new_scratch
 from streampack.stream.units import Access, Job, Span
 
 # A member up to this size is streamed as one span: short enough for Ctrl-C and for a checkpoint.
@@ -29,23 +24,6 @@ LARGEST_STREAMED = 128 << 20
 # A chunk that two spans share is decoded twice, so a span holds several.
 _SLABS_PER_SPAN = 4
 _BAND = 32 << 20  # at least
-
-
-class Scratch(InputFile):
-    """Has no name, so no kill can leave it behind. Its last reference closes it."""
-
-    descriptor: int
-
-    @contextmanager
-    def open(self) -> Iterator[int]:
-        with self.writing():
-            yield self.descriptor
-
-    def writing(self) -> AbstractContextManager[None]:
-        return os_errors_as(OutputError, f"cannot use {self.path}")
-
-    def __del__(self) -> None:
-        os.close(self.descriptor)
 
 
 class Stager:
@@ -62,29 +40,26 @@ class Stager:
         self._unpacked: dict[tuple[InputFile, Member], tuple[InputFile, int]] = {}
 
     def spans(self, job: Job, start: int) -> Iterator[Span]:
-        """From element `start` on. Called once for each job, in order."""
+        """From element `start` on. Called in order, for the jobs that have work left."""
         view = job.tensor.source
-        if start == job.count_due:
-            # An empty span gives the job a result.
-            return iter([Span(job, Access(view), start, start)])
         if isinstance(view.layout, Zipped):
             if _is_streamed(job, view.layout):
-                return _cut(job, Access(view), start, view.count)
+                return cut(job, Access(view), start, view.count)
             view = self._unzip(job, view.layout)
         step = CHUNK * max(1, self._window // view.dtype.nbytes(CHUNK))
         if view.layout is None or isinstance(view.layout, Runs):
-            return _cut(job, Access(view), start, step)
+            return cut(job, Access(view), start, step)
 
         from streampack.stream.decoding import gathering
 
         plan = gathering.plan(view, self._window)
         if job.is_sample:
-            return _cut(job, Access(view, None, plan.floor), start, step)
+            return cut(job, Access(view, None, plan.floor), start, step)
         if plan.slab:
             step = max(step, _SLABS_PER_SPAN * prod(plan.slab))
-            return _cut(job, Access(view, plan.slab, plan.floor), start, step)
+            return cut(job, Access(view, plan.slab, plan.floor), start, step)
         slab = gathering.plan(replace(view, layout=Tiled(plan.tile, ())), self._window).slab
-        return self._through_tiles(view, plan.tile, plan.floor, _cut(job, Access(view, slab), start, step))
+        return self._through_tiles(view, plan.tile, plan.floor, cut(job, Access(view, slab), start, step))
 
     def _unzip(self, job: Job, layout: Zipped) -> View:
         view, member = job.tensor.source, layout.member
@@ -93,11 +68,10 @@ class Stager:
             self._unpacked[key] = view.file, member.offset
             with view.file.open() as descriptor:
                 if member.deflated:
-                    scratch, position = self._scratch(job.name, member.size), 0
+                    scratch, position = new_scratch(self._folder, job.name, member.size), 0
                     self._unpacked[key] = scratch, 0
                     for piece in members.content(view.file, descriptor, member):
-                        with scratch.writing():
-                            write_at(scratch.descriptor, memoryview(piece), position)
+                        scratch.write(memoryview(piece), position)
                         position += len(piece)
                 elif not job.is_sample:
                     for _ in members.content(view.file, descriptor, member):
@@ -120,7 +94,7 @@ class Stager:
                 elements, box = next(bands)
                 reached = elements.stop
                 if reached > span.start - margin:
-                    scratch = self._scratch(span.job.name, view.dtype.nbytes(len(elements)))
+                    scratch = new_scratch(self._folder, span.job.name, view.dtype.nbytes(len(elements)))
                     copy = partial(_copy_tile, view, tile, scratch, elements.start)
                     self._run_all((partial(copy, cell[0]) for cell in boxes.cells(box, tile)), floor)
                     held.append((elements, scratch))
@@ -129,23 +103,6 @@ class Stager:
             yield span._replace(
                 access=Access(replace(view, file=held[0][1], layout=layout), span.access.slab)
             )
-
-    def _scratch(self, name: str, size: int) -> Scratch:
-        folder = self._folder or tempfile.gettempdir()
-        with os_errors_as(OutputError, f"cannot create a scratch file in {folder}"):
-            disk = shutil.disk_usage(folder)
-            if disk.total and size > disk.free:
-                raise OutputError(
-                    f"not enough space in {folder}: reading {name!r} takes a scratch file of "
-                    f"{size_text(size)}, and {size_text(disk.free)} is free"
-                    + ("" if self._folder else "; TMPDIR chooses another folder")
-                )
-            with tempfile.TemporaryFile(dir=folder, prefix=TEMPORARY_PREFIX) as file:
-                stamp = Stamp.of(os.fstat(file.fileno()))._replace(size=size)
-                descriptor = os.dup(file.fileno())
-        scratch = Scratch(f"a scratch file in {folder}", stamp)
-        scratch.descriptor = descriptor
-        return scratch
 
 
 def _member_of(view: View) -> tuple[InputFile, Member] | None:
@@ -158,7 +115,7 @@ def _is_streamed(job: Job, layout: Zipped) -> bool:
     return layout.inner is None and is_all and (job.is_sample or member.size <= LARGEST_STREAMED)
 
 
-def _cut(job: Job, access: Access, first: int, step: int) -> Iterator[Span]:
+def cut(job: Job, access: Access, first: int, step: int) -> Iterator[Span]:
     count, step = job.count_due, -(-step // CHUNK) * CHUNK
     return (Span(job, access, start, min(start + step, count)) for start in range(first, count, step))
 
@@ -185,5 +142,4 @@ def _copy_tile(view: View, tile: boxes.Shape, band: Scratch, first: int, coordin
     )
     with view.file.open() as descriptor:
         values = box_reader(view, descriptor)(box, np.empty(shape, opaque(view.dtype)))
-    with band.writing():
-        write_at(band.descriptor, values.reshape(-1).view(np.uint8).data, view.dtype.nbytes(start - first))
+    band.write(values.reshape(-1).view(np.uint8).data, view.dtype.nbytes(start - first))

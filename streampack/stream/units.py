@@ -7,15 +7,19 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import groupby
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from xxhash import xxh3_128_digest
 
 from streampack.errors import OutputError, os_errors_as
-from streampack.model.tensors import Cast, Tensor, View
+from streampack.model.figures import Figures
+from streampack.model.tensors import Cast, Quantized, Tensor, View
 from streampack.pack.folder import start_writeback, write_at
 from streampack.stream.fingerprints import CHUNK
 from streampack.stream.reading import chunks
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 
 class Job(NamedTuple):
@@ -24,6 +28,8 @@ class Job(NamedTuple):
     offset: int | None = None  # in the data file; None only hashes
     first: int | None = None  # only this many elements
     is_sample: bool = False
+    measure: bool = False
+    maxima_axis: int | None = None  # also find the largest magnitude at each index of this axis
 
     @property
     def count_due(self) -> int:
@@ -36,6 +42,7 @@ class Access(NamedTuple):
     view: View  # the source, or its copy in a scratch file
     slab: tuple[int, ...] | None = None  # see decoding/gathering.py
     floor: int = 0  # the bytes that reading any part of it takes
+    scales: View | None = None  # for a quantized tensor
 
 
 class Span(NamedTuple):
@@ -65,7 +72,19 @@ class ChunkDigests(NamedTuple):
     output: bytes
 
 
-def run_unit(unit: Unit) -> list[ChunkDigests]:
+class Outcome(NamedTuple):
+    digests: ChunkDigests
+    figures: list[Figures]  # of each chunk, so that their sum does not depend on the spans
+    maxima: "list[tuple[int, NDArray[Any]]]"  # runs of channels, each with its first
+
+
+class Converter(Protocol):
+    def __call__(self, chunk: memoryview) -> memoryview: ...
+
+    def restored(self) -> "NDArray[Any]": ...
+
+
+def run_unit(unit: Unit) -> list[Outcome]:
     results = []
     with _writer(unit.destination) as write:
         for file, spans in groupby(unit.spans, key=lambda span: span.access.view.file):
@@ -74,32 +93,42 @@ def run_unit(unit: Unit) -> list[ChunkDigests]:
     return results
 
 
-def _run_span(
-    span: Span, source: int, write: Callable[[memoryview, int], None], mapped: bool
-) -> ChunkDigests:
-    name, tensor, offset, *_ = span.job
-    convert = converter(name, tensor, min(CHUNK, span.stop - span.start))
-    position = tensor.dtype.nbytes(span.start)
-    source_digests, output_digests = [], []
-    for chunk in chunks(
-        span.access.view, source, span.start, span.stop, mapped=mapped, slab=span.access.slab
-    ):
+def _run_span(span: Span, source: int, write: Callable[[memoryview, int], None], mapped: bool) -> Outcome:
+    job, view = span.job, span.access.view
+    convert = converter(span)
+    source_digests, output_digests, figures = [], [], []
+    maxima: dict[tuple[int, int], NDArray[Any]] = {}
+    start = span.start
+    for chunk in chunks(view, source, span.start, span.stop, mapped=mapped, slab=span.access.slab):
         source_digests.append(xxh3_128_digest(chunk))
-        if convert:
-            chunk = convert(chunk)
-            output_digests.append(xxh3_128_digest(chunk))
-        if offset is not None:
-            write(chunk, offset + position)
-        position += len(chunk)
-    return ChunkDigests(b"".join(source_digests), b"".join(output_digests if convert else source_digests))
+        output = convert(chunk) if convert else chunk
+        output_digests.append(xxh3_128_digest(output) if convert else source_digests[-1])
+        if job.offset is not None:
+            write(output, job.offset + job.tensor.dtype.nbytes(start))
+        if job.measure:
+            from streampack.model.statistics import measure
+
+            figures.append(measure(chunk, view.dtype, convert.restored() if convert else None))
+        if job.maxima_axis is not None:
+            from streampack.model.channels import add_maxima
+
+            add_maxima(maxima, chunk, view, job.maxima_axis, start)
+        start += CHUNK
+    digests = ChunkDigests(b"".join(source_digests), b"".join(output_digests))
+    return Outcome(digests, figures, [(first, largest) for (first, _), largest in maxima.items()])
 
 
-def converter(name: str, tensor: Tensor, chunk: int) -> Callable[[memoryview], memoryview] | None:
-    if not isinstance(tensor, Cast):
-        return None
-    from streampack.model.casts import Caster
+def converter(span: Span) -> Converter | None:
+    tensor, size = span.job.tensor, min(CHUNK, span.stop - span.start)
+    if isinstance(tensor, Cast):
+        from streampack.model.casts import Caster
 
-    return Caster(name, tensor, chunk)
+        return Caster(span.job.name, tensor, size)
+    if isinstance(tensor, Quantized) and span.access.scales:
+        from streampack.model.channels import Quantizer
+
+        return Quantizer(tensor, span.access.scales, span.start, size)
+    return None
 
 
 @contextmanager

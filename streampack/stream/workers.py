@@ -3,16 +3,30 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import reduce
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from streampack.model.tensors import Tensor
+from streampack.model.figures import Figures
+from streampack.model.tensors import Cast, Quantized, Scales, Tensor, View
 from streampack.options import MIN_MEMORY, Options
 from streampack.stream.fingerprints import CHUNK, elements_in, start_fingerprint
 from streampack.stream.reading import chunks
-from streampack.stream.staging import Stager
-from streampack.stream.units import ChunkDigests, Destination, Job, Span, Unit, converter, run_unit
+from streampack.stream.scaling import Scaler
+from streampack.stream.scratch import Scratch
+from streampack.stream.staging import Stager, cut
+from streampack.stream.units import (
+    Access,
+    ChunkDigests,
+    Destination,
+    Job,
+    Outcome,
+    Span,
+    Unit,
+    converter,
+    run_unit,
+)
 
 # Called with the source bytes done so far, and those known to be due.
 Progress = Callable[[int, int], None]
@@ -25,9 +39,10 @@ _MOST_SCRATCH_FILES = 8
 
 
 class Digests(NamedTuple):
-    fingerprint: bytes  # of the source tensor
+    fingerprint: bytes  # of the source tensor; empty for scales that were resumed
     checksum: bytes  # the fingerprint of the result
     resumed: bool  # an earlier run had done all of the job
+    figures: Figures | None  # if the job asked for them, and all of it was done now
 
 
 class Workers:
@@ -54,9 +69,9 @@ class Workers:
     def run(
         self,
         jobs: Sequence[Job],
+        on_span: Callable[[Span, Outcome], None] = lambda span, outcome: None,
         destination: Destination | None = None,
         done: Sequence[ChunkDigests] = (),
-        on_span: Callable[[Span, ChunkDigests], None] = lambda span, digests: None,
     ) -> list[Digests]:
         """The digests of each job. When this returns or raises, no worker is still writing.
 
@@ -67,21 +82,35 @@ class Workers:
         self._bytes_due += sum(
             _size(job, start, job.count_due) for job, start in zip(jobs, starts, strict=True)
         )
-        units = (Unit(spans, destination, self._mapped) for spans in self._batches(jobs, starts))
+        # What the first pass saw of the source of each Scales.
+        scaled: dict[Tensor, bytes] = {}
+        units = (
+            Unit(spans, destination, self._mapped)
+            for spans in self._batches(self._spans(jobs, starts, scaled))
+        )
         results: list[Digests] = []
-        pending: deque[tuple[Unit, Future[list[ChunkDigests]]]] = deque()
+        pending: deque[tuple[Unit, Future[list[Outcome]]]] = deque()
         try:
-            for span, digests in self._in_order(units, pending):
+            for span, outcome in self._in_order(units, pending):
                 tensor, index = span.job.tensor, len(results)
                 if span.start == starts[index]:
-                    source, output = start_fingerprint(tensor.source), start_fingerprint(tensor)
+                    source, output, figures = (
+                        start_fingerprint(tensor.source),
+                        start_fingerprint(tensor),
+                        Figures(),
+                    )
                     source.update(done[index].source)
                     output.update(done[index].output)
-                source.update(digests.source)
-                output.update(digests.output)
+                source.update(outcome.digests.source)
+                output.update(outcome.digests.output)
+                figures = reduce(Figures.plus, outcome.figures, figures)
                 if span.stop == span.job.count_due:
-                    results.append(Digests(source.digest(), output.digest(), 0 < span.start == span.stop))
-                on_span(span, digests)
+                    fingerprint = scaled.get(tensor, b"") if isinstance(tensor, Scales) else source.digest()
+                    measured = figures if span.job.measure and not starts[index] else None
+                    results.append(
+                        Digests(fingerprint, output.digest(), 0 < span.start == span.stop, measured)
+                    )
+                on_span(span, outcome)
         finally:
             _abandon(future for _, future in pending)
         return results
@@ -90,21 +119,42 @@ class Workers:
         """Show a target's copying as the continuation of the progress so far."""
         self._progress(self.bytes_read + done, self._bytes_due + due)
 
-    def _batches(self, jobs: Sequence[Job], starts: Sequence[int]) -> Iterator[list[Span]]:
+    def _spans(
+        self, jobs: Sequence[Job], starts: Sequence[int], scaled: dict[Tensor, bytes]
+    ) -> Iterator[Span]:
+        due = [job for job, start in zip(jobs, starts, strict=True) if start < job.count_due]
+        stager = Stager(due, self._window, self._scratch_folder, self._run_all)
+        scaler = Scaler(due, self._scratch_folder, self.run)
+        for job, start in zip(jobs, starts, strict=True):
+            tensor = job.tensor
+            if start == job.count_due:
+                yield Span(job, Access(tensor.source), start, start)  # which gives the job a result
+            elif isinstance(tensor, Scales):
+                scales, scaled[tensor] = scaler.scales_for(tensor)
+                yield from cut(job, Access(scales), start, CHUNK)
+            elif isinstance(tensor, Quantized):
+                scales = scaler.scales_for(tensor).scales
+                yield from (
+                    span._replace(access=span.access._replace(scales=scales))
+                    for span in stager.spans(job, start)
+                )
+            else:
+                yield from stager.spans(job, start)
+
+    def _batches(self, spans: Iterable[Span]) -> Iterator[list[Span]]:
         """Up to a window of source bytes each: part of a large tensor, or many small ones."""
         batch: list[Span] = []
         size = 0
-        stager = Stager(jobs, self._window, self._scratch_folder, self._run_all)
-        for job, first in zip(jobs, starts, strict=True):
-            for span in stager.spans(job, first):
-                cost = max(job.tensor.source.dtype.nbytes(span.stop - span.start), span.access.floor)
-                if span.access.view.file is not job.tensor.source.file:
-                    cost = max(cost, self._window // _MOST_SCRATCH_FILES)
-                if batch and (size + cost > self._window or len(batch) == _MOST_SPANS):
-                    yield batch
-                    batch, size = [], 0
-                batch.append(span)
-                size += cost
+        for span in spans:
+            view = span.access.view
+            cost = max(view.dtype.nbytes(span.stop - span.start), span.access.floor)
+            if isinstance(view.file, Scratch) and not isinstance(span.job.tensor, Scales):
+                cost = max(cost, self._window // _MOST_SCRATCH_FILES)
+            if batch and (size + cost > self._window or len(batch) == _MOST_SPANS):
+                yield batch
+                batch, size = [], 0
+            batch.append(span)
+            size += cost
         if batch:
             yield batch
 
@@ -126,8 +176,8 @@ class Workers:
             _abandon(pending)
 
     def _in_order(
-        self, units: Iterator[Unit], pending: deque[tuple[Unit, Future[list[ChunkDigests]]]]
-    ) -> Iterator[tuple[Span, ChunkDigests]]:
+        self, units: Iterator[Unit], pending: deque[tuple[Unit, Future[list[Outcome]]]]
+    ) -> Iterator[tuple[Span, Outcome]]:
         for following in chain(units, [None]):
             floor = max(span.access.floor for span in following.spans) if following else 0
             while len(pending) >= (self._width(floor) if following else 1):
@@ -142,7 +192,9 @@ class Workers:
 
 
 def _size(job: Job, start: int, stop: int) -> int:
-    return 0 if job.is_sample else job.tensor.source.dtype.nbytes(stop - start)
+    return (
+        0 if job.is_sample or isinstance(job.tensor, Scales) else job.tensor.source.dtype.nbytes(stop - start)
+    )
 
 
 def _abandon(futures: Iterable[Future[Any]]) -> None:
@@ -150,9 +202,11 @@ def _abandon(futures: Iterable[Future[Any]]) -> None:
         future.exception()
 
 
-def read_whole(name: str, tensor: Tensor) -> bytes:
+def read_whole(name: str, tensor: View | Cast) -> bytes:
     """The bytes of a tensor that has to stand inside a graph."""
-    convert = converter(name, tensor, min(CHUNK, tensor.count)) or (lambda chunk: chunk)
+    convert = converter(Span(Job(name, tensor), Access(tensor.source), 0, tensor.count)) or (
+        lambda chunk: chunk
+    )
     with tensor.source.file.open() as descriptor:
         parts = chunks(tensor.source, descriptor, 0, tensor.count, mapped=False)
         return b"".join(bytes(convert(chunk)) for chunk in parts)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # Each is a module of this package.
 TARGETS = ("c", "pack", "onnx", "safetensors", "zarr")
-_TARGET_OPTIONS = ("embed", "templates", "max_shard_size")
+_TARGET_OPTIONS = ("embed", "templates", "max_shard_size", "compute")
 
 
 class Target(Protocol):

@@ -9,7 +9,7 @@ from streampack.targets import onnx_graph
 
 RENDERS_GRAPH = True
 COPIES_WEIGHTS = False
-OPTIONS = ()
+OPTIONS = ("compute",)
 
 
 def index_files(options: Options) -> list[str]:

@@ -9,7 +9,7 @@ from streampack.errors import ConversionError, name_some
 from streampack.formats.onnx_skeleton import MAX_GRAPH_BYTES, SMALL_TENSOR
 from streampack.model import dtypes, graph
 from streampack.model.shapes import shape_operands
-from streampack.model.tensors import Cast, Tensor
+from streampack.model.tensors import SCALE_SUFFIX, Cast, Quantized, Tensor, View
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.passes.hoist import hoist_weights
 from streampack.stream.workers import read_whole
@@ -17,24 +17,35 @@ from streampack.stream.workers import read_whole
 # The first opset whose Cast takes the dtype. Before 6, Cast named its type in text.
 _CAST_OPSET = {
     "bfloat16": 13,
+    "int8": 13,  # DequantizeLinear with an axis
     **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"), 19),
 }
 _OLDEST_CAST_OPSET = 6
+
+Converted = Cast | Quantized
 
 
 def lower(source: ModelProto, tensors: Mapping[str, Tensor], *, from_memory: bool = False) -> bytes:
     """`from_memory` is for a runtime that gets the weights as buffers, not as a file."""
     model = ModelProto()
     model.CopyFrom(source)
-    casts = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Cast)}
-    _inline(model, {name: tensor for name, tensor in tensors.items() if name not in casts})
+    # With f16 arithmetic, the graph takes some weights as they are stored.
+    casts = {
+        name: tensor
+        for name, slot in graph.placeholders(model)
+        if isinstance(tensor := tensors[name], Cast | Quantized)
+        and slot.tensor.data_type != tensor.dtype.onnx
+    }
+    # int8 takes two passes of the engine, so it never goes into the graph.
+    plain = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, View | Cast)}
+    _inline(model, {name: tensor for name, tensor in plain.items() if name not in casts})
     if casts:
         _allow_casts(model, casts)
         _insert_casts(model, casts)
-        _inline(model, casts)
+        _inline(model, {name: tensor for name, tensor in plain.items() if name in casts})
     if from_memory:
-        _leave_ir_3(model)
-        _inline(model, tensors, also=hoist_weights(model))
+        graph.leave_ir_3(model)
+        _inline(model, plain, also=hoist_weights(model))
     return model.SerializeToString(deterministic=True)
 
 
@@ -49,7 +60,7 @@ def bind(manifest: Manifest, places: Mapping[int, tuple[str, int]]) -> bytes:
     return model.SerializeToString(deterministic=True)
 
 
-def _inline(model: ModelProto, tensors: Mapping[str, Tensor], also: Collection[str] = ()) -> None:
+def _inline(model: ModelProto, tensors: Mapping[str, View | Cast], also: Collection[str] = ()) -> None:
     """Put into the graph those of `tensors` that ONNX Runtime will not take from a file."""
     shapes = shape_operands(model)
     inline = [
@@ -75,22 +86,13 @@ def _inline(model: ModelProto, tensors: Mapping[str, Tensor], also: Collection[s
         proto.raw_data = read_whole(name, tensors[name])
 
 
-def _leave_ir_3(model: ModelProto) -> None:
-    if model.ir_version < 4:
-        # From IR 4 on, an initializer listed as an input becomes a real one.
-        for body in graph.bodies(model):
-            if isinstance(body, GraphProto):
-                _remove_inputs(body, {tensor.name for tensor in body.initializer})
-        model.ir_version = 4
-
-
-def _allow_casts(model: ModelProto, casts: Mapping[str, Cast]) -> None:
-    _leave_ir_3(model)
+def _allow_casts(model: ModelProto, casts: Mapping[str, Converted]) -> None:
+    graph.leave_ir_3(model)
     opset, dtype = max(map(_needed_opset, casts.values()))
     if (graph.default_opset(model) or 0) < opset:
         from streampack.passes.opset import raise_opset
 
-        raise_opset(model, opset, f"a Cast of {dtype}")
+        raise_opset(model, opset, "per-channel int8" if dtype == "int8" else f"a Cast of {dtype}")
         model.ir_version = max(
             model.ir_version, helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
         )
@@ -98,14 +100,14 @@ def _allow_casts(model: ModelProto, casts: Mapping[str, Cast]) -> None:
         _allow_casts_in_functions(model, casts)
 
 
-def _needed_opset(cast: Cast) -> tuple[int, str]:
+def _needed_opset(cast: Converted) -> tuple[int, str]:
     return max(
         (_CAST_OPSET.get(dtype.name, _OLDEST_CAST_OPSET), dtype.name)
         for dtype in (cast.dtype, cast.source.dtype)
     )
 
 
-def _allow_casts_in_functions(model: ModelProto, casts: Mapping[str, Cast]) -> None:
+def _allow_casts_in_functions(model: ModelProto, casts: Mapping[str, Converted]) -> None:
     for function in model.functions:
         names = [name for name, _ in graph.placeholders(ModelProto(functions=[function])) if name in casts]
         if not names:
@@ -118,32 +120,35 @@ def _allow_casts_in_functions(model: ModelProto, casts: Mapping[str, Cast]) -> N
             )
 
 
-def _remove_inputs(body: GraphProto, names: set[str]) -> None:
-    kept = [value for value in body.input if value.name not in names]
-    if len(kept) < len(body.input):
-        del body.input[:]
-        body.input.extend(kept)
-
-
-def _insert_casts(model: ModelProto, casts: Mapping[str, Cast]) -> None:
-    """Store each converted tensor under a new name; a Cast gives the old name its old type."""
+def _insert_casts(model: ModelProto, casts: Mapping[str, Converted]) -> None:
+    """Store each converted tensor under a new name; ops that restore it give the old name its old type."""
     taken = graph.value_names(model)
-    restoring: dict[int, tuple[graph.Body, dict[str, NodeProto]]] = {}
+    restoring: dict[int, tuple[graph.Body, dict[str, list[NodeProto]]]] = {}
     for name, slot in graph.placeholders(model):
         if (cast := casts.get(name)) is None:
             continue
-        stored = f"{slot.name}__{cast.dtype.name}"
-        while stored in taken:
-            stored += "_"
-        taken.add(stored)
+        stored = graph.fresh_name(f"{slot.name}__{cast.dtype.name}", taken)
         slot.tensor.data_type = cast.dtype.onnx
         if slot.role == "initializer":
             slot.tensor.name = stored
-        node = helper.make_node("Cast", [stored], [slot.name], **_cast_attributes(cast.source.dtype))
-        restoring.setdefault(id(slot.body), (slot.body, {}))[1][slot.name] = node
+        nodes, is_f32 = [], cast.source.dtype == dtypes.F32
+        if isinstance(cast, Quantized) and isinstance(slot.body, GraphProto):
+            scales = graph.fresh_name(f"{slot.name}__scale", taken)
+            placeholder = slot.body.initializer.add(
+                name=scales, data_type=dtypes.F32.onnx, dims=cast.scales.shape
+            )
+            graph.set_external(placeholder, location=name + SCALE_SUFFIX)
+            widened = slot.name if is_f32 else graph.fresh_name(f"{slot.name}__float32", taken)
+            nodes.append(helper.make_node("DequantizeLinear", [stored, scales], [widened], axis=cast.axis))
+            stored = widened
+        if stored != slot.name:
+            nodes.append(
+                helper.make_node("Cast", [stored], [slot.name], **_cast_attributes(cast.source.dtype))
+            )
+        restoring.setdefault(id(slot.body), (slot.body, {}))[1][slot.name] = nodes
     # Inner graphs first: reordering a graph's nodes copies the subgraphs in them.
-    for body, nodes in reversed(restoring.values()):
-        _place_casts(body, nodes)
+    for body, nodes_by_name in reversed(restoring.values()):
+        _place_casts(body, nodes_by_name)
 
 
 def _cast_attributes(dtype: dtypes.DType) -> dict[str, Any]:
@@ -151,26 +156,16 @@ def _cast_attributes(dtype: dtypes.DType) -> dict[str, Any]:
     return {"to": dtype.onnx, "saturate": 0} if dtype.bits == 8 else {"to": dtype.onnx}
 
 
-def _place_casts(body: graph.Body, casts: dict[str, NodeProto]) -> None:
+def _place_casts(body: graph.Body, casts: dict[str, list[NodeProto]]) -> None:
     """Each Cast goes just before its first reader, so a runtime need not hold all the results at once."""
     if isinstance(body, GraphProto):
-        _remove_inputs(body, set(casts))
+        graph.remove_inputs(body, set(casts))
     waiting = dict(casts)
     ordered = []
     for node in body.node:
-        ordered += [waiting.pop(name) for name in _values_read(node) if name in waiting]
+        ordered += [cast for name in graph.values_read(node) for cast in waiting.pop(name, ())]
         if node.output and node.output[0] in casts:  # the Constant that holds the tensor
-            node.output[0] = casts[node.output[0]].input[0]
+            node.output[0] = casts[node.output[0]][0].input[0]
         ordered.append(node)
     del body.node[:]
-    body.node.extend([*ordered, *waiting.values()])
-
-
-def _values_read(node: NodeProto) -> list[str]:
-    names = list(node.input)
-    for attribute in node.attribute:
-        for subgraph in graph.subgraphs(attribute):
-            names += [output.name for output in subgraph.output]
-            for inner in subgraph.node:
-                names += _values_read(inner)
-    return names
+    body.node.extend([*ordered, *(cast for nodes in waiting.values() for cast in nodes)])

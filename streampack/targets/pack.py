@@ -7,7 +7,7 @@ from streampack.pack.manifest_pb2 import Manifest
 
 RENDERS_GRAPH = False
 COPIES_WEIGHTS = False
-OPTIONS = ()
+OPTIONS = ("compute",)
 
 
 def index_files(options: Options) -> list[str]:

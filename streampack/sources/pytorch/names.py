@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from streampack.errors import SourceError
-from streampack.formats.inert_pickle import Blob, Global, OddKey, Persistent, PickleError, Record, safe_key
+from streampack.formats.inert_pickle import Blob, Global, OddKey, PickleError, Record, safe_key
 from streampack.sources.limits import MAX_NAME, MAX_NESTING, MAX_TENSORS, check_count
 from streampack.sources.listing import Listing
 from streampack.sources.npy import UnreadableError

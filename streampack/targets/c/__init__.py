@@ -16,7 +16,7 @@ from streampack.targets.c.tensors import TensorShard, render_shard, tensor_shard
 
 RENDERS_GRAPH = True
 COPIES_WEIGHTS = False
-OPTIONS = ("embed", "templates")
+OPTIONS = ("embed", "templates", "compute")
 
 LARGE_ARRAY = 64 << 20
 # Every element type fits the first. Object formats and loaders honour no more than the second.
@@ -72,6 +72,10 @@ def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
         "source_checksum": manifest.source_checksum.hex(),
         "tensors": [
             (name, *rows[tensor.extent]) for name, tensor in zip(names, manifest.tensors, strict=True)
+        ],
+        "scales": [
+            (tensor.scales + 1, tensor.scale_axis) if tensor.HasField("scales") else (0, 0)
+            for tensor in manifest.tensors
         ],
         "by_name": sorted(range(len(names)), key=names.__getitem__),
         "tensor_shards": {shard.name: shard.size for shard in tensors},

@@ -1,0 +1,1 @@
+"""--report: the figures of a build, and the page that shows them."""

@@ -1,0 +1,81 @@
+"""--compute f16: arithmetic in f16, between inputs and outputs that keep their types."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+
+from onnx import ModelProto, checker, inliner
+
+from streampack.errors import ConversionError, UsageError, name_some
+from streampack.model import dataflow, graph
+from streampack.model.dataflow import Op, Scope
+from streampack.model.model import Model
+from streampack.options import Options
+from streampack.passes.half.choice import choose
+from streampack.passes.half.rewrite import rewrite
+from streampack.passes.select import matching
+
+_OLDEST_OPSET = 6  # before it, Cast named its type in text
+
+
+def narrow_arithmetic(
+    model: Model, options: Options, kept: Collection[str], spoken_for: Collection[str]
+) -> Model:
+    """Also stores in f16 each weight that only f16 ops read, unless another dtype has `spoken_for` it.
+
+    Ops that read a weight in `kept` stay f32, since it may have been kept because it does not fit.
+    """
+    assert model.graph
+    if (opset := graph.default_opset(model.graph) or _OLDEST_OPSET) < _OLDEST_OPSET:
+        note = f"all ops stay f32: --compute f16 needs opset {_OLDEST_OPSET}, and this model has {opset}"
+        return replace(model, notes=[*model.notes, note])
+    if model.graph.training_info:
+        raise ConversionError("--compute f16 cannot convert a model that has a training graph")
+    notes = list(model.notes)
+    narrowed = _without_functions(model.graph, options, notes)
+    graph.leave_ir_3(narrowed)
+    main = dataflow.resolve(narrowed)
+    half, reasons = choose(narrowed, main, model.tensors, kept, _named_ops(main, options))
+    casts = rewrite(narrowed, main, half, model.tensors, spoken_for, options.on_overflow)
+    if reasons:
+        by_reason = ", ".join(
+            f"{count:,} {reason}" for reason, count in Counter(reasons.values()).most_common()
+        )
+        notes.append(
+            f"{len(half):,} of {len(half) + len(reasons):,} float ops run in f16; in f32 stay {by_reason}"
+        )
+    return replace(model, tensors=model.tensors | casts, graph=narrowed, notes=notes)
+
+
+def _without_functions(model: ModelProto, options: Options, notes: list[str]) -> ModelProto:
+    """A copy. A function has no types of its own, so each call gets its own ops."""
+    # A runtime may have a kernel for a function in its domains, which it finds by name.
+    staying = [
+        function
+        for function in model.functions
+        if function.domain.startswith(graph.RUNTIME_DOMAINS)
+        or any(matching(glob, [function.name]) for glob in options.keep_f32)
+    ]
+    if len(staying) < len(model.functions):
+        try:
+            names = [(function.domain, function.name) for function in staying]
+            return inliner.inline_selected_functions(model, names, exclude=True)
+        except (RuntimeError, ValueError, IndexError, checker.ValidationError):
+            names_left = [function.name for function in model.functions]
+            notes.append(f"ONNX cannot inline the functions {name_some(names_left)}, so they stay f32")
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def _named_ops(main: Scope, options: Options) -> set[Op]:
+    by_label: dict[str, list[Op]] = {}
+    for op in main.all_ops() if options.keep_f32 else ():
+        for label in filter(None, (op.node.op_type, op.node.name, *op.node.output)):
+            by_label.setdefault(label, []).append(op)
+    named: set[Op] = set()
+    for glob in options.keep_f32:
+        if not (labels := matching(glob, by_label)):
+            raise UsageError(f"--keep-f32 {glob!r} matches no op type, no node's name and no node's output")
+        named.update(op for label in labels for op in by_label[label])
+    return named | {inner for op in named for scope in op.subgraphs for inner in scope.all_ops()}

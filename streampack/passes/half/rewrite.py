@@ -1,0 +1,116 @@
+"""Giving the chosen ops f16 values, with a Cast wherever the two kinds meet.
+
+A name keeps its type: the f16 form of a value gets a new one. So inputs, outputs and the signatures
+of subgraphs need no change. Only a weight that nothing else reads changes its type in place.
+"""
+
+from collections.abc import Collection, Mapping
+
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from streampack.errors import ConversionError
+from streampack.model import dtypes, graph
+from streampack.model.dataflow import Op, Scope, Value
+from streampack.model.tensors import Cast, Tensor
+from streampack.passes.half.choice import INDIFFERENT, Change
+from streampack.passes.half.constants import Need, need_of_view
+
+_SUFFIX = "__f16"
+
+
+def rewrite(
+    model: ModelProto,
+    main: Scope,
+    half: Mapping[Op, Change],
+    tensors: Mapping[str, Tensor],
+    spoken_for: Collection[str],
+    on_overflow: str,
+) -> dict[str, Tensor]:
+    """In place. Returns the weights that are now stored in f16."""
+    rewriter = _Rewriter(graph.value_names(model), half)
+    casts: dict[str, Tensor] = {}
+    for name, values in _weights(main).items():
+        is_half = [op in half and index in half[op][0] for value in values for op, index in value.readers]
+        if name in spoken_for or not any(is_half):
+            continue
+        view = tensors[name].source
+        if all(is_half) and not any(value.is_exposed for value in values):
+            casts[name] = Cast(view, dtypes.F16, on_overflow)
+            for value in values:
+                rewriter.store_in_f16(value)
+        elif on_overflow != "inf" and need_of_view(view) == Need.RANGE:
+            # It is cast when the model runs, where nothing would notice.
+            raise ConversionError(
+                f"tensor {name!r} overflows in f16 arithmetic; keep it with --rule NAME=keep"
+            )
+    rewriter.rewrite(main)
+    return casts
+
+
+def _weights(main: Scope) -> dict[str, list[Value]]:
+    """Inlining a function repeats its weights."""
+    found: dict[str, list[Value]] = {}
+    for value in main.all_values():
+        if value.type == TensorProto.FLOAT and (name := graph.placeholder_name(value.constant)) is not None:
+            found.setdefault(name, []).append(value)
+    return found
+
+
+class _Rewriter:
+    def __init__(self, taken: set[str], half: Mapping[Op, Change]) -> None:
+        self._taken, self._half = taken, half
+        self._f16_names: dict[Value, str] = {}
+        # Values that so far exist only in f16.
+        self._unrestored: set[Value] = set()
+        self._nodes: dict[Scope, list[NodeProto]] = {}
+
+    def store_in_f16(self, value: Value) -> None:
+        assert value.constant
+        value.constant.data_type = TensorProto.FLOAT16
+        self._f16_names[value] = value.name
+        if value.scope.outer and value.maker is None:
+            # ONNX Runtime would confuse its own Cast of this with that of an outer value of the same name.
+            value.constant.name = self._name_f16(value)
+        self._unrestored.add(value)
+
+    def rewrite(self, scope: Scope) -> None:
+        nodes = self._nodes[scope] = []
+        for op in scope.ops:
+            inputs, outputs = self._half.get(op, ((), ()))
+            for index, value in enumerate(op.inputs):
+                if value and (index in inputs or (op.kind in INDIFFERENT and value in self._unrestored)):
+                    op.node.input[index] = self._in_f16(value)
+                elif value:
+                    self._restore(value)
+            for subgraph in op.subgraphs:
+                self.rewrite(subgraph)
+            for index, made in enumerate(op.outputs):
+                if made and index in outputs:
+                    op.node.output[index] = self._name_f16(made)
+                    self._unrestored.add(made)
+            nodes.append(op.node)
+        for value in scope.outputs:
+            self._restore(value)
+        body = scope.body
+        infos = [info for info in body.value_info if scope.values.get(info.name) not in self._unrestored]
+        del body.node[:], body.value_info[:]
+        body.node.extend(nodes)
+        body.value_info.extend(infos)
+
+    def _name_f16(self, value: Value) -> str:
+        self._f16_names[value] = graph.fresh_name(value.name + _SUFFIX, self._taken)
+        return self._f16_names[value]
+
+    def _in_f16(self, value: Value) -> str:
+        if value not in self._f16_names:
+            self._cast(value, value.name, self._name_f16(value), TensorProto.FLOAT16)
+        return self._f16_names[value]
+
+    def _restore(self, value: Value) -> None:
+        if value in self._unrestored:
+            self._unrestored.remove(value)
+            self._cast(value, self._f16_names[value], value.name, TensorProto.FLOAT)
+
+    def _cast(self, value: Value, source: str, result: str, to: int) -> None:
+        """In the value's own graph, and so outside any loop that reads it."""
+        self._nodes[value.scope].append(helper.make_node("Cast", [source], [result], to=to))

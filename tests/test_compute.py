@@ -1,0 +1,297 @@
+"""--compute f16. ONNX Runtime's CPU widens most f16 ops, so ONNX's evaluator shows what true f16 does."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+from support import cli, initializers, layers, make_model, mlp, random, run, save_model, stored, value
+
+import streampack
+
+F16, F32 = TensorProto.FLOAT16, TensorProto.FLOAT
+W = random(1, 40, 40) / 6
+X = random(0, 4, 40)
+
+
+def node(op, inputs, outputs="y", **attributes):
+    return helper.make_node(op, [name.strip("_") for name in inputs.split()], outputs.split(), **attributes)
+
+
+def f32(*values):
+    return np.float32(values[0] if len(values) == 1 else values)
+
+
+@pytest.fixture
+def check(tmp_path, out):
+    def compare(model, feeds=None, tolerance=4e-3, true_f16=True, **options):
+        """Returns the op types that have an f16 result."""
+        feeds = feeds or {"x": X}
+        source = save_model(tmp_path / "m.onnx", model)
+        streampack.build(source, out, target="onnx", compute="f16", **options)
+        result, expected = onnx.load(out / "model.onnx"), run(source, **feeds)
+        assert (result.graph.input, result.graph.output) == (model.graph.input, model.graph.output)
+        all_found = [run(out / "model.onnx", **feeds)]
+        all_found += [ReferenceEvaluator(result).run(None, feeds)] if true_f16 else []
+        for found, wanted in (pair for outputs in all_found for pair in zip(outputs, expected, strict=True)):
+            np.testing.assert_allclose(
+                found, wanted, rtol=0, atol=tolerance * np.abs(wanted).max(), strict=True
+            )
+        return half_ops(result.graph)
+
+    return compare
+
+
+def half_ops(graph):
+    found = []
+    for op in graph.node:
+        found += [op.op_type] if op.op_type != "Cast" and "__f16" in op.output[0] else []
+        found += [inner for attribute in op.attribute for inner in half_ops(attribute.g)]
+    return found
+
+
+def dtypes(out):
+    return {name: dtype for name, (dtype, _, _) in stored(out).items()}
+
+
+def test_a_chain_has_two_casts(check, out):
+    nodes = [node("Gemm", "x w b", "h"), node("Relu", "h", "r"), node("MatMul", "r w")]
+    model = make_model(nodes, {"w": W, "b": random(2, 40)})
+    model.graph.value_info.extend([value("h", [4, 40]), value("w", [40, 40])])
+    assert check(model) == ["Gemm", "Relu", "MatMul"]
+    assert streampack.inspect(out).ops["Cast"] == 2
+    assert dtypes(out) == {"w": "float16", "b": "float16"}
+
+
+def test_existing_casts_keep_their_meaning(check):
+    nodes = [
+        node("Cast", "x", "narrow", to=F16),
+        node("Cast", "narrow", "wide", to=F32),
+        node("MatMul", "wide w", "h"),
+        node("Cast", "h", "same", to=F32),
+        node("Cast", "same", "double", to=TensorProto.DOUBLE),
+        node("CastLike", "double h", "like"),
+        node("Add", "like h"),
+    ]
+    assert check(make_model(nodes, {"w": W}, outputs=[value("y"), value("same")])) == ["MatMul", "Add"]
+
+
+@pytest.mark.parametrize(("opset", "inputs"), [(10, "r scales"), (13, "r _ scales")])
+def test_resize_scales_stay_exact(check, opset, inputs):
+    nodes = [node("Mul", "s one", "scales"), node("Relu", "x", "r"), node("Resize", inputs, mode="linear")]
+    weights = {"s": f32(1, 1, 1, 1.0004), "one": f32(1)}
+    feeds = {"x": random(0, 1, 1, 1, 5000)}
+    assert check(make_model(nodes, weights, opset=opset), feeds, true_f16=False) == ["Relu", "Resize"]
+
+
+def test_a_computed_length_stays_exact(check):
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Cast", "shape", "sizes", to=F32),
+        node("Mul", "sizes k", "scaled"),
+    ]
+    nodes += [
+        node("Cast", "scaled", "wanted", to=TensorProto.INT64),
+        node("ConstantOfShape", "wanted", "zeros"),
+    ]
+    nodes += [node("Cos", "zeros")]
+    assert check(make_model(nodes, {"k": f32(1.0004)}), {"x": random(0, 5001)}) == ["Cos"]
+
+
+LOWEST = np.finfo(np.float32).min
+CAUSAL = np.triu(np.full((80, 80), LOWEST, np.float32), 1)
+MASKS = {
+    "multiplied": ([node("Mul", "hidden lowest", "mask"), node("Add", "s mask", "m")], {"lowest": LOWEST}),
+    "selected": (
+        [node("Cast", "hidden", "flags", to=TensorProto.BOOL), node("Where", "flags lowest s", "m")],
+        {"lowest": f32(-1e9)},
+    ),
+    "a large constant": ([node("Add", "s causal", "m")], {"causal": CAUSAL}),
+    "filled": (
+        [
+            node("Shape", "s", "shape"),
+            node("ConstantOfShape", "shape", "full", value=numpy_helper.from_array(f32([LOWEST]))),
+            node("Trilu", "full one", "mask"),
+            node("Add", "s mask", "m"),
+        ],
+        {"one": np.int64(1)},
+    ),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_mask_stays_f32_up_to_its_softmax(check, mask):
+    masking, constants = MASKS[mask]
+    nodes = [node("MatMul", "x w", "s"), *masking, node("Softmax", "m", "p"), node("MatMul", "p v")]
+    weights = {"w": random(1, 40, 80) / 6, "v": random(2, 80, 40), **constants}
+    hidden = np.float32(random(3, 80, 80) > 0)
+    hidden[0] = 1  # a row of infinities would give NaN
+    model = make_model(nodes, weights, [value("x"), value("hidden")])
+    assert check(model, {"x": random(0, 80, 40), "hidden": hidden}, dtype="f16") == ["MatMul", "MatMul"]
+
+
+NORMS = {
+    "layer": [
+        node("Pow", "h two", "q"),
+        node("ReduceMean", "q", "v", axes=[-1]),
+        node("Add", "v eps", "e"),
+        node("Sqrt", "e", "d"),
+        node("Div", "h d", "n"),
+    ],
+    "RMS": [
+        node("Mul", "h h", "q"),
+        node("ReduceMean", "q", "v", axes=[-1]),
+        node("Add", "v eps", "e"),
+        node("Sqrt", "e", "d"),
+        node("Reciprocal", "d", "i"),
+        node("Mul", "h i", "n"),
+    ],
+    "clipped": [node("Abs", "h", "a"), node("Clip", "a eps", "d"), node("Div", "h d", "n")],
+}
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_epsilons_and_variances(check, norm):
+    nodes = [node("Relu", "x", "h"), *NORMS[norm], node("MatMul", "n w")]
+    x = X * f32(0, 1, 1000, 0.01)[:, None]
+    half = check(make_model(nodes, {"w": W, "two": f32(2), "eps": f32(1e-12)}), {"x": x})
+    assert [op for op in half if op != "Abs"] == ["Relu", "MatMul"]
+
+
+def test_positions_stay_f32_up_to_their_sine(check):
+    nodes = [
+        node("Cast", "x", "p", to=F32),
+        node("Mul", "p rates", "a"),
+        node("Sin", "a", "s"),
+        node("MatMul", "s w"),
+    ]
+    model = make_model(nodes, {"w": W, "rates": np.abs(random(2, 40))}, [value("x", None, TensorProto.INT64)])
+    assert check(model, {"x": np.arange(70_000, 70_004)[:, None]}) == ["MatMul"]
+
+
+def test_subgraphs_read_outer_values_and_shadow_names(check, out):
+    def branch(nodes, weights):
+        return helper.make_graph(nodes, "branch", [], [value("b")], initializers(weights))
+
+    choice = node(
+        "If",
+        "flag",
+        "chosen",
+        then_branch=branch([node("MatMul", "state w", "b")], {}),
+        else_branch=branch([node("MatMul", "h w", "b")], {"w": W.T}),
+    )
+    flag, count = value("flag", [], TensorProto.BOOL), value("i", [], TensorProto.INT64)
+    body = helper.make_graph(
+        [choice, node("Add", "chosen h", "next"), node("Identity", "again", "go")],
+        "body",
+        [count, value("again", [], TensorProto.BOOL), value("state")],
+        [value("go", [], TensorProto.BOOL), value("next"), value("chosen")],
+    )
+    nodes = [node("Tanh", "x", "h"), node("Loop", "n yes h", "last all", body=body), node("Relu", "last")]
+    weights = {"w": W, "n": np.int64(3), "yes": np.True_}
+    model = make_model(nodes, weights, [value("x"), flag], [value("y"), value("all")])
+    for condition in (True, False):
+        half = check(model, {"x": X, "flag": np.array(condition)}, true_f16=False)
+        assert sorted(half) == ["Add", "MatMul", "MatMul", "Relu", "Tanh"]
+    assert dtypes(out)["w"] == dtypes(out)["w#2"] == "float16"
+
+
+def test_a_huge_value_that_a_loop_carries(check):
+    flags = [value(name, [], TensorProto.BOOL) for name in ("again", "go")]
+    steps = [
+        node("Identity", "again", "go"),
+        node("Neg", "state", "flipped"),
+        node("Add", "flipped huge", "next"),
+    ]
+    body = helper.make_graph(
+        steps,
+        "body",
+        [value("i", [], TensorProto.INT64), flags[0], value("state")],
+        [flags[1], value("next")],
+    )
+    nodes = [node("Loop", "n yes x", "last", body=body), node("Abs", "last")]
+    assert check(make_model(nodes, {"n": np.int64(3), "yes": np.True_, "huge": f32(1e9)})) == []
+
+
+@pytest.mark.parametrize("name", ["second", "Gemm", "y", "sec*"])
+def test_a_weight_shared_with_an_op_that_is_kept(check, out, name):
+    nodes = [node("MatMul", "x w", "h"), node("Gemm", "h w", name="second")]
+    assert check(make_model(nodes, {"w": W}), keep_f32=name) == ["MatMul"]
+    assert dtypes(out) == {"w": "float32"}
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "int8"}, {"keep_f32": "Gemm"}], ids=str)
+def test_a_weight_that_overflows_is_an_error_with_a_way_out(check, options):
+    large = random(1, 40, 400)
+    large[3, 4] = 1e5
+    nodes = [node("Tanh", "x", "h"), node("MatMul", "h w"), node("Gemm", "h w", "z")]
+    model = make_model(nodes, {"w": large}, outputs=[value("y"), value("z")])
+    with pytest.raises(streampack.ConversionError, match=r"tensor 'w' .*overflows.*--rule NAME=keep"):
+        check(model, **options)
+    assert check(model, rule="w=keep", **options) == ["Tanh"]
+
+
+def test_with_int8_storage(check, out):
+    assert check(mlp({"w": W}), tolerance=2e-2, true_f16=False, dtype="int8") == ["MatMul"]
+    assert dtypes(out) == {"w": "int8", "w.scale": "float32"}
+
+
+def test_functions_are_inlined(check, out):
+    body = [node("Constant", "", "c", value=numpy_helper.from_array(W)), node("MatMul", "a c", "b")]
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("local", 1)]
+    functions = [helper.make_function("local", "Layer", ["a"], ["b"], body, opsets[:1])]
+    nodes = [node("Layer", "x", "h", domain="local"), node("Layer", "h", domain="local")]
+    model = make_model(nodes, functions=functions, opset_imports=opsets)
+    assert check(model) == ["MatMul", "MatMul"]
+    assert dtypes(out) == {"c": "float16"}
+    assert check(model, keep_f32="Layer") == []
+
+
+def test_an_unknown_op_and_nodes_out_of_order(check):
+    nodes = [
+        node("MatMul", "g w"),
+        node("Gelu", "h", "g", domain="com.microsoft"),
+        node("MatMul", "x w", "h"),
+    ]
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    assert check(make_model(nodes, {"w": W}, opset_imports=opsets), true_f16=False) == ["MatMul", "MatMul"]
+
+
+def test_a_weight_that_callers_can_override(check):
+    model = mlp({"w": W}, inputs=[value("x"), value("w", [40, 40])])
+    assert check(model) == check(model, {"x": X, "w": W.T.copy()}) == ["MatMul"]
+
+
+def test_a_rule_converts_only_its_tensor(tmp_path, out):
+    source = save_model(tmp_path / "m", mlp(layers(3)))
+    streampack.build(source, out, dtype="f16")
+    assert streampack.build(source, out, compute="f16", incremental=True).converted == 0
+    assert streampack.build(source, out, compute="f16", incremental=True, rule="w1=keep").converted == 1
+    assert streampack.verify(out, source).ok
+
+
+def test_storage_alone_is_said_once(tmp_path, out):
+    def said(*options):
+        source = save_model(tmp_path / "m", mlp(layers(3)))
+        return cli("build", source, "-o", out, "--incremental", *options).stderr.count("narrows storage only")
+
+    assert [said("--dtype", "f16"), said("--dtype", "f16"), said("--dtype", "f16", "--compute", "f16")] == [
+        1,
+        0,
+        0,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"keep_f32": "Conv"}, "'Conv' matches no op type"),
+        ({"keep_f32": "MatMul", "compute": None}, "needs --compute"),
+        ({"dtype": "bf16"}, "not with --dtype bf16"),
+        ({"weights_only": True}, "needs a graph"),
+        ({"target": "safetensors"}, "does not use --compute"),
+    ],
+)
+def test_bad_usage(tmp_path, out, options, cause):
+    with pytest.raises(streampack.UsageError, match=cause):
+        streampack.build(save_model(tmp_path / "m", mlp(layers(1))), out, **{"compute": "f16"} | options)
