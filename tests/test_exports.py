@@ -229,6 +229,31 @@ def test_no_file_of_the_users_is_touched(tmp_path, out, target, writer):
     assert tree(out) == before
 
 
+@pytest.mark.parametrize("mishap", ["model.manifest", "model.zarr/w1/zarr.json"])
+def test_a_removed_array_goes_wholly(tmp_path, out, mishap):
+    streampack.build(save(tmp_path / "m", layers(2)), out, target="zarr")
+    flip_byte(out / mishap, 20)
+    streampack.build(save(tmp_path / "m", layers(1)), out, target="zarr", incremental=True)
+    assert sorted(os.listdir(out / "model.zarr")) == ["w0", "zarr.json"]
+
+
+def test_a_file_that_may_be_the_users_now_is_left_with_a_note(tmp_path, out):
+    source = save(tmp_path / "m", layers(2))
+    streampack.build(source, out, target="safetensors")
+    save(out / "model.safetensors", layers(1))
+    assert (
+        "left 'model.safetensors'"
+        in streampack.build(source, out, target="safetensors", max_shard_size=1).notes[0]
+    )
+    assert (out / "model.safetensors").exists()
+
+
+def test_the_copy_may_not_join_its_source_folder(tmp_path):
+    torch.save({"w": torch.ones(2)}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(streampack.OutputError, match="would become part of the source"):
+        streampack.build(tmp_path, tmp_path, target="safetensors")
+
+
 def test_nothing_is_written_or_deleted_through_a_link(tmp_path, out):
     source = save(tmp_path / "m", layers(2))
     streampack.build(source, out, target="zarr")

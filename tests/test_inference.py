@@ -139,9 +139,7 @@ def control_flow():
     return make_model(nodes, {"top": random(7, 40, 40)}, inputs, functions=[function], opset_imports=imports)
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"dtype": "f16", "obfuscate": "key"}], ids=["plain", "f16, obfuscated"]
-)
+@pytest.mark.parametrize("options", [{}, {"dtype": "f16", "obfuscate": "key"}, {"dtype": "int8"}], ids=str)
 @pytest.mark.parametrize("embed", ["none", "incbin", "array"])
 def test_weights_inside_if_and_loop(tmp_path, out, runtime, embed, options):
     feeds = [{"x": random(0, 40, 40), "c": np.array(choice)} for choice in (True, False)]

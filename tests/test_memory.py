@@ -46,8 +46,10 @@ def onnx_head(values_field):
         (safetensors_head(), ["--no-mmap", "--jobs", "64"]),
         (onnx_head(TensorProto.RAW_DATA_FIELD_NUMBER), ["--target", "onnx"]),
         (onnx_head(TensorProto.FLOAT_DATA_FIELD_NUMBER), []),
+        (onnx_head(TensorProto.RAW_DATA_FIELD_NUMBER), ["--dtype", "int8"]),
+        (onnx_head(TensorProto.RAW_DATA_FIELD_NUMBER), ["--compute", "f16"]),
     ],
-    ids=["safetensors", "many jobs", "raw_data", "float_data"],
+    ids=["safetensors", "many jobs", "raw_data", "float_data", "int8", "f16 arithmetic"],
 )
 def test_a_large_tensor_is_streamed(tmp_path, out, head, options):
     source = tmp_path / "m"
@@ -61,7 +63,7 @@ def assert_streamed(source, out, *options):
     command = [*COMMAND, "build", source, "-o", out, "--dtype", "f16", "--json", *options]
     report, peak = subprocess.check_output([sys.executable, "-c", MEASURE, *command]).splitlines()
     shutil.rmtree(out.parent)
-    assert json.loads(report)["bytes_appended"] == NBYTES // 2 + 32
+    assert NBYTES // 4 < json.loads(report)["bytes_appended"] <= NBYTES // 2 + 32
     assert int(peak) < 160 << 20
 
 

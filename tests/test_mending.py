@@ -84,7 +84,7 @@ def test_a_cut_data_file_and_no_manifest(tmp_path, out, target):
     build(tmp_path, out, MODEL, target=target)
     (out / "model.manifest").unlink()
     os.truncate(data_file(out), 100)
-    assert "restored" in build(tmp_path, out, EDITED, target=target).notes[0]
+    assert "restored" in build(tmp_path, out, EDITED, target=target).notes[-1]
     assert_whole_and_tidy(out, cast(EDITED, np.float16))
 
 

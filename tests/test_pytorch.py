@@ -4,9 +4,11 @@ import enum
 import os
 import pathlib
 import pickle
+import resource
 import tarfile
 import warnings
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -227,8 +229,52 @@ def test_what_is_no_plain_tensor_is_refused_by_name(save, out, make, cause):
 
 
 def test_names_that_collide(save, out):
-    with pytest.raises(streampack.SourceError, match=r"both be named 'a\.b'"):
-        streampack.build(save({"a.b": tensor(1), "a": {"b": tensor(2)}}), out)
+    path = save({"a.b": tensor(1), "a": {"b": tensor(2)}, "c": Attributes(d=tensor(3))})
+    with pytest.raises(streampack.SourceError, match=r"'a\.b' has the name of another"):
+        streampack.build(path, out)
+    expect(path, out, {"c.d": tensor(3)}, exclude="a.*")
+
+
+class Attributes(dict):
+    """Like EasyDict, it pickles each value as an item and as an attribute."""
+
+    def __init__(self, **values):
+        super().__init__(values)
+        self.__dict__.update(values)
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_keys_that_are_no_plain_text(save, out, protocol):
+    keys = {np.int64(-7): "-7", np.str_("né"): "né", b"raw": "raw", frozenset(): "key3"}
+    path = save({**{key: tensor(2) for key in keys}, "vast": 1 << 3000}, pickle_protocol=protocol)
+    expect(path, out, dict.fromkeys(keys.values(), tensor(2)))
+
+
+@pytest.mark.parametrize("value", [np.ones(3), {"w": np.ones(3)}, argparse.Namespace(rate=1)], ids=str)
+def test_a_file_without_tensors_is_no_model(save, out, value):
+    with pytest.raises(streampack.SourceError, match="holds no tensor, only"):
+        streampack.build(save(value), out)
+
+
+def test_several_saves_in_one_file(tmp_path, out):
+    with (tmp_path / "m").open("wb") as file:
+        for name in "ab":
+            torch.save({name: tensor(2)}, file)
+    with pytest.raises(streampack.SourceError, match="several zip archives"):
+        streampack.build(tmp_path / "m", out)
+    (tmp_path / "m").rename(tmp_path / "__0_0.distcp")
+    with pytest.raises(streampack.SourceError, match="distributed PyTorch checkpoint"):
+        streampack.build(tmp_path, out)
+
+
+def test_many_shared_deflated_storages_need_few_open_files(tmp_path, out):
+    pairs = [tensor(2, 3, seed=seed) for seed in range(400)]
+    views = {f"{row}.{index}": pair[row] for row in (0, 1) for index, pair in enumerate(pairs)}
+    torch.save(views, tmp_path / "m")
+    rezip(tmp_path / "m")
+    limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (200, 200))
+    assert cli("build", tmp_path / "m", "-o", out, "--jobs", "2", preexec_fn=limit).stderr == ""
+    assert stored(out) == contents({name: view.numpy() for name, view in views.items()})
 
 
 def test_nothing_in_the_pickle_is_run(save, tmp_path, out):

@@ -1,4 +1,4 @@
-"""Published models. Run with -s to see the errors that docs/formats.md quotes."""
+"""Published models. Run with -s to see the errors that docs/precision.md quotes."""
 
 import ml_dtypes
 import numpy as np

@@ -139,7 +139,7 @@ def test_the_journal_of_another_build_is_not_used(tmp_path, out, change):
 
 
 def test_a_source_that_was_not_at_rest_is_hashed_again(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(source_files, "_bring_to_rest", lambda file: False)
+    monkeypatch.setattr(source_files, "_bring_to_rest", lambda *_: False)
     source = save(tmp_path / "m", MANY)
     interrupted_build(source, out)
     report = streampack.build(source, out, **OPTIONS)

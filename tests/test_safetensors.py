@@ -117,7 +117,7 @@ BAD_FILES = {
     "is empty": b"",
     "Git LFS pointer": LFS_POINTER,
     "unknown format;": b"just some words in a file",
-    "looks like a zip": b"PK\x03\x04" + bytes(100),
+    "truncated or damaged zip": b"PK\x03\x04" + bytes(100),
     "no weight_map": b'{"hidden_size": 768}',
     "its header needs": raw_safetensors({"a": entry(0, 4)})[:20],
     "outside the file": raw_safetensors({"a": entry(0, 4)}, bytes(3)),
@@ -170,7 +170,7 @@ BAD_FOLDERS = {
     "parent path": ("escapes", lambda f: point_index_at(f, f"../model/{SECOND}")),
     "absolute path": ("escapes", lambda f: point_index_at(f, str(f / SECOND))),
     "two models": ("several models", lambda f: (f / "model.onnx").touch()),
-    "no model": ("no safetensors or ONNX", lambda f: [path.unlink() for path in f.iterdir()]),
+    "no model": ("no model in it", lambda f: [path.unlink() for path in f.iterdir()]),
 }
 
 

@@ -131,6 +131,7 @@ def test_missing_chunks_are_counted_or_refused(store, out, shards):
     report = expect(store, out)
     assert report.missing_chunks == streampack.inspect(store).missing_chunks == 9
     assert "9 missing chunks of 'w' were filled" in report.notes[0]
+    assert expect(store, out, incremental=True).missing_chunks == 9
     result = cli("build", store, "-o", out, "--incremental", "--strict-chunks")
     assert result.returncode == 2 and "'w' lacks 9 of its 15 chunks" in result.stderr
     array[3:] = 2
@@ -222,6 +223,35 @@ def test_an_array_that_lost_its_metadata_is_not_dropped(store, out):
     shutil.rmtree(store / "b")
     (store / "b").symlink_to(".")
     with pytest.raises(streampack.SourceError, match="through a link"):
+        streampack.build(store, out)
+
+
+def test_arrays_that_cannot_be_read_can_be_left_out(store, out):
+    group = zarr.open_group(store, mode="w")
+    for name in ("good", "novel"):
+        group.create_array(name, data=random(0, 3))
+    group.create_array("vast", shape=(1 << 38,), chunks=(1 << 20,), dtype="f4")
+    edit_metadata(store / "novel", codecs=[{"name": "zfp"}])
+    streampack.build(store, out, include="good")
+    assert list(stored(out)) == ["good"]
+
+
+def test_no_neighbour_hides_arrays(tmp_path, out):
+    for name in ("emb.zarr", "dec/w"):
+        zarr.create_array(tmp_path / "root" / name, data=random(0, 3))
+    streampack.build(tmp_path / "root", out)
+    assert list(stored(out)) == ["dec.w", "emb.zarr"]
+    np.save(tmp_path / "root/step.npy", 1)
+    with pytest.raises(streampack.SourceError, match="several models"):
+        streampack.build(tmp_path / "root", out)
+
+
+def test_chunks_under_other_keys_are_not_taken_for_missing(store, out):
+    zarr.create_array(
+        store, data=random(0, 3, 3), zarr_format=2, chunk_key_encoding={"name": "v2", "separator": "/"}
+    )
+    edit_metadata(store, dimension_separator=".")
+    with pytest.raises(streampack.SourceError, match="has chunks such as '0/0'"):
         streampack.build(store, out)
 
 

@@ -50,6 +50,13 @@ def make_cases() -> dict[str, Case]:
         ),
         "full": Case("full build from safetensors", build("model.safetensors"), weights),
         "onnx": Case("full build from ONNX", build("model.onnx", "out", "--target", "onnx"), graph),
+        "ort_int8": rival("onnxruntime's quantize_dynamic", "onnxruntime_int8", "model.onnx", graph),
+        "int8": Case(
+            "int8 from ONNX", build("model.onnx", "out", "--target", "onnx", "--dtype", "int8"), graph
+        ),
+        "compute": Case(
+            "--compute f16", build("model.onnx", "out", "--target", "onnx", "--compute", "f16"), graph
+        ),
         "onnx_c": Case("full build from ONNX, target c", build("model.onnx"), graph),
         "inline": Case("full build from 1.9 GB inline ONNX", build("inline.onnx"), ("inline.onnx",)),
         "huge": Case("one 4 GiB tensor, safetensors", build("huge.safetensors"), huge),
@@ -79,7 +86,9 @@ def make_cases() -> dict[str, Case]:
 
 
 def goals(cases: dict[str, Case]) -> list[Row]:
-    ratios.check_converted(cases, dict.fromkeys(("full", "onnx", "onnx_c"), 128) | {"noop": 0})
+    ratios.check_converted(
+        cases, dict.fromkeys(("full", "onnx", "onnx_c", "compute"), 128) | {"noop": 0, "int8": 256}
+    )
     ratios.check_converted(
         cases, dict.fromkeys(("changed", "sharded", "watch", "watch_rename", "watch_synced"), 1)
     )
@@ -103,6 +112,8 @@ def goals(cases: dict[str, Case]) -> list[Row]:
         faster("full", "torch", 4),
         faster("onnx", "ir", 2.5),
         faster("onnx", "ort", 6),
+        faster("int8", "ort_int8", 5),
+        faster("compute", "ort", 6),
         at_most("changed", "cp", 0.4),
         (
             cases["sharded"].title,
@@ -117,7 +128,7 @@ def goals(cases: dict[str, Case]) -> list[Row]:
         (cases["resumed"].title, "reads at most a third as much", f"{redone:.0%} at worst", redone <= 1 / 3),
         (cases["stopped"].title, "at most 1 s", f"{slowest_stop:.2f} s at worst", slowest_stop <= 1),
         *(memory(name, 100) for name in ("full", "huge")),
-        *(memory(name, 160) for name in ("onnx", "onnx_c", "inline", "huge_onnx")),
+        *(memory(name, 160) for name in ("onnx", "onnx_c", "inline", "huge_onnx", "int8", "compute")),
     ]
 
 

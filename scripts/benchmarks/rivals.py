@@ -46,6 +46,12 @@ def onnxruntime_float16(source: str, folder: Path) -> None:
     onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="model.data")
 
 
+def onnxruntime_int8(source: str, folder: Path) -> None:
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(source, folder / "model.onnx", per_channel=True, use_external_data_format=True)
+
+
 def zarr_read(source: str, folder: Path) -> None:
     """Only reads: it converts and writes nothing, and keeps one array at a time."""
     import zarr

@@ -107,7 +107,7 @@ def _up_to_date(request: Request, stamps: Stamps) -> BuildReport:
         difference=None,
         reasons=[],
         skipped={},
-        missing_chunks=0,
+        missing_chunks=stamps.missing_chunks,
         statistics=None,
         notes=[],
     )

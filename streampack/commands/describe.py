@@ -14,6 +14,7 @@ from streampack.passes.obfuscate import Obfuscator
 from streampack.passes.precision import choose_dtypes
 from streampack.passes.select import drop_graph, select
 from streampack.sources.files import SourceFiles
+from streampack.sources.limits import check_expansion
 
 _SKIPPED_SHOWN = 12
 
@@ -78,6 +79,7 @@ def describe(entries: list[Path], files: SourceFiles, options: Options) -> Descr
     if left_out or options.weights_only:
         model = drop_graph(model)
     model = choose_dtypes(model, options, set(left_out), keeps_graph=not target.COPIES_WEIGHTS)
+    check_expansion(str(entries[0]), model)
     model.notes += notes
     model.notes += source_notes(model)
     lowered = target.lower(model, options)

@@ -15,6 +15,7 @@ from streampack.pack import manifest as manifests
 from streampack.pack.folder import as_path
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.sources.files import SourceFiles
+from streampack.sources.limits import check_expansion
 from streampack.sources.locate import entry_files
 from streampack.stream.checking import StoredPack
 from streampack.stream.units import Job
@@ -58,6 +59,7 @@ def _hashed(path: Path, workers: Workers, options: Options) -> Contents:
     model = sources.read(entry_files(path), files, options)
     if model.refused:
         raise SourceError(next(iter(model.refused.values())))
+    check_expansion(str(path), model)
     results = workers.run([Job(name, tensor) for name, tensor in model.tensors.items()])
     files.check_unchanged()
     entries = {

@@ -7,9 +7,9 @@ from streampack import targets
 from streampack.commands import side_files
 from streampack.commands.build import Request
 from streampack.commands.conclude import Finished, conclude
-from streampack.commands.describe import Description, describe, source_checksum
+from streampack.commands.describe import Description, describe, missing_chunks, source_checksum
 from streampack.commands.reports import BuildReport
-from streampack.errors import SourceError, StreampackError
+from streampack.errors import OutputError, SourceError, StreampackError
 from streampack.model.tensors import SCALE_SUFFIX, Quantized, Scales
 from streampack.options import Options
 from streampack.pack.commit import Transaction
@@ -51,6 +51,8 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
         raise
     request.admit(files.sought)
     _refuse_early(owned, index_files, files)
+    if target.COPIES_WEIGHTS and folder.exists() and request.source.samefile(folder):
+        raise OutputError(f"the copy would become part of the source {folder}; choose another output folder")
     tensors, notes = description.model.tensors, description.model.notes
 
     with Workers(options, request.progress, None if options.dry_run else folder) as workers:
@@ -83,6 +85,7 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
     if compaction:
         changes.written[manifest.data_file] = f"new data file: {compaction}"
     if not options.dry_run:
+        new_stamps = new_stamps._replace(missing_chunks=missing_chunks(description.model))
         _save_stamps(new_stamps, folder, manifest, files, notes)
     finished = Finished(description, items, manifest, changes, owned.previous, old.manifest if old else None)
     return conclude(request, finished, workers.bytes_read, checkpoints.bytes_resumed, data.appended)
@@ -93,10 +96,10 @@ def _refuse_early(owned: Ownership, index_files: list[str], files: SourceFiles) 
     fixed_names = [owned.manifest_name, *index_files]
     owned.refuse_sources(fixed_names, files.identities())
     # With the manifest lost, a file of ours may only be known by the content that we would give it.
-    if owned.previous or not owned.names:
-        for name in fixed_names:
-            owned.refuse_foreign(name)
-            owned.refuse_foreign_tree(name)
+    for name in fixed_names if owned.previous or not owned.names else ():
+        owned.refuse_foreign(name)
+    for name in fixed_names:
+        owned.refuse_foreign_tree(name)
 
 
 def _check_unchanged(source: Path, entries: list[Path], files: SourceFiles) -> None:

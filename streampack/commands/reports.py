@@ -91,7 +91,7 @@ class BuildReport(_Record):
     # From the build that was reused. None without one, or if nothing was written.
     difference: Difference | None
     reasons: list[Reason]
-    # These two are empty and 0 if nothing had changed, and so no source was opened.
+    # Empty if nothing had changed, and so no source was opened.
     skipped: dict[str, str]
     missing_chunks: int
     # Only with `report`.

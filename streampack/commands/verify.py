@@ -17,6 +17,7 @@ from streampack.pack.folder import as_path, locked, stamps_path
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.ownership import checksum_of
 from streampack.sources.files import SourceFiles
+from streampack.sources.limits import check_expansion
 from streampack.sources.locate import entry_files
 from streampack.stream.checking import StoredPack
 from streampack.stream.units import Job
@@ -112,6 +113,7 @@ def _differences_without_names(
     """Without the key, a stored tensor is matched with its origin by fingerprint."""
     files = SourceFiles()
     model = sources.read(entry_files(source), files, options)
+    check_expansion(str(source), model)
     views = [tensor.source for tensor in model.tensors.values()]
     fingerprints = [digests.fingerprint for digests in workers.run([Job("", view) for view in views])]
     origins = dict(zip(fingerprints, views, strict=True))

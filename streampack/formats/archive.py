@@ -30,6 +30,9 @@ def members(file: InputFile) -> dict[str, Member]:
         except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, struct.error) as error:
             cause = "its directory is missing" if "not a zip" in str(error) else error
             raise SourceError(f"{file.path} is a truncated or damaged zip archive: {cause}") from None
+        # zipfile would read only the last one.
+        if entries and min(entry.header_offset for entry in entries) > 0:
+            raise SourceError(f"{file.path} is damaged, or holds several zip archives, one after the other")
         found: dict[str, Member] = {}
         for entry in entries:
             # macOS adds these when it compresses a folder.

@@ -78,6 +78,7 @@ _STRINGS = {
     "BINBYTES": (4, None),
     "BINBYTES8": (8, None),
     "BYTEARRAY8": (8, None),
+    "LONG4": (4, None),  # no shape or key is that large, so its value is of no use
 }
 _NUMBERS = ("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "FLOAT", "BINFLOAT")
 

@@ -41,10 +41,19 @@ class Changes:
     written: dict[str, str] = field(default_factory=dict)
     removed: list[str] = field(default_factory=list)
     restored: list[str] = field(default_factory=list)
+    # Ours once, and no longer wanted, but the user may have put something else there.
+    left: list[str] = field(default_factory=list)
 
     def notes(self, *, dry_run: bool) -> list[str]:
         verb = "would restore" if dry_run else "restored"
-        return [f"{verb} {name_some(self.restored)}: missing, edited or out of date"] if self.restored else []
+        notes = (
+            [f"{verb} {name_some(self.restored)}: missing, edited or out of date"] if self.restored else []
+        )
+        if self.left:
+            notes.append(
+                f"left {name_some(self.left)}: no part of this build, but perhaps yours; if not, delete it"
+            )
+        return notes
 
 
 class Transaction:
@@ -106,11 +115,8 @@ class Transaction:
                 changes.restored.append(file.name)
 
         kept = {owned.manifest_name, manifest.data_file, *(file.name for file in files)}
-        changes.removed = sorted(
-            name
-            for name in owned.names - kept
-            if not (self._folder / name).is_dir() and not owned.was_replaced(name)
-        )
+        for name in sorted(name for name in owned.names - kept if not (self._folder / name).is_dir()):
+            (changes.left if owned.was_replaced(name) else changes.removed).append(name)
         if changes.removed or not _same_build(owned.previous, manifest):
             owned.refuse_foreign(owned.manifest_name)
             manifest.obsolete.extend(self._obsolete(name, manifest) for name in changes.removed)

@@ -57,7 +57,8 @@ class Ownership:
 
     def was_replaced(self, name: str) -> bool:
         """Whether a file of the user's has taken the fixed name of one of ours."""
-        if _SHARD_NAME.fullmatch(name) or DATA_NAME.fullmatch(name):
+        # Half a zarr array would read as fill values, so the store is ours as a whole.
+        if _SHARD_NAME.fullmatch(name) or DATA_NAME.fullmatch(name) or "/" in name:
             return False
         return (name, self.checksum(name)) not in self._listed and not _shows_a_sign(
             self.folder / name, self.names

@@ -38,6 +38,7 @@ class Stamps(NamedTuple):
     outputs: Mapping[str, list[int]] = {}
     tensors: int = 0
     data_file: str = ""
+    missing_chunks: int = 0
 
     @classmethod
     def load(cls, folder: Path) -> Self:

@@ -21,7 +21,7 @@ _READERS = {
 
 
 def read(entries: list[Path], files: "SourceFiles", options: "Options") -> "Model":
-    from streampack.errors import SourceError
+    from streampack.errors import SourceError, name_some
     from streampack.sources.detect import detect
     from streampack.sources.limits import check_model
     from streampack.sources.subtree import choose_subtree
@@ -39,5 +39,8 @@ def read(entries: list[Path], files: "SourceFiles", options: "Options") -> "Mode
         model = choose_subtree(model, options.subtree)
     if model.refused and not model.tensors:
         raise SourceError(next(iter(model.refused.values())))
+    if model.skipped and not model.tensors:
+        found = name_some([f"{name} ({what})" for name, what in model.skipped.items()])
+        raise SourceError(f"{entries[0]} holds no tensor, only {found}")
     check_model(str(entries[0]), model)
     return model

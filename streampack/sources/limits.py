@@ -21,6 +21,10 @@ def check_model(path: str, model: Model) -> None:
     for name in model.tensors:
         if not name.isascii() and name.encode(errors="replace").decode() != name:
             raise SourceError(f"{path}: tensor {name!r} has a name that is not valid Unicode")
+
+
+def check_expansion(path: str, model: Model) -> None:
+    """Of the tensors that are about to be read."""
     views = {tensor.source: name for name, tensor in model.tensors.items() if tensor.source.layout}
     expanded = sum(view.nbytes for view in views)
     stored = sum(file.size for file in {view.file for view in views})

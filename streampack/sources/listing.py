@@ -40,11 +40,18 @@ def to_model(file: InputFile, listing: Listing, options: Options) -> Model:
     for entry in (Entry(*fields) for fields in listing["entries"]):
         name = lone_name(file.path) if entry.name is None else entry.name
         if dtype := resolve_dtype(model, file.path, name, entry.dtype, options):
-            model.tensors[name] = _view(file, entry, dtype)
+            add(model, name, _view(file, entry, dtype))
     return model
 
 
+def add(model: Model, name: str, view: View) -> None:
+    """Some dictionary classes pickle each value twice, which is no collision."""
+    if name in model.refused or model.tensors.setdefault(name, view) != view:
+        refuse(model, view.file.path, name, "has the name of another, since nested names are joined with '.'")
+
+
 def refuse(model: Model, path: str, name: str, cause: str) -> None:
+    model.tensors.pop(name, None)
     model.refused[name] = f"{path}: tensor {name!r} {cause}"
 
 

@@ -15,18 +15,35 @@ def entry_files(path: Path) -> list[Path]:
     """The path itself; or for a folder its index, its shards, its one model or its arrays' metadata."""
     with os_errors_as(SourceError, f"cannot read {path}"):
         if not path.is_dir():
+            _refuse_distributed(path, [path.name])
             return store.find_arrays(path.parent) if path.name in store.METADATA_NAMES else [path]
         present = sorted(os.listdir(path))
         store.refuse_orbax(path, present)
+        if store.has_metadata(present):
+            return store.find_arrays(path)
         # Dot files are editors' and writers' temporaries, or macOS resource forks.
         names = [name for name in present if not name.startswith(".")]
-        if not store.has_metadata(present) and (found := _exported(path, names) or _checkpoint(path, names)):
+        if found := _exported(path, names):
             return [path / name for name in found]
-        if not store.has_metadata(present) and (inner := _one_model(path, [], [], _ending(names, ".zarr"))):
-            path /= inner[0]
-        if store.holds_arrays(path):
+        _refuse_distributed(path, names)
+        stores = [name for name in names if store.is_node(path / name)]
+        if found := _checkpoint(path, names):
+            _one_model(path, [], [], [found[0], *stores])
+            return [path / name for name in found]
+        holding = [name for name in names if store.holds_arrays(path / name)]
+        if holding and holding == _ending(holding, ".zarr"):
+            return store.find_arrays(path / _one_model(path, [], [], holding)[0])
+        if holding:
             return store.find_arrays(path)
     raise SourceError(f"{path} is a folder with no model in it; name the model's file")
+
+
+def _refuse_distributed(path: Path, names: list[str]) -> None:
+    if _ending(names, ".distcp"):
+        raise SourceError(
+            f"{path} is, or is part of, a distributed PyTorch checkpoint; join it with "
+            "torch.distributed.checkpoint.format_utils.dcp_to_torch_save"
+        )
 
 
 def _ending(names: list[str], *suffixes: str) -> list[str]:

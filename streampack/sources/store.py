@@ -27,7 +27,20 @@ def has_metadata(names: list[str]) -> bool:
 
 def holds_arrays(folder: Path) -> bool:
     """A store's root need not have metadata."""
-    return any(has_metadata(files) for _, _, files in islice(os.walk(folder), _FOLDERS_TO_GUESS_FROM))
+    for _, folders, files in islice(os.walk(folder), _FOLDERS_TO_GUESS_FROM):
+        if has_metadata(files):
+            return True
+        if _is_output([*folders, *files]):
+            folders.clear()
+    return False
+
+
+def is_node(folder: Path) -> bool:
+    return folder.suffix.lower() == ".zarr" or any((folder / name).is_file() for name in METADATA_NAMES)
+
+
+def _is_output(names: list[str]) -> bool:
+    return CACHE_FOLDER in names or any(map(DATA_NAME.fullmatch, names))
 
 
 def refuse_orbax(folder: Path, names: list[str]) -> None:
@@ -55,8 +68,7 @@ def find_arrays(root: Path) -> list[Path]:
             return
         names = sorted(os.listdir(folder))
         refuse_orbax(folder, names)
-        is_output = CACHE_FOLDER in names or any(map(DATA_NAME.fullmatch, names))
-        if depth and (is_output or folder.name.startswith(".")) and not has_metadata(names):
+        if depth and (_is_output(names) or folder.name.startswith(".")) and not has_metadata(names):
             return
         for path in (folder / name for name in names):
             if path.is_dir():

@@ -12,7 +12,7 @@ from streampack.model.model import Model
 from streampack.model.tensors import View
 from streampack.options import Options
 from streampack.sources.files import SourceFiles
-from streampack.sources.listing import lone_name, refuse, resolve_dtype
+from streampack.sources.listing import add, lone_name, refuse, resolve_dtype
 from streampack.sources.npy import UnreadableError
 from streampack.sources.store import metadata_of
 
@@ -26,11 +26,6 @@ def read(entries: list[Path], files: SourceFiles, options: Options) -> Model:
             path.parent, compressed=files.remembered(document, "compressed", _is_compressed)
         )
         name = ".".join(path.parent.relative_to(root).parts) or lone_name(folder.path)
-        if name in model.tensors or name in model.refused:
-            raise SourceError(
-                f"{root}: two arrays would both be named {name!r}, since nested names are joined "
-                "with '.'; rename one"
-            )
         memo = files.memo(folder)
         if "array" not in memo:
             memo["array"] = _survey(document, folder, options)
@@ -44,7 +39,7 @@ def read(entries: list[Path], files: SourceFiles, options: Options) -> Model:
             refuse(model, folder.path, name, cause)
         elif dtype := resolve_dtype(model, folder.path, name, found["dtype"], options):
             layout = _layout(*found["layout"]) if prod(found["shape"]) else None
-            model.tensors[name] = View(dtype, tuple(found["shape"]), folder, 0, layout)
+            add(model, name, View(dtype, tuple(found["shape"]), folder, 0, layout))
             model.missing_chunks |= {name: found["missing"]} if found["missing"] else {}
     return model
 
@@ -67,6 +62,8 @@ def _layout(
 
 
 def _survey(document: InputFile, folder: InputFile, options: Options) -> dict[str, Any]:
+    from zarr.errors import UnknownCodecError
+
     from streampack.sources.zarr_metadata import describe
     from streampack.stream.decoding.boxes import grid
     from streampack.stream.decoding.chunked import count_stored
@@ -76,6 +73,8 @@ def _survey(document: InputFile, folder: InputFile, options: Options) -> dict[st
         dtype, shape, layout = describe(metadata, strict=options.strict_chunks)
     except UnreadableError as cause:
         return {"refused": str(cause)}
+    except UnknownCodecError as error:
+        return {"refused": f"uses a codec that zarr does not have ({error})"}
     except Exception as error:  # zarr and each codec have errors of their own
         said = (
             f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error).partition("\n")[0]

@@ -70,7 +70,8 @@ def identify(
         )
     _sample(items, workers.plain)
     probes = {extent.probe for extent in stored}
-    _hash([item for item in items if item.probe in probes], workers)
+    # Beside an extent without a probe, no tensor is certainly new.
+    _hash([item for item in items if item.probe in probes or b"" in probes], workers)
     return items
 
 

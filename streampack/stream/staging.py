@@ -23,6 +23,7 @@ from streampack.stream.units import Access, Job, Span
 LARGEST_STREAMED = 128 << 20
 # A chunk that two spans share is decoded twice, so a span holds several.
 _SLABS_PER_SPAN = 4
+_MOST_UNPACKED = 32  # each is an open file
 _BAND = 32 << 20  # at least
 
 
@@ -65,6 +66,8 @@ class Stager:
         view, member = job.tensor.source, layout.member
         key = view.file, member
         if key not in self._unpacked:
+            if len(self._unpacked) == _MOST_UNPACKED:
+                del self._unpacked[min(self._unpacked, key=lambda held: held[1].size)]
             self._unpacked[key] = view.file, member.offset
             with view.file.open() as descriptor:
                 if member.deflated:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from streampack.errors import SourceError
 from streampack.formats.inert_pickle import Blob, Global, OddKey, PickleError, Record, safe_key
 from streampack.sources.limits import MAX_NAME, MAX_NESTING, MAX_TENSORS, check_count
 from streampack.sources.listing import Listing
@@ -32,7 +31,6 @@ class _Walk:
     def __init__(self, path: str, big_endian: bool) -> None:
         self._path, self._big_endian = path, big_endian
         self.listing = Listing(entries=[], skipped={}, refused=[])
-        self._names: set[str | None] = set()
         self._skipped: list[tuple[Path, str]] = []
         # Containers by id: whether one holds tensors, or None while we are inside it.
         self._seen: dict[int, bool | None] = {}
@@ -41,7 +39,7 @@ class _Walk:
     def visit_part(self, part: Part, root: Path) -> None:
         self._places = part.places
         self._visit(part.value, root, 0, is_repeat=False)
-        self.listing["skipped"].update((self._join(path), what) for path, what in self._skipped if path)
+        self.listing["skipped"].update((self._join(path) or "the root", what) for path, what in self._skipped)
 
     def _visit(self, value: Any, path: Path, depth: int, is_repeat: bool) -> bool:
         """Whether it holds anything that is listed by a name of its own."""
@@ -86,13 +84,7 @@ class _Walk:
 
     def _add(self, path: Path, tensor: Record) -> None:
         name = self._join(path) if path else None
-        if name in self._names:
-            raise SourceError(
-                f"{self._path}: two tensors would both be named {name!r}, since nested names are joined "
-                "with '.'; rename one"
-            )
-        self._names.add(name)
-        check_count(self._path, len(self._names))
+        check_count(self._path, len(self.listing["entries"]) + len(self.listing["refused"]) + 1)
         try:
             self.listing["entries"].append(entry_of(self._path, name, tensor, self._places, self._big_endian))
         except UnreadableError as cause:
@@ -153,11 +145,26 @@ def _key_names(key: Any, number: int) -> Path:
             return tuple(name for part in key for name in _key_names(part, number))
         case bytes():
             return (key.decode(errors="backslashreplace"),)
+        case OddKey(Record(Global("_codecs", "encode"), (str(text), _))):  # bytes, up to protocol 2
+            return _key_names(text.encode("latin-1", "replace"), number)
+        case OddKey(Record(Global(name="scalar"), (Record(arguments=(str(kind), *_)), content))):
+            return (_numpy_scalar(kind, content) or f"key{number}",)
         case OddKey(Record(Global(), (str(member) | int(member),))):  # a member of an enum
             return (str(member),)
         case OddKey():
             return (f"key{number}",)
     return (str(key),)
+
+
+def _numpy_scalar(kind: str, content: Any) -> str | None:
+    match content:
+        case Record(Global("_codecs", "encode"), (str(text), _)):
+            content = text.encode("latin-1", "replace")
+    if not isinstance(content, bytes):
+        return None
+    if kind.startswith(("i", "u")):
+        return str(int.from_bytes(content[:8], "little", signed=kind.startswith("i")))
+    return content.decode("utf-32-le", "replace") if kind.startswith("U") else None
 
 
 def _array_like(value: Any) -> str | None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,12 +43,14 @@ def count_stored(folder: InputFile, shape: Shape, layout: Chunked) -> int:
     """How many of the array's chunks exist."""
     file_grid, count = boxes.grid(shape, file_shape(layout)), 0
     shards = json.loads(layout.shards) if layout.shards else None
+    strays = []
     with folder.open() as descriptor:
         for key in array_parts(folder.path):
             coordinates = tuple(int(part) for part in key.split(layout.separator) if part.isdecimal())[
                 : len(shape)
             ]
             if key != key_of(layout, coordinates) or len(coordinates) < len(shape):
+                strays += [key] if re.fullmatch(r"(c[./])?\d+([./]\d+)*", key) else []
                 continue
             # Shrinking an array can leave chunks outside it.
             if any(index >= size for index, size in zip(coordinates, file_grid, strict=True)):
@@ -64,6 +67,11 @@ def count_stored(folder: InputFile, shape: Shape, layout: Chunked) -> int:
                     ]
                     inside = index[boxes.slices(boxes.whole(boxes.grid(left, layout.chunk)))]
                     count += int((inside[..., 0] != codecs.ABSENT).sum())
+    if strays and not count:
+        raise SourceError(
+            f"{folder.path} has chunks such as {min(strays)!r}, but its metadata calls them like "
+            f"{key_of(layout, (0,) * len(shape))!r}; correct its shape or its separator"
+        )
     return count
 
 
