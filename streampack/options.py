@@ -41,6 +41,8 @@ _OUTPUT_OPTIONS = (
     "max_shard_size",
     "compute",
     "keep_f32",
+    "input_node",
+    "output_node",
 )
 
 
@@ -73,6 +75,8 @@ class Options(NamedTuple):
     compute: str | None = None
     keep_f32: tuple[str, ...] = ()
     report: str | None = None
+    input_node: tuple[str, ...] = ()
+    output_node: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], others: Collection[str] = ()) -> Self:
@@ -110,6 +114,11 @@ class Options(NamedTuple):
     @property
     def rules(self) -> list[tuple[str, str]]:
         return [(glob, dtype) for glob, _, dtype in (rule.rpartition("=") for rule in self.rule)]
+
+    @property
+    def inputs(self) -> dict[str, tuple[int | None, ...] | None]:
+        """Each --input-node, and its shape if it has one."""
+        return dict(_input("--input-node", text) for text in self.input_node)
 
 
 def keyed_hash(key: str, name: str) -> str:
@@ -161,6 +170,26 @@ def _rules(option: str, value: object) -> tuple[str, ...]:
             raise UsageError(f"{option}: {rule!r} is not GLOB=DTYPE, such as 'encoder.*=f16'")
         rules.append(f"{glob}={choose(f'{option} {rule!r}', dtype, DTYPES)}")
     return tuple(rules)
+
+
+def _input(option: str, text: str) -> tuple[str, tuple[int | None, ...] | None]:
+    name, has_shape, shape = text.rpartition("=")
+    if not has_shape:
+        return text, None
+    sizes = re.split(r"\s*[,xX]\s*", shape.strip(" []()").rstrip(",")) if shape.strip(" []()") else []
+    if not name or not all(re.fullmatch(r"[0-9]{1,15}|-1|\?|None", size) for size in sizes):
+        raise UsageError(f"{option}: {text!r} is not NAME or NAME=SHAPE, such as 'image=?,224,224,3'")
+    return name, tuple(int(size) if size.isdigit() else None for size in sizes)
+
+
+def _nodes(option: str, value: object) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        value = [f"{name}={shape}" if shape is not None else name for name, shape in value.items()]
+    texts = _texts(option, value)
+    names = [_input(option, text)[0] for text in texts] if option == "--input-node" else texts
+    if len(set(names)) < len(names):
+        raise UsageError(f"{option} names a node twice")
+    return texts
 
 
 def _raw_dtypes(option: str, value: object) -> tuple[str, ...]:
@@ -256,6 +285,8 @@ _PARSERS: dict[str, Any] = {
     # f32 lets a flag switch off what the config file asks for.
     "compute": lambda option, value: choose(option, value, ("f16", "f32")).removeprefix("f32") or None,
     "keep_f32": _texts,
+    "input_node": _nodes,
+    "output_node": _nodes,
     "report": _path,
     "raw_dtype": _raw_dtypes,
     "max_shard_size": _shard_size,

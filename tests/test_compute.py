@@ -1,5 +1,8 @@
 """--compute f16. ONNX Runtime's CPU widens most f16 ops, so ONNX's evaluator shows what true f16 does."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -94,8 +97,8 @@ def test_a_computed_length_stays_exact(check):
         node("Cast", "scaled", "wanted", to=TensorProto.INT64),
         node("ConstantOfShape", "wanted", "zeros"),
     ]
-    nodes += [node("Cos", "zeros")]
-    assert check(make_model(nodes, {"k": f32(1.0004)}), {"x": random(0, 5001)}) == ["Cos"]
+    nodes += [node("Cosh", "zeros")]
+    assert check(make_model(nodes, {"k": f32(1.0004)}), {"x": random(0, 5001)}) == ["Cosh"]
 
 
 LOWEST = np.finfo(np.float32).min
@@ -167,6 +170,90 @@ def test_positions_stay_f32_up_to_their_sine(check):
     ]
     model = make_model(nodes, {"w": W, "rates": np.abs(random(2, 40))}, [value("x", None, TensorProto.INT64)])
     assert check(model, {"x": np.arange(70_000, 70_004)[:, None]}) == ["MatMul"]
+
+
+ANGLES = {
+    "expanded rates": [
+        node("Expand", "rates sizes", "wide"),
+        node("MatMul", "x wide", "a"),
+    ],
+    "computed rates": [node("Mul", "rates k", "e"), node("Exp", "e", "r"), node("Mul", "x r", "a")],
+    "a phase": [node("Mul", "x rates", "t"), node("Add", "t k", "a")],
+}
+
+
+@pytest.mark.parametrize("angle", ANGLES)
+def test_float_positions_and_their_rates_stay_f32(check, angle):
+    nodes = [*ANGLES[angle], node("Cos", "a", "s"), node("MatMul", "s w")]
+    weights = {"w": W, "rates": np.abs(random(2, 1, 40)), "sizes": np.array([1, 40]), "k": f32(-0.3)}
+    assert check(make_model(nodes, weights), {"x": f32(997.3, 4001.7)[:, None]}) == ["MatMul"]
+
+
+@pytest.mark.parametrize("limit", [[node("Identity", "high", "top")], [node("Sub", "one low", "top")]])
+def test_a_probability_is_kept_from_one(check, limit):
+    nodes = [*limit, node("Sigmoid", "x", "s"), node("Clip", "s low top", "p"), node("Sub", "one p", "q")]
+    nodes += [node("Div", "p q", "odds"), node("Log", "odds")]
+    model = make_model(nodes, {"one": f32(1), "low": f32(1e-4), "high": f32(1 - 1e-4)})
+    assert check(model, {"x": f32(-10, 0.5, 10)}) == ["Sigmoid"]
+
+
+@pytest.mark.parametrize(
+    "making", [node("Cast", "integer", "huge", to=F32), node("Mul", "thousand thousand", "huge")]
+)
+def test_a_huge_constant_that_is_computed(check, making):
+    nodes = [making, node("Mul", "x huge", "m"), node("Abs", "m", "a"), node("Tanh", "a", "t")]
+    model = make_model([*nodes, node("MatMul", "t w")], {"w": W, "integer": 10**6, "thousand": f32(1000)})
+    assert check(model) == ["MatMul"]
+
+
+def test_a_large_weight_that_is_tiny_throughout(check, out):
+    tiny = random(1, 40, 400) * 1e-8
+    tiny[:20] = 0
+    assert check(mlp({"w": tiny})) == []
+    assert dtypes(out) == {"w": "float32"}
+
+
+@pytest.mark.parametrize(
+    ("between", "dtype", "options"),
+    [
+        (node("Cast", "w", "v", to=F32), np.float64, {}),
+        (node("Cast", "w", "v", to=F32), np.float32, {}),
+        (node("Transpose", "w", "v"), np.float32, {"keep_f32": "Transpose"}),
+    ],
+)
+def test_an_overflow_is_found_behind_other_ops(check, between, dtype, options):
+    large = random(1, 80, 80).astype(dtype)
+    large[70, 4] = 1e5
+    model, feeds = make_model([between, node("MatMul", "x v")], {"w": large}), {"x": random(0, 2, 80)}
+    with pytest.raises(streampack.ConversionError, match=r"tensor 'w' overflows"):
+        check(model, feeds, **options)
+    assert check(model, feeds, rule="w=keep", **options) == []
+
+
+def test_a_kept_op_gets_its_weight_unrounded(check):
+    nodes = [node("Transpose", "w", "t"), node("MatMul", "x t")]
+    assert check(make_model(nodes, {"w": W}), tolerance=1e-6, keep_f32="MatMul") == []
+
+
+def test_a_transposed_batch_loads(tmp_path, out):
+    nodes = [node("Transpose", "x", "t", perm=[1, 0, 2]), node("MatMul", "t w")]
+    source = save_model(tmp_path / "m", make_model(nodes, {"w": W}, [value("x", [2, 5, 40])]))
+    streampack.build(source, out, target="onnx", compute="f16")
+    loading = "import onnxruntime, sys; onnxruntime.InferenceSession(sys.argv[1])"
+    assert subprocess.run([sys.executable, "-c", loading, out / "model.onnx"], check=False).returncode == 0
+
+
+def test_with_int8_on_an_old_opset(check):
+    nodes = [node("MatMul", "x w", "h"), node("Clip", "h", "c", min=0.0, max=6.0)]
+    model = make_model([*nodes, node("Pad", "c", pads=[0, 1, 0, 1])], {"w": W}, opset=10)
+    assert check(model, tolerance=2e-2, true_f16=False, dtype="int8") == ["MatMul"]
+
+
+def test_int8_leaves_a_mask_alone(check, out):
+    nodes = [node("MatMul", "x w", "s"), node("Add", "s bias", "m"), node("Softmax", "m")]
+    model = make_model(nodes, {"w": random(1, 40, 80) / 6, "bias": CAUSAL + random(2, 80, 80)})
+    assert check(model, {"x": random(0, 80, 40)}, 2e-2, true_f16=False, dtype="int8") == ["MatMul"]
+    assert dtypes(out) == {"w": "int8", "w.scale": "float32", "bias": "float32"}
 
 
 def test_subgraphs_read_outer_values_and_shadow_names(check, out):

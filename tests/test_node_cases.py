@@ -29,7 +29,6 @@ EXCEPTIONS = {
         )
         for rank in (3, 4)
     },
-    "test_tan": "an input is near a pole",
 }
 
 

@@ -60,7 +60,7 @@ def _add_build_arguments(build: ArgumentParser) -> None:
         "source",
         metavar="SOURCE",
         nargs="?",
-        help="an ONNX, safetensors, PyTorch, npy or npz file, a zarr store, or an index or folder of shards",
+        help="an ONNX, GraphDef, safetensors, PyTorch, npy or npz file, a zarr store, or shards",
     )
     add("-o", "--output", metavar="DIR", help=f"default: {DEFAULT_OUTPUT}")
     add("--config", metavar="FILE", help=f"settings; flags win (default without SOURCE: {CONFIG_NAME})")
@@ -68,6 +68,13 @@ def _add_build_arguments(build: ArgumentParser) -> None:
 
     add = build.add_argument_group("how the source is read").add_argument
     _add_reading_arguments(add)
+    add(
+        "--input-node",
+        action="append",
+        metavar="NAME[=SHAPE]",
+        help="cut the graph here, or fix a shape; repeatable",
+    )
+    add("--output-node", action="append", metavar="NAME", help="keep only what this needs; repeatable")
     add("--strict-chunks", action="store_true", help="a missing zarr chunk is an error, not the fill value")
 
     add = build.add_argument_group("what is written").add_argument

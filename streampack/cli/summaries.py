@@ -80,6 +80,10 @@ def of_inspection(inspection: Inspection) -> Iterator[str]:
     yield f"{_count(len(rows), 'tensor')}, {size_text(inspection.nbytes)}{shares}"
     if inspection.missing_chunks:
         yield f"{_count(inspection.missing_chunks, 'missing chunk')}, filled with the fill value"
+    for kind, ends in (("input", inspection.inputs), ("output", inspection.outputs)):
+        for end in ends:
+            sizes = None if end.shape is None else str(end.shape).replace("None", "?")
+            yield " ".join(filter(None, (kind, end.name, end.dtype, sizes)))
     if inspection.ops:
         counts = ", ".join(f"{op} {number}" for op, number in inspection.ops.items())
         yield f"{_count(sum(inspection.ops.values()), 'op')}: {counts}"

@@ -1,5 +1,6 @@
 """The part of a build that moves no weights, which `verify --source` repeats."""
 
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from streampack import sources, targets
 from streampack.errors import UsageError, name_some
+from streampack.model.files import InputFile
 from streampack.model.model import Model
 from streampack.options import Options
 from streampack.passes.obfuscate import Obfuscator
@@ -38,7 +40,27 @@ def source_checksum(source_graph_digest: bytes, fingerprints: dict[str, bytes]) 
 
 
 def graph_digest(model: Model) -> bytes:
-    return xxh3_128_digest(model.graph.SerializeToString(deterministic=True) if model.graph else b"")
+    graph = model.graph or model.graphdef
+    return xxh3_128_digest(graph.SerializeToString(deterministic=True) if graph else b"")
+
+
+def with_its_ends(model: Model, options: Options, file: InputFile, *, keeps_graph: bool) -> Model:
+    """Cut at --input-node and --output-node, and in standard ops unless the graph is about to be dropped."""
+    is_cut = options.input_node or options.output_node
+    if model.graphdef and (keeps_graph or is_cut):
+        from streampack.passes import tensorflow
+
+        if keeps_graph:
+            return tensorflow.translate(model, options, file)
+        needed = tensorflow.needed_constants(model, options)
+        return replace(model, tensors={name: view for name, view in model.tensors.items() if name in needed})
+    if is_cut and model.graph:
+        from streampack.passes.cut import cut
+
+        return cut(model, options)
+    if is_cut:
+        raise UsageError("--input-node and --output-node need a graph, and this source has only weights")
+    return model
 
 
 def missing_chunks(model: Model) -> int:
@@ -68,8 +90,12 @@ def describe(entries: list[Path], files: SourceFiles, options: Options) -> Descr
     target = targets.load(options)
     model = sources.read(entries, files, options)
     digest = graph_digest(model)
+    file = next(iter(files.opened()))
+    keeps_graph = not (options.weights_only or target.COPIES_WEIGHTS)
+    # Globs choose among the source's own tensors, so a translation comes after them.
+    model = with_its_ends(model, options, file, keeps_graph=False)
     left_out, notes = select(model, options)
-    if left_out and model.graph and not options.weights_only:
+    if left_out and (model.graph or model.graphdef) and not options.weights_only:
         if target.RENDERS_GRAPH:
             raise UsageError(
                 f"the graph needs {name_some(left_out)}, which --include or --exclude leaves out; "
@@ -78,6 +104,8 @@ def describe(entries: list[Path], files: SourceFiles, options: Options) -> Descr
         notes.append("the graph needs the tensors that are left out, so it was dropped")
     if left_out or options.weights_only:
         model = drop_graph(model)
+    elif model.graphdef and keeps_graph:
+        model = with_its_ends(model, options, file, keeps_graph=True)
     model = choose_dtypes(model, options, set(left_out), keeps_graph=not target.COPIES_WEIGHTS)
     check_expansion(str(entries[0]), model)
     model.notes += notes

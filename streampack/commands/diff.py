@@ -6,7 +6,7 @@ from pathlib import Path
 
 from streampack import sources
 from streampack.commands.comparison import Contents, Entry, compare
-from streampack.commands.describe import graph_digest
+from streampack.commands.describe import graph_digest, with_its_ends
 from streampack.commands.inspect import is_output
 from streampack.commands.reports import Difference
 from streampack.errors import SourceError
@@ -39,10 +39,14 @@ def diff(
     built = manifests.options_of(next(iter(stored.values()))) if stored else {}
     options = Options.parse(
         {"subtree": subtree or built.get("subtree"), "raw_dtype": raw_dtype or built.get("raw_dtype")}
+        | {name: built.get(name) for name in ("input_node", "output_node")}
     )
+    has_graph = any(manifest.graph for manifest in stored.values())
     with Workers(options, progress) as workers:
         contents = {
-            path: _hashed(path, workers, options) for path in dict.fromkeys(paths) if path not in stored
+            path: _hashed(path, workers, options, has_graph)
+            for path in dict.fromkeys(paths)
+            if path not in stored
         }
     source = next(iter(contents.values()), None)
     for path, manifest in stored.items():
@@ -54,19 +58,21 @@ def _checked_manifest(path: Path) -> Manifest:
     return StoredPack.open(path.parent, manifests.load(path)).manifest
 
 
-def _hashed(path: Path, workers: Workers, options: Options) -> Contents:
+def _hashed(path: Path, workers: Workers, options: Options, translates: bool) -> Contents:
     files = SourceFiles()
     model = sources.read(entry_files(path), files, options)
     if model.refused:
         raise SourceError(next(iter(model.refused.values())))
+    digest = graph_digest(model) if model.graph or model.graphdef else b""
+    model = with_its_ends(model, options, files.opened()[0], keeps_graph=translates)
     check_expansion(str(path), model)
-    results = workers.run([Job(name, tensor) for name, tensor in model.tensors.items()])
+    results = workers.run([Job(name, tensor.source.origin) for name, tensor in model.tensors.items()])
     files.check_unchanged()
     entries = {
         name: Entry(digests.fingerprint, tensor.dtype.name, tensor.shape)
         for (name, tensor), digests in zip(model.tensors.items(), results, strict=True)
     }
-    return Contents(entries, graph_digest(model) if model.graph else b"")
+    return Contents(entries, digest)
 
 
 def _as_source(manifest: Manifest, source: Contents) -> Contents:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from streampack import sources
 from streampack.commands.describe import missing_chunks
+from streampack.commands.outline import outline
 from streampack.commands.reports import Inspection, TensorInfo
 from streampack.errors import SourceError, os_errors_as
+from streampack.model.model import Model
 from streampack.options import Options
 from streampack.pack import manifest as manifests
 from streampack.pack.folder import CACHE_FOLDER, MANIFEST_SUFFIX, as_path
@@ -38,11 +40,6 @@ def is_output(path: Path) -> bool:
 
 def _inspect_source(path: Path, options: Options) -> Inspection:
     model = sources.read(entry_files(path), SourceFiles(), options)
-    ops = {}
-    if model.graph:
-        from streampack.model.graph import op_counts
-
-        ops = op_counts(model.graph)
     tensors = [
         TensorInfo(
             name=name,
@@ -60,7 +57,7 @@ def _inspect_source(path: Path, options: Options) -> Inspection:
         kind="source",
         tensors=tensors,
         nbytes=sum(info.nbytes for info in tensors),
-        ops=ops,
+        **outline(model),
         skipped=model.skipped | model.refused,
         missing_chunks=missing_chunks(model),
         options=None,
@@ -74,13 +71,11 @@ def _inspect_source(path: Path, options: Options) -> Inspection:
 def _inspect_output(manifest_path: Path) -> Inspection:
     manifest = manifests.load(manifest_path)
     pack = StoredPack.open(manifest_path.parent, manifest)
-    ops = {}
+    graph = None
     if manifest.graph:
         from onnx import ModelProto
 
-        from streampack.model.graph import op_counts
-
-        ops = op_counts(ModelProto.FromString(manifest.graph))
+        graph = ModelProto.FromString(manifest.graph)
     extents = [manifest.extents[tensor.extent] for tensor in manifest.tensors]
     tensors = [
         TensorInfo(
@@ -101,7 +96,7 @@ def _inspect_output(manifest_path: Path) -> Inspection:
         kind="output",
         tensors=tensors,
         nbytes=sum(info.nbytes for info in tensors),
-        ops=ops,
+        **outline(Model({}, graph)),
         skipped={},
         missing_chunks=0,
         options=manifests.options_of(manifest),

@@ -122,11 +122,22 @@ class TensorInfo(_Record):
     scale_axis: int | None
 
 
+class End(_Record):
+    """An input or an output of a graph. What is unknown is None."""
+
+    name: str
+    dtype: str | None
+    shape: list[int | None] | None
+
+
 class Inspection(_Record):
     kind: str  # "source" or "output"
     tensors: list[TensorInfo]
     nbytes: int
     ops: dict[str, int]
+    # For a TensorFlow graph, the likely ones.
+    inputs: list[End]
+    outputs: list[End]
     # What a source holds besides readable tensors: each name, and what it is.
     skipped: dict[str, str]
     missing_chunks: int

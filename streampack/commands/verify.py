@@ -5,21 +5,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from streampack import sources
-from streampack.commands.describe import describe, graph_digest, source_checksum
+from streampack.commands.describe import describe, graph_digest, source_checksum, with_its_ends
 from streampack.commands.reports import Verification
 from streampack.errors import ConversionError, PackError, UsageError, os_errors_as
 from streampack.model import dtypes
-from streampack.model.tensors import Cast, Quantized, Scales, Tensor
-from streampack.options import Options
+from streampack.model.tensors import Cast, Quantized, Scales, Tensor, View
+from streampack.options import OVERFLOW_POLICIES, Options
 from streampack.pack import manifest as manifests
 from streampack.pack import stamps
 from streampack.pack.folder import as_path, locked, stamps_path
-from streampack.pack.manifest_pb2 import Manifest
+from streampack.pack.manifest_pb2 import Extent, Manifest
 from streampack.pack.ownership import checksum_of
 from streampack.sources.files import SourceFiles
 from streampack.sources.limits import check_expansion
 from streampack.sources.locate import entry_files
 from streampack.stream.checking import StoredPack
+from streampack.stream.fingerprints import key_of
 from streampack.stream.units import Job
 from streampack.stream.workers import Progress, Workers
 
@@ -113,24 +114,34 @@ def _differences_without_names(
     """Without the key, a stored tensor is matched with its origin by fingerprint."""
     files = SourceFiles()
     model = sources.read(entry_files(source), files, options)
+    digest = graph_digest(model)
+    try:
+        model = with_its_ends(model, options, files.opened()[0], keeps_graph=bool(manifest.graph))
+    except (UsageError, ConversionError) as error:
+        yield f"{source} does not fit the options of this build: {error}"
+        return
     check_expansion(str(source), model)
     views = [tensor.source for tensor in model.tensors.values()]
-    fingerprints = [digests.fingerprint for digests in workers.run([Job("", view) for view in views])]
-    origins = dict(zip(fingerprints, views, strict=True))
+    fingerprints = [digests.fingerprint for digests in workers.run([Job("", view.origin) for view in views])]
+    origins: dict[bytes, list[View]] = {}
+    for fingerprint, view in zip(fingerprints, views, strict=True):
+        origins.setdefault(fingerprint, []).append(view)
     jobs, checksums = [], []
     axes = {tensor.scales: tensor.scale_axis for tensor in manifest.tensors if tensor.HasField("scales")}
     for index, tensor in enumerate(manifest.tensors):
         extent = manifest.extents[tensor.extent]
-        if (view := origins.get(tensor.fingerprint)) is None:
+        if not (candidates := origins.get(tensor.fingerprint)):
             yield f"tensor {tensor.name!r} differs from every tensor of the source"
         elif extent.checksum != tensor.fingerprint:
-            made: Tensor = Cast(view, dtypes.BY_NAME[extent.dtype], options.on_overflow)
-            if tensor.HasField("scales"):
-                made = Quantized(Scales(view, tensor.scale_axis))
-            elif index in axes:
-                made = Scales(view, axes[index])
-            jobs.append(Job(tensor.name, made))
-            checksums.append(extent.checksum)
+            axis = tensor.scale_axis if tensor.HasField("scales") else axes.get(index)
+            recipes = [recipe for view in candidates for recipe in _recipes(view, extent, axis)]
+            if made := next(
+                (recipe for recipe in recipes if key_of(recipe, tensor.fingerprint) == extent.key), None
+            ):
+                jobs.append(Job(tensor.name, made))
+                checksums.append(extent.checksum)
+            else:
+                yield f"tensor {tensor.name!r} differs from the source"
     for job, digests, checksum in zip(jobs, workers.run(jobs), checksums, strict=True):
         if digests.checksum != checksum:
             yield f"tensor {job.name!r} differs from the source"
@@ -143,5 +154,13 @@ def _differences_without_names(
             notes.append("names were not compared: tensors that were left out equal some that were stored")
             return
         notes.append("without the globs, which are hashed, new tensors that would match them go unnoticed")
-    if source_checksum(graph_digest(model), selected) != manifest.source_checksum:
+    if source_checksum(digest, selected) != manifest.source_checksum:
         yield "the source's graph, names or values are not those of this build"
+
+
+def _recipes(view: View, extent: Extent, axis: int | None) -> list[Tensor]:
+    """All that could have made the extent from the view. Its key tells which did."""
+    if axis is not None:
+        scales = [Scales(view, axis, for_f16) for for_f16 in (False, True)]
+        return [*scales, *map(Quantized, scales)]
+    return [view, *(Cast(view, dtypes.BY_NAME[extent.dtype], policy) for policy in OVERFLOW_POLICIES)]

@@ -1,17 +1,12 @@
-"""Reading an ONNX file without its weights.
-
-The scanner copies the file's fields as they are, except the values of large tensors, which it only
-locates. Protobuf then parses that small copy, so unknown fields survive.
-"""
+"""An ONNX file without its weights."""
 
 import os
-from dataclasses import dataclass, field
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
-from streampack.formats.wire import FIXED32, FIXED64, LENGTH, VARINT, Scanner, WireError, length_field
-from streampack.model.layouts import Run
+from streampack.formats.skeleton import Payload, Schema, Stripper
+from streampack.formats.wire import FIXED32, FIXED64, VARINT, Scanner, WireError, length_field
 
 RAW_DATA = 9
 # TensorProto's repeated number fields, and the wire type of their entries.
@@ -29,33 +24,22 @@ CHILDREN = {
     "sparse": {1: "tensor", 2: "tensor"},
 }
 
-SMALL_TENSOR = 1024  # bytes
-MAX_GRAPH_BYTES = 1 << 30
-_MAX_DEPTH = 90  # protobuf's parser stops at 100
-
-
-@dataclass
-class Payload:
-    """Where one tensor's values lie in the file."""
-
-    position: int
-    # True if the values were left out of the skeleton.
-    stripped: bool
-    raw: tuple[int, int] | None = None  # offset and length
-    runs: dict[int, list[Run]] = field(default_factory=dict)
-
 
 class Skeleton:
     def __init__(self, scanner: Scanner) -> None:
-        self._scanner = scanner
-        self._payloads: list[Payload] = []
-        self._copied = 0
         # Each tensor carries its payload's index through the parser, under a key that no file has.
         self._ticket = os.urandom(8).hex()
+        stripper = Stripper(scanner, Schema(CHILDREN, (RAW_DATA,), NUMBER_FIELDS, self._encode_ticket))
+        self._payloads = stripper.payloads
         try:
-            self.model = ModelProto.FromString(self._message("model", 0, scanner.size, 0))
+            self.model = ModelProto.FromString(stripper.skeleton)
         except DecodeError:
             raise WireError("it is not a valid ModelProto") from None
+
+    def _encode_ticket(self, index: int) -> bytes:
+        return length_field(
+            _EXTERNAL_DATA, length_field(1, self._ticket.encode()) + length_field(2, b"%d" % index)
+        )
 
     def take_payload(self, tensor: TensorProto) -> Payload:
         entries = tensor.external_data
@@ -64,52 +48,3 @@ class Skeleton:
             raise WireError(f"tensor {tensor.name!r} is incomplete or defined twice")
         del entries[-1]
         return self._payloads[int(tickets[0])]
-
-    def _copy(self, start: int, end: int) -> bytes:
-        self._copied += end - start
-        if self._copied > MAX_GRAPH_BYTES:
-            raise WireError("apart from its weights it holds more than the limit of 1 GiB")
-        return self._scanner.bytes_at(start, end)
-
-    def _message(self, kind: str, start: int, end: int, depth: int) -> bytes:
-        if kind == "tensor":
-            return self._tensor(start, end)
-        if depth > _MAX_DEPTH:
-            raise WireError(f"its graphs nest deeper than the limit of {_MAX_DEPTH // 3}")
-        children = CHILDREN[kind]
-        parts = []
-        for number, wire_type, head, value_start, value_end in self._scanner.fields(start, end):
-            if wire_type == LENGTH and number in children:
-                parts.append(self._copy(start, head))
-                parts.append(
-                    length_field(number, self._message(children[number], value_start, value_end, depth + 1))
-                )
-                start = value_end
-        parts.append(self._copy(start, end))
-        return b"".join(parts)
-
-    def _tensor(self, start: int, end: int) -> bytes:
-        payload = Payload(start, stripped=False)
-        parts, values_size = [], 0
-        position = kept = start
-        while position < end:
-            item = self._scanner.field_at(position, end)
-            position = item.end
-            if item.number == RAW_DATA and item.kind == LENGTH:
-                payload.raw = item.start, item.end - item.start
-            elif item.number in NUMBER_FIELDS:
-                runs = payload.runs.setdefault(item.number, [])
-                position = self._scanner.number_runs(item, end, NUMBER_FIELDS[item.number], runs)
-            else:
-                continue
-            parts.append(self._copy(kept, item.head))
-            values_size += position - item.head
-            kept = position
-        parts.append(self._copy(kept, end))
-        # A little above the limit, which counts no tags.
-        payload.stripped = values_size >= SMALL_TENSOR + 4
-        if not payload.stripped:
-            parts = [self._scanner.bytes_at(start, end)]
-        ticket = length_field(1, self._ticket.encode()) + length_field(2, b"%d" % len(self._payloads))
-        self._payloads.append(payload)
-        return b"".join(parts) + length_field(_EXTERNAL_DATA, ticket)

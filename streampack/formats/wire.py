@@ -104,7 +104,7 @@ class Scanner:
     def number_runs(self, field: Field, limit: int, kind: int, runs: list[Run]) -> int:
         """Add a piece of a repeated number field to `runs`, and return where the piece ends.
 
-        An unpacked piece takes in the entries that directly follow it. Field numbers are below 16.
+        An unpacked piece takes in the entries that directly follow it.
         """
         width = WIDTHS[kind]
 
@@ -112,6 +112,9 @@ class Scanner:
             first = runs[-1].first + runs[-1].entries if runs else 0
             runs.append(Run(first, entries, offset, length, width, tagged))
 
+        if field.kind == kind and field.number >= 16:  # its tag has two bytes
+            add(field.start, field.end - field.start, 1, False)
+            return field.end
         if field.kind == kind:
             value = b".{%d}" % width if width else rb"[\x80-\xff]{0,9}[\x00-\x7f]"
             entries = re.compile(rb"(?:\x%02x%s)++" % (field.number << 3 | kind, value), re.DOTALL)

@@ -1,4 +1,4 @@
-"""int8 kernels for one chunk: the largest magnitude of each channel, and the rounding."""
+"""Kernels for one chunk that treat each channel differently: scaling, and int8's two passes."""
 
 from collections.abc import Iterator
 from math import prod
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from streampack.errors import ConversionError
 from streampack.model.casts import widened
+from streampack.model.layouts import Derived
 from streampack.model.tensors import Quantized, Scales, View
 
 Array = NDArray[Any]
@@ -53,6 +54,24 @@ def add_maxima(
         run = block.first_channel, len(bits)
         with np.errstate(all="ignore"):
             found[run] = np.maximum(bits.view(view.dtype.numpy()).astype(np.float32), found.get(run, 0))
+
+
+def scaled(layout: Derived, chunk: memoryview, start: int) -> memoryview:
+    values = np.frombuffer(chunk, layout.inner.dtype.numpy()).astype(np.float32)
+    factors, offsets = (
+        np.frombuffer(numbers, np.float32)[:, None] for numbers in (layout.factors, layout.offsets)
+    )
+    shape, axis = (layout.inner.shape, layout.axis) if len(factors) > 1 else ((1, layout.inner.count), 0)
+    with np.errstate(all="ignore"):
+        for block in blocks(shape, axis, start, len(values)):
+            part, channels = (
+                values[block.part].reshape(block.shape),
+                slice(block.first_channel, block.first_channel + block.shape[1]),
+            )
+            part *= factors[channels]
+            if len(offsets):
+                part += offsets[channels]
+    return values.data.cast("B")
 
 
 def scales_of(name: str, tensor: Scales, largest: Array) -> Array:

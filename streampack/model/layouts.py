@@ -3,9 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from xxhash import xxh3_128_hexdigest
 
 from streampack.model.files import InputFile
+
+if TYPE_CHECKING:
+    from streampack.model.tensors import View
 
 
 class Run(NamedTuple):
@@ -21,6 +26,8 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Runs:
+    """If they are fewer than the tensor's elements, the last value stands for the rest."""
+
     runs: tuple[Run, ...]
 
 
@@ -77,7 +84,34 @@ class Tiled:
     bands: tuple[tuple[int, InputFile], ...]
 
 
-Layout = Runs | Strided | Zipped | Chunked | Tiled
+@dataclass(frozen=True, slots=True, repr=False)
+class Literal:
+    """Values that are in memory. The last one stands for all that follow."""
+
+    content: bytes
+
+    def __repr__(self) -> str:
+        return f"Literal({xxh3_128_hexdigest(self.content)})"
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Derived:
+    """A recipe over another view. It is known by that view's fingerprint, and so only evaluated if new."""
+
+    origin: "View"
+    inner: "View"  # the origin in the shape and order of the result
+    # Each value is multiplied by its factor, and its offset is added. They are f32, along this axis, or lone.
+    axis: int = 0
+    factors: bytes = b""
+    offsets: bytes = b""
+
+    def __repr__(self) -> str:
+        numbers = xxh3_128_hexdigest(self.factors + self.offsets)
+        order = self.inner.layout if isinstance(self.inner.layout, Strided) else None
+        return f"derived 1 {self.inner.shape} {order} {self.axis} {len(self.factors)} {numbers}"
+
+
+Layout = Literal | Derived | Runs | Strided | Zipped | Chunked | Tiled
 Step = dict[str, Any]
 
 

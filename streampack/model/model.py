@@ -10,12 +10,16 @@ from streampack.model.tensors import Tensor
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from streampack.model.graphdef_pb2 import Graph
+
 
 @dataclass
 class Model:
     tensors: dict[str, Tensor]
     # Each of `tensors` stands in the graph as a placeholder: see model/graph.py.
     graph: ModelProto | None = None
+    # A TensorFlow graph that is not yet translated. Each Const node's tensor has the node's name.
+    graphdef: Graph | None = None
     # What the user should know about how the options applied.
     notes: list[str] = field(default_factory=list)
     # The source's free text, for the targets that can keep it.

@@ -7,7 +7,7 @@ from typing import Self
 
 from streampack.model.dtypes import F32, INT8, DType
 from streampack.model.files import InputFile
-from streampack.model.layouts import Layout, Runs, Zipped
+from streampack.model.layouts import Derived, Layout, Runs, Zipped
 
 MAX_RANK = 64  # numpy's limit
 _MAX_ELEMENTS = 1 << 58  # so that a size in bytes fits a signed 64-bit number
@@ -36,6 +36,11 @@ class View:
     @property
     def nbytes(self) -> int:
         return self.dtype.nbytes(self.count)
+
+    @property
+    def origin(self) -> "View":
+        """What is hashed in order to know it."""
+        return self.layout.origin if isinstance(self.layout, Derived) else self
 
     @property
     def file_offset(self) -> int:

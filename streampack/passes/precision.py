@@ -31,9 +31,17 @@ def choose_dtypes(model: Model, options: Options, left_out: Collection[str], *, 
     if model.graph and quantized and keeps_graph:
         from streampack.passes.channels import channel_axes
 
-        axes = channel_axes(model.graph, quantized)
+        axes = channel_axes(model.graph, quantized, ruled)
+        if masks := [name for name in quantized if name not in axes]:
+            model.notes.append(
+                f"the dtype of {name_some(masks)} is kept: what is only added may be a mask "
+                "(a --rule converts it)"
+            )
+        for name in masks:
+            del quantized[name], wanted[name]
+    in_f16: set[str] = set()
     if options.compute:
-        model = _with_f16_arithmetic(model, options, ruled, wanted)
+        model, in_f16 = _with_f16_arithmetic(model, options, ruled, wanted)
 
     tensors: dict[str, Tensor] = {}
     for name, tensor in model.tensors.items():
@@ -43,7 +51,7 @@ def choose_dtypes(model: Model, options: Options, left_out: Collection[str], *, 
                     f"the scales of {name!r} would take the name of the tensor {name + SCALE_SUFFIX!r}; "
                     "keep the first with --rule NAME=keep"
                 )
-            scales = Scales(tensor.source, axes.get(name, 0), for_f16=bool(options.compute))
+            scales = Scales(tensor.source, axes.get(name, 0), for_f16=name in in_f16)
             tensors |= {name: Quantized(scales), name + SCALE_SUFFIX: scales}
         else:
             tensors[name] = (
@@ -63,7 +71,7 @@ def _apply_rules(model: Model, options: Options) -> dict[str, str]:
 
 
 def _wanted(model: Model, options: Options, ruled: dict[str, str]) -> dict[str, dtypes.DType]:
-    only_large = model.graph or options.dtype == "int8"
+    only_large = model.graph or model.graphdef or options.dtype == "int8"
     wanted, too_small = {}, []
     for name, tensor in model.tensors.items():
         is_large = len(tensor.shape) >= _MIN_RANK and tensor.count >= _MIN_ELEMENTS
@@ -87,7 +95,7 @@ def _wanted(model: Model, options: Options, ruled: dict[str, str]) -> dict[str, 
 
 def _with_f16_arithmetic(
     model: Model, options: Options, ruled: dict[str, str], wanted: dict[str, dtypes.DType]
-) -> Model:
+) -> tuple[Model, set[str]]:
     if model.graph is None:
         raise UsageError(
             "--compute f16 needs a graph, and this build has only weights; --dtype f16 narrows those"
@@ -95,4 +103,6 @@ def _with_f16_arithmetic(
     from streampack.passes.half import narrow_arithmetic
 
     kept = {name for name, choice in ruled.items() if choice in ("keep", "f32", "bf16")}
-    return narrow_arithmetic(model, options, kept, {name for name in wanted if wanted[name] != dtypes.F16})
+    return narrow_arithmetic(
+        model, options, kept, {name: dtype for name, dtype in wanted.items() if dtype != dtypes.F16}
+    )

@@ -15,6 +15,8 @@ _READERS = {
     "safetensors": ("safetensors", "read"),
     "index": ("shards", "read_index"),
     "pytorch": ("pytorch", "read"),
+    "graphdef": ("graphdef", "read"),
+    "graphdef text": ("graphdef", "read_text"),
     "npy": ("npy", "read"),
     "npz": ("npy", "read_archive"),
 }
@@ -37,9 +39,9 @@ def read(entries: list[Path], files: "SourceFiles", options: "Options") -> "Mode
     model: Model = getattr(import_module(f"{__name__}.{module}"), function)(argument, files, options)
     if options.subtree:
         model = choose_subtree(model, options.subtree)
-    if model.refused and not model.tensors:
+    if model.refused and not model.tensors and not model.graphdef:
         raise SourceError(next(iter(model.refused.values())))
-    if model.skipped and not model.tensors:
+    if model.skipped and not model.tensors and not model.graphdef:
         found = name_some([f"{name} ({what})" for name, what in model.skipped.items()])
         raise SourceError(f"{entries[0]} holds no tensor, only {found}")
     check_model(str(entries[0]), model)

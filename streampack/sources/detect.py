@@ -1,12 +1,14 @@
 """Telling a file's format by its content."""
 
 import json
+import re
 from functools import partial
 from itertools import islice
 
 from streampack.errors import SourceError
 from streampack.formats.wire import LENGTH, VARINT, Scanner, WireError
 from streampack.model.files import InputFile
+from streampack.sources.locate import saved_model_refusal
 
 _UNSUPPORTED = {
     b"\x80": "a plain pickle, which torch.save did not write",
@@ -18,6 +20,10 @@ _UNSUPPORTED = {
 }
 # The number that a legacy checkpoint's first pickle holds, in binary and in text.
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little"), b"L119547037146038801333356L"
+
+_GRAPH_TEXT = re.compile(rb"(\xef\xbb\xbf)?(\s|#[^\n]*+)*+(node|library|versions)\s*:?\s*[{<\[]")
+# A node's tag and length, and then the tag of its name.
+_GRAPH_START = re.compile(rb"\n[\x80-\xff]{0,5}[\x0b-\x7f\x01-\x09]\n[^\n]")
 
 
 def detect(file: InputFile) -> str:
@@ -40,16 +46,23 @@ def detect(file: InputFile) -> str:
         )
     if head.decode(json.detect_encoding(head), "ignore").lstrip().startswith("{"):
         return "index"
-    if head[0] == 0x08 or _has_onnx_fields(file):
+    if head.startswith((b"\x08\x01\x12", b"saved_model_schema_version")):
+        raise saved_model_refusal(file.path)
+    if _GRAPH_TEXT.match(file.head(1 << 16)):
+        return "graphdef text"
+    fields = set() if head[0] == 0x08 else _top_fields(file)
+    if head[0] == 0x08 or fields >= {(1, VARINT), (7, LENGTH)}:
         return "onnx"
+    if _GRAPH_START.match(head) or ((1, LENGTH) in fields and all(number <= 5 for number, _ in fields)):
+        return "graphdef"
     looks = "".join(
         f", which looks like {what}" for magic, what in _UNSUPPORTED.items() if head.startswith(magic)
     )
     if len(head) < 9:
         looks = f", and with {len(head)} bytes perhaps truncated"
     raise SourceError(
-        f"{file.path}: unknown format{looks}; streampack reads ONNX, safetensors, PyTorch, npy, npz, "
-        "zarr, and a sharded checkpoint's index or folder"
+        f"{file.path}: unknown format{looks}; streampack reads ONNX, GraphDef, safetensors, PyTorch, "
+        "npy, npz, zarr, and a sharded checkpoint's index or folder"
     )
 
 
@@ -77,12 +90,11 @@ def _archive_format(file: InputFile) -> str:
     )
 
 
-def _has_onnx_fields(file: InputFile) -> bool:
-    """Writers start with ir_version, but protobuf allows any order."""
+def _top_fields(file: InputFile) -> set[tuple[int, int]]:
+    """Writers keep to the order of the fields' numbers, but protobuf allows any."""
     with file.open() as descriptor:
         fields = Scanner(partial(file.read_at, descriptor), file.size).fields(0, file.size)
         try:
-            found = {(field.number, field.kind) for field in islice(fields, 10_000)}
+            return {(field.number, field.kind) for field in islice(fields, 10_000)}
         except WireError:
-            return False
-    return found >= {(1, VARINT), (7, LENGTH)}
+            return set()

@@ -94,6 +94,9 @@ class SourceFiles:
         value: T = memo[topic]
         return value
 
+    def opened(self) -> list[InputFile]:
+        return list(self._files.values())
+
     def identities(self) -> dict[tuple[int, int], str]:
         return {file.stamp.identity: file.path for file in self._files.values()}
 

@@ -8,7 +8,11 @@ from streampack.errors import SourceError, name_some, os_errors_as
 from streampack.sources import store
 
 _NUMBERED_SHARD = re.compile(r"(.+-)(\d{5})(-of-(\d{5})\.(?:safetensors|bin|pt|pth))", re.IGNORECASE)
-_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".npz", ".npy")
+FREEZING = (
+    "freeze it with tensorflow.python.framework.convert_to_constants.convert_variables_to_constants_v2, "
+    "and save the result's graph"
+)
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".npz", ".npy", ".pb", ".pbtxt")
 
 
 def entry_files(path: Path) -> list[Path]:
@@ -26,6 +30,8 @@ def entry_files(path: Path) -> list[Path]:
         if found := _exported(path, names):
             return [path / name for name in found]
         _refuse_distributed(path, names)
+        if {"saved_model.pb", "saved_model.pbtxt"} & set(names):
+            raise saved_model_refusal(path)
         stores = [name for name in names if store.is_node(path / name)]
         if found := _checkpoint(path, names):
             _one_model(path, [], [], [found[0], *stores])
@@ -36,6 +42,10 @@ def entry_files(path: Path) -> list[Path]:
         if holding:
             return store.find_arrays(path)
     raise SourceError(f"{path} is a folder with no model in it; name the model's file")
+
+
+def saved_model_refusal(path: str | Path) -> SourceError:
+    return SourceError(f"{path} is a SavedModel, whose weights are not in its graph; {FREEZING}")
 
 
 def _refuse_distributed(path: Path, names: list[str]) -> None:

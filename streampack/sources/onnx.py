@@ -10,11 +10,11 @@ from onnx import FunctionProto, GraphProto, ModelProto, TensorProto
 from onnx.helper import tensor_dtype_to_field
 
 from streampack.errors import SourceError
-from streampack.formats.onnx_skeleton import NUMBER_FIELDS, RAW_DATA, SMALL_TENSOR, Payload, Skeleton
+from streampack.formats.onnx_skeleton import NUMBER_FIELDS, RAW_DATA, Skeleton
+from streampack.formats.skeleton import SMALL_TENSOR, Payload, layout_of
 from streampack.formats.wire import Scanner, WireError
 from streampack.model import dtypes, graph
 from streampack.model.files import InputFile
-from streampack.model.layouts import Runs
 from streampack.model.model import Model
 from streampack.model.tensors import Tensor, View, shape_fault
 from streampack.options import Options
@@ -88,11 +88,8 @@ class _Lifter:
         field = TensorProto.DESCRIPTOR.fields_by_name[tensor_dtype_to_field(tensor.data_type)]
         runs = payload.runs.get(field.number, [])
         expect(sum(run.entries for run in runs), entries_for(dtype, prod(shape)), f"values in {field.name}")
-        is_plain = all(run.width and not run.tagged for run in runs) and all(
-            run.offset + run.length == following.offset for run, following in pairwise(runs)
-        )
         offset = runs[0].offset if runs else payload.position
-        return View(dtype, shape, self._file, offset, None if is_plain else Runs(tuple(runs)))
+        return View(dtype, shape, self._file, offset, layout_of(runs))
 
     def _external_view(self, name: str, tensor: TensorProto, dtype: dtypes.DType) -> View:
         entries = {entry.key: entry.value for entry in tensor.external_data}

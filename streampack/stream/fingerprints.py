@@ -24,4 +24,6 @@ def elements_in(chunk_digests: bytes | bytearray, tensor: Tensor) -> int:
 
 def key_of(tensor: Tensor, source_digest: bytes) -> bytes:
     """The key, given the source's fingerprint; the probe, given its sample's digest."""
-    return xxh3_128_digest(tensor.recipe.encode() + source_digest)
+    view = tensor.source
+    derivation = f"{view.dtype.name} {view.layout} " if view.origin is not view else ""
+    return xxh3_128_digest((derivation + tensor.recipe).encode() + source_digest)

@@ -40,6 +40,11 @@ class Item:
         return self.name.removesuffix(SCALE_SUFFIX) if isinstance(self.tensor, Scales) else self.name
 
     @property
+    def is_derived(self) -> bool:
+        """Then converting it does not show its fingerprint."""
+        return self.tensor.source.origin is not self.tensor.source
+
+    @property
     def probe(self) -> bytes:
         return key_of(self.tensor, bytes.fromhex(self.known[0]))
 
@@ -64,14 +69,14 @@ def identify(
     """Learn enough to tell the stored tensors from the new ones. Writes nothing."""
     items = []
     for name, tensor in tensors.items():
-        view = tensor.source
+        view = tensor.source.origin
         items.append(
             Item(name, tensor, memo_of(view.file).setdefault("tensors", {}).setdefault(view.place, ["", ""]))
         )
     _sample(items, workers.plain)
     probes = {extent.probe for extent in stored}
     # Beside an extent without a probe, no tensor is certainly new.
-    _hash([item for item in items if item.probe in probes or b"" in probes], workers)
+    _hash([item for item in items if item.probe in probes or b"" in probes or item.is_derived], workers)
     return items
 
 
@@ -120,7 +125,7 @@ def store(
 
 
 def _learn_fingerprint(item: Item, digests: Digests) -> None:
-    if digests.fingerprint:
+    if digests.fingerprint and not item.is_derived:
         if item.key and digests.fingerprint != item.fingerprint:
             raise item.tensor.source.file.changed()
         item.known[1] = digests.fingerprint.hex()
@@ -190,7 +195,7 @@ def _check_copy(job: Job, original: Extent, digests: Digests) -> None:
 
 def _sample(items: list[Item], workers: Workers) -> None:
     unknown = _sharing_nothing(item for item in items if not item.known[0])
-    jobs = [Job(item.name, item.tensor.source, first=SAMPLE, is_sample=True) for item in unknown]
+    jobs = [Job(item.name, item.tensor.source.origin, first=SAMPLE, is_sample=True) for item in unknown]
     for item, digests in zip(unknown, workers.run(jobs), strict=True):
         item.known[0] = digests.fingerprint.hex()
 
@@ -202,6 +207,6 @@ def _sharing_nothing(items: Iterable[Item]) -> list[Item]:
 
 def _hash(items: list[Item], workers: Checkpoints) -> None:
     unknown = _sharing_nothing(item for item in items if item.key is None)
-    results = workers.run([Job(item.name, item.tensor.source) for item in unknown])
+    results = workers.run([Job(item.name, item.tensor.source.origin) for item in unknown])
     for item, digests in zip(unknown, results, strict=True):
         item.known[1] = digests.fingerprint.hex()

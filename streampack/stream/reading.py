@@ -3,8 +3,9 @@
 import mmap
 import threading
 from collections.abc import Iterator
+from functools import partial
 
-from streampack.model.layouts import Runs, Zipped
+from streampack.model.layouts import Derived, Literal, Runs, Zipped
 from streampack.model.tensors import View
 from streampack.stream.decoding.members import stretch
 from streampack.stream.fingerprints import CHUNK
@@ -20,6 +21,13 @@ def chunks(
     """Elements `start` to `stop`, a chunk at a time. Each is valid until the next."""
     if view.layout is None:
         return _plain_chunks(view, descriptor, start, stop, mapped)
+    if isinstance(view.layout, Derived):
+        inner = chunks(view.layout.inner, descriptor, start, stop, mapped=mapped, slab=slab)
+        if not view.layout.factors:
+            return inner
+        from streampack.model.channels import scaled
+
+        return map(partial(scaled, view.layout), inner, range(start, stop, CHUNK))
     size = view.dtype.nbytes(min(CHUNK, stop - start))
     return _recut(_decoded(view, descriptor, start, stop, slab), size) if size else iter(())
 
@@ -36,6 +44,12 @@ def _decoded(
         from streampack.stream.decoding.runs import decode
 
         return (memoryview(decode(view, layout, descriptor, *part)) for part in _ranges(start, stop))
+    if isinstance(layout, Literal):
+        last = layout.content[-nbytes(1) :]
+        parts = (
+            (layout.content[nbytes(first) : nbytes(end)], end - first) for first, end in _ranges(start, stop)
+        )
+        return (memoryview(part + last * (count - len(part) // len(last))) for part, count in parts)
     if isinstance(layout, Zipped):
         return stretch(
             view.file, descriptor, layout.member, view.offset + nbytes(start), view.offset + nbytes(stop)

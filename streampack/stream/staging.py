@@ -12,7 +12,7 @@ from math import prod
 from pathlib import Path
 
 from streampack.model.files import InputFile
-from streampack.model.layouts import Member, Runs, Tiled, Zipped
+from streampack.model.layouts import Derived, Literal, Member, Runs, Tiled, Zipped
 from streampack.model.tensors import View
 from streampack.stream.decoding import boxes, members
 from streampack.stream.fingerprints import CHUNK
@@ -43,12 +43,25 @@ class Stager:
     def spans(self, job: Job, start: int) -> Iterator[Span]:
         """From element `start` on. Called in order, for the jobs that have work left."""
         view = job.tensor.source
+        if not isinstance(layout := view.layout, Derived):
+            return self._spans_of(job, view, start)
+
+        def derive(access: Access) -> Access:
+            return access._replace(
+                view=replace(view, file=access.view.file, layout=replace(layout, inner=access.view))
+            )
+
+        return (
+            span._replace(access=derive(span.access)) for span in self._spans_of(job, layout.inner, start)
+        )
+
+    def _spans_of(self, job: Job, view: View, start: int) -> Iterator[Span]:
         if isinstance(view.layout, Zipped):
             if _is_streamed(job, view.layout):
                 return cut(job, Access(view), start, view.count)
             view = self._unzip(job, view.layout)
         step = CHUNK * max(1, self._window // view.dtype.nbytes(CHUNK))
-        if view.layout is None or isinstance(view.layout, Runs):
+        if view.layout is None or isinstance(view.layout, Runs | Literal):
             return cut(job, Access(view), start, step)
 
         from streampack.stream.decoding import gathering

@@ -6,7 +6,7 @@ from typing import Any
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from streampack.errors import ConversionError, name_some
-from streampack.formats.onnx_skeleton import MAX_GRAPH_BYTES, SMALL_TENSOR
+from streampack.formats.skeleton import MAX_GRAPH_BYTES, SMALL_TENSOR
 from streampack.model import dtypes, graph
 from streampack.model.shapes import shape_operands
 from streampack.model.tensors import SCALE_SUFFIX, Cast, Quantized, Tensor, View

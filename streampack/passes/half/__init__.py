@@ -1,7 +1,7 @@
 """--compute f16: arithmetic in f16, between inputs and outputs that keep their types."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from onnx import ModelProto, checker, inliner
@@ -9,6 +9,7 @@ from onnx import ModelProto, checker, inliner
 from streampack.errors import ConversionError, UsageError, name_some
 from streampack.model import dataflow, graph
 from streampack.model.dataflow import Op, Scope
+from streampack.model.dtypes import INT8, DType
 from streampack.model.model import Model
 from streampack.options import Options
 from streampack.passes.half.choice import choose
@@ -16,19 +17,21 @@ from streampack.passes.half.rewrite import rewrite
 from streampack.passes.select import matching
 
 _OLDEST_OPSET = 6  # before it, Cast named its type in text
+_OPSET_WITHOUT_LIMIT_ATTRIBUTES = 11
 
 
 def narrow_arithmetic(
-    model: Model, options: Options, kept: Collection[str], spoken_for: Collection[str]
-) -> Model:
+    model: Model, options: Options, kept: Collection[str], spoken_for: Mapping[str, DType]
+) -> tuple[Model, set[str]]:
     """Also stores in f16 each weight that only f16 ops read, unless another dtype has `spoken_for` it.
 
     Ops that read a weight in `kept` stay f32, since it may have been kept because it does not fit.
+    Returns the names of the weights that reach f16 ops, too.
     """
     assert model.graph
     if (opset := graph.default_opset(model.graph) or _OLDEST_OPSET) < _OLDEST_OPSET:
         note = f"all ops stay f32: --compute f16 needs opset {_OLDEST_OPSET}, and this model has {opset}"
-        return replace(model, notes=[*model.notes, note])
+        return replace(model, notes=[*model.notes, note]), set()
     if model.graph.training_info:
         raise ConversionError("--compute f16 cannot convert a model that has a training graph")
     notes = list(model.notes)
@@ -36,7 +39,11 @@ def narrow_arithmetic(
     graph.leave_ir_3(narrowed)
     main = dataflow.resolve(narrowed)
     half, reasons = choose(narrowed, main, model.tensors, kept, _named_ops(main, options))
-    casts = rewrite(narrowed, main, half, model.tensors, spoken_for, options.on_overflow)
+    if opset < _OPSET_WITHOUT_LIMIT_ATTRIBUTES and INT8 in spoken_for.values():
+        # int8 raises the opset, and ONNX's converter then gives these ops f32 constants.
+        reasons |= {op: "that have no f16 form or result" for op in half if op.kind in ("Clip", "Pad")}
+        half = {op: change for op, change in half.items() if op not in reasons}
+    casts, in_f16 = rewrite(narrowed, main, half, model.tensors, spoken_for, options.on_overflow)
     if reasons:
         by_reason = ", ".join(
             f"{count:,} {reason}" for reason, count in Counter(reasons.values()).most_common()
@@ -44,7 +51,7 @@ def narrow_arithmetic(
         notes.append(
             f"{len(half):,} of {len(half) + len(reasons):,} float ops run in f16; in f32 stay {by_reason}"
         )
-    return replace(model, tensors=model.tensors | casts, graph=narrowed, notes=notes)
+    return replace(model, tensors=model.tensors | casts, graph=narrowed, notes=notes), in_f16
 
 
 def _without_functions(model: ModelProto, options: Options, notes: list[str]) -> ModelProto:

@@ -8,6 +8,7 @@ from streampack.model import graph
 from streampack.model.dataflow import NOT_A_TENSOR, UNKNOWN, Op, Scope
 from streampack.model.shapes import discrete_ingredients, shape_operands
 from streampack.model.tensors import Tensor
+from streampack.passes.channels import uses
 from streampack.passes.half.constants import Need
 from streampack.passes.half.ranges import Needs
 
@@ -36,7 +37,13 @@ def choose(
     named: Collection[Op],
 ) -> tuple[dict[Op, Change], dict[Op, str]]:
     """The ops that run in f16; and the reason for each other one that works on f32."""
-    needs = Needs(main, tensors, kept).ops
+    needs = Needs(main, tensors, kept)
+    readers_of_kept = {
+        op
+        for value in main.all_values()
+        if value.constant and graph.placeholder_name(value.constant) in kept
+        for op, _ in uses(value, len(value.constant.dims))
+    }
     operands, ingredients = shape_operands(model), discrete_ingredients(model)
     half: dict[Op, Change] = {}
     reasons: dict[Op, str] = {}
@@ -44,18 +51,29 @@ def choose(
         floats = [value for value in op.inputs if value and value.type == TensorProto.FLOAT]
         if not floats or op.subgraphs or op.kind in INDIFFERENT:
             continue
-        if op in named or any(graph.placeholder_name(value.constant) in kept for value in floats):
+        if op in named or op in readers_of_kept:
             reasons[op] = "by --keep-f32 or --rule"
         elif any(name in ingredients for name in op.node.output):
             reasons[op] = "that decide a shape or an index"
-        elif op in needs:
-            reasons[op] = "for their range" if needs[op] == Need.RANGE else "for their precision"
+        elif op in needs.ops:
+            reasons[op] = "for their range" if needs.ops[op] == Need.RANGE else "for their precision"
         elif op.kind in _REASON_BY_KIND:
             reasons[op] = _REASON_BY_KIND[op.kind]
+        elif op.kind == "Transpose" and floats[0] not in needs.fixed and floats[0].maker not in half:
+            # ONNX Runtime 1.32 crashes on loading a Cast to f16, a Transpose of the batch, and a MatMul.
+            reasons[op] = "that only move f32 values"
         elif change := _change(op, operands):
             half[op] = change
         else:
             reasons[op] = "that have no f16 form or result"
+    # A constant reaches an f32 op unrounded, however it is reshaped on the way.
+    for op in reversed(list(half)):
+        readers = (
+            reader for made in op.outputs if made in needs.fixed and made for reader, _ in made.readers
+        )
+        if reason := next((reasons[reader] for reader in readers if reader in reasons), None):
+            reasons[op] = reason
+            del half[op]
     return half, reasons
 
 

@@ -1,6 +1,7 @@
 """Whether a constant's values fit f16."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from enum import IntEnum
 from typing import Any
 
@@ -12,6 +13,10 @@ from streampack.model import dtypes, graph
 from streampack.model.tensors import Tensor, View
 from streampack.stream.reading import chunks
 
+Tensors = Mapping[str, Tensor]
+
+# Of a larger constant that a layer multiplies with, only the start is read: the engine finds its overflows.
+LARGEST_SMALL = 4096
 _F16 = np.finfo(np.float16)
 
 
@@ -19,38 +24,49 @@ class Need(IntEnum):
     """Why a value cannot be f16. See ranges.py for how far each one reaches."""
 
     NONE = 0
-    PRECISION = 1  # it is tiny, or counts something
+    PRECISION = 1  # it is tiny, nearly 1, or counts something
     RANGE = 2  # it is huge
 
 
-def need_of(values: NDArray[Any]) -> Need:
-    return _need(_largest(values))
-
-
-def need_of_constant(constant: TensorProto, tensors: Mapping[str, Tensor]) -> Need:
-    dtype = dtypes.BY_ONNX.get(constant.data_type)
-    if dtype is None or not dtype.is_float or dtype.bits < 16:
-        return Need.NONE
-    if (name := graph.placeholder_name(constant)) is not None:
-        return need_of_view(tensors[name].source)
-    try:
-        return need_of(numpy_helper.to_array(constant))
-    except (ValueError, TypeError):  # malformed, which is for the runtime to say
+def need_of(parts: Iterable[NDArray[Any]]) -> Need:
+    largest, count = 0.0, 0
+    for part in parts:
+        largest, count = max(largest, _largest(part)), count + part.size
+    if largest > float(_F16.max):
         return Need.RANGE
+    # Such as the limit that keeps a probability from 1.
+    is_nearly_one = count == 1 and largest != 1 and np.float16(largest) == 1
+    return Need.PRECISION if is_nearly_one or 0 < largest < float(_F16.smallest_normal) else Need.NONE
 
 
-def need_of_view(view: View) -> Need:
+def numbers_of(constant: TensorProto, tensors: Tensors) -> Iterator[NDArray[Any]]:
+    """In parts. There are none unless it holds plain real numbers."""
+    dtype = dtypes.BY_ONNX.get(constant.data_type)
+    if dtype is None or dtype.bits < 16 or dtype.name.startswith("complex"):
+        return
+    if (name := graph.placeholder_name(constant)) is not None:
+        yield from (part.copy() for part in parts_of(tensors[name].source))
+    else:
+        with suppress(ValueError, TypeError):  # malformed, which is for the runtime to say
+            yield numpy_helper.to_array(constant).ravel()
+
+
+def parts_of(view: View, limit: int | None = None) -> Iterator[NDArray[Any]]:
+    """Each is valid until the next."""
     with view.file.open() as descriptor:
-        parts = chunks(view, descriptor, 0, view.count, mapped=False)
-        return _need(max((_largest(np.frombuffer(part, view.dtype.numpy())) for part in parts), default=0))
+        for part in chunks(view, descriptor, 0, min(limit or view.count, view.count), mapped=False):
+            yield np.frombuffer(part, view.dtype.numpy())
+
+
+def is_tiny(view: View) -> bool:
+    """Whether f16 would lose all of a large weight. Nearly always its first values say no."""
+    parts = (part for limit in (LARGEST_SMALL, None) for part in parts_of(view.origin, limit))
+    return all(_largest(part) < float(_F16.smallest_normal) for part in parts) and bool(
+        need_of(parts_of(view.origin))
+    )
 
 
 def _largest(values: NDArray[Any]) -> float:
     with np.errstate(all="ignore"):
-        return float(np.abs(values[np.isfinite(values)]).max(initial=0))
-
-
-def _need(largest: float) -> Need:
-    if largest > float(_F16.max):
-        return Need.RANGE
-    return Need.PRECISION if 0 < largest < float(_F16.smallest_normal) else Need.NONE
+        finite = values[np.isfinite(values)]
+        return max(float(finite.max(initial=0)), -float(finite.min(initial=0)))

@@ -4,7 +4,7 @@ A mask of -3.4e38 stays f32 up to its Softmax, and a variance with its epsilon u
 Clamping such constants instead would change results without a word.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from math import prod
 
 import numpy as np
@@ -12,12 +12,11 @@ from onnx import AttributeProto, TensorProto
 
 from streampack.model import graph
 from streampack.model.dataflow import NOT_A_TENSOR, UNKNOWN, Op, Scope, Value
-from streampack.model.tensors import Tensor
 from streampack.passes.channels import uses
-from streampack.passes.half.constants import Need, need_of, need_of_constant
+from streampack.passes.half.angles import angle_makers
+from streampack.passes.half.constants import LARGEST_SMALL, Need, Tensors, is_tiny, need_of, numbers_of
+from streampack.passes.half.scalars import computed_scalars
 
-# A larger constant that a layer multiplies with is not looked at here: the engine finds its overflows.
-_LARGEST_SMALL = 4096
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.BFLOAT16, UNKNOWN, NOT_A_TENSOR)
 # f16 has every integer up to 2048.
 _WIDE_INTEGERS = (
@@ -41,18 +40,23 @@ _CARRIERS = graph.op_set("""
 
 
 class Needs:
-    def __init__(self, main: Scope, tensors: Mapping[str, Tensor], kept: Collection[str]) -> None:
+    def __init__(self, main: Scope, tensors: Tensors, kept: Collection[str]) -> None:
+        self._tensors = tensors
         self._of: dict[Value, Need] = {}
         # The ops that make or read such a value, with the greatest need among those.
         self.ops: dict[Op, Need] = {}
         # Values that depend on no input.
-        self._fixed: set[Value] = set()
+        self.fixed: set[Value] = set()
         for value in main.all_values():
             if value.constant and value.type in _FLOATS:
-                self._fixed.add(value)
-                if _is_worth_reading(value, kept):
-                    self._of[value] = need_of_constant(value.constant, tensors)
+                self.fixed.add(value)
+                self._of[value] = _need_of_constant(value, tensors, kept)
+        scalars = computed_scalars(main, tensors)
+        for op, result in scalars.items():
+            self.fixed.update(filter(None, op.outputs))
+            self._raise(op.outputs[0], need_of([result]))
         self._follow(main)
+        self.ops = dict.fromkeys((*scalars, *angle_makers(main, self.fixed)), Need.PRECISION) | self.ops
 
     def _need(self, value: Value | None) -> Need:
         return self._of.get(value, Need.NONE) if value else Need.NONE
@@ -69,9 +73,10 @@ class Needs:
                 self._follow_into(op)
                 continue
             read = [value for value in op.inputs if value and value.type in _FLOATS]
-            if read and all(value in self._fixed for value in read) and op.kind in _CARRIERS - {"Gather"}:
-                self._fixed.update(filter(None, op.outputs))
-            made = max(_own_need(op), self._handed_on(op, read))
+            is_derived = read and all(value in self.fixed for value in read) and op.kind in _CARRIERS
+            if (is_derived and op.kind != "Gather") or op.kind == "ConstantOfShape":
+                self.fixed.update(filter(None, op.outputs))
+            made = max(_own_need(op, self._tensors), self._handed_on(op, read))
             for value in op.outputs:
                 self._raise(value, made)
             if need := max([made, *map(self._need, read)]):
@@ -89,9 +94,9 @@ class Needs:
             return Need.RANGE
         if Need.PRECISION not in needs or op.kind not in _CARRIERS:
             return Need.NONE
-        is_mixed = any(not need and value not in self._fixed for value, need in zip(read, needs, strict=True))
-        adds_epsilon = op.kind in ("Add", "Clip", "Max") and any(
-            need and value in self._fixed for value, need in zip(read, needs, strict=True)
+        is_mixed = any(not need and value not in self.fixed for value, need in zip(read, needs, strict=True))
+        adds_epsilon = op.kind in ("Add", "Clip", "Max", "Min") and any(
+            need and value in self.fixed for value, need in zip(read, needs, strict=True)
         )
         return Need.PRECISION if adds_epsilon or not is_mixed else Need.NONE
 
@@ -112,19 +117,23 @@ class Needs:
             self._raise(after, self._need(before))
 
 
-def _is_worth_reading(value: Value, kept: Collection[str]) -> bool:
+def _need_of_constant(value: Value, tensors: Tensors, kept: Collection[str]) -> Need:
     assert value.constant
-    if prod(value.constant.dims) <= _LARGEST_SMALL or graph.placeholder_name(value.constant) in kept:
-        return True
-    return any(axis is None for _, axis in uses(value, len(value.constant.dims)))
+    name, sizes = graph.placeholder_name(value.constant), value.constant.dims
+    is_weight = prod(sizes) > LARGEST_SMALL and all(axis is not None for _, axis in uses(value, len(sizes)))
+    if is_weight and name is not None and name not in kept:
+        return Need.PRECISION if is_tiny(tensors[name].source) else Need.NONE
+    return need_of(numbers_of(value.constant, tensors))
 
 
-def _own_need(op: Op) -> Need:
+def _own_need(op: Op, tensors: Tensors) -> Need:
     first = op.inputs[0] if op.inputs else None
     if op.kind in ("Range", "CumSum", "CumProd", "ReduceSumSquare"):
         return Need.PRECISION
     if op.kind in ("Cast", "CastLike"):
-        return Need.PRECISION if first and first.type in _WIDE_INTEGERS else Need.NONE
+        if not first or first.type not in _WIDE_INTEGERS:
+            return Need.NONE
+        return max(Need.PRECISION, need_of(numbers_of(first.constant, tensors) if first.constant else ()))
     # The squares of a variance overflow f16 from 256 on.
     is_square = op.kind == "Pow" or (op.kind == "Mul" and len(set(op.inputs)) == 1)
     if is_square and any(
@@ -132,8 +141,8 @@ def _own_need(op: Op) -> Need:
     ):
         return Need.PRECISION
     for attribute in op.node.attribute if op.kind in ("ConstantOfShape", "Pad", "Clip") else ():
-        if attribute.type == AttributeProto.TENSOR and graph.placeholder_name(attribute.t) is None:
-            return need_of_constant(attribute.t, {})
+        if attribute.type == AttributeProto.TENSOR:
+            return need_of(numbers_of(attribute.t, tensors))
         if attribute.name == "value" or (attribute.name == "min" and attribute.f > 0):
-            return need_of(np.array([attribute.f]))
+            return need_of([np.array([attribute.f])])
     return Need.NONE

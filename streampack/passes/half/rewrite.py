@@ -4,18 +4,21 @@ A name keeps its type: the f16 form of a value gets a new one. So inputs, output
 of subgraphs need no change. Only a weight that nothing else reads changes its type in place.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from streampack.errors import ConversionError
 from streampack.model import dtypes, graph
 from streampack.model.dataflow import Op, Scope, Value
+from streampack.model.dtypes import DType
 from streampack.model.tensors import Cast, Tensor
+from streampack.passes.channels import uses
 from streampack.passes.half.choice import INDIFFERENT, Change
-from streampack.passes.half.constants import Need, need_of_view
+from streampack.passes.half.constants import Need, need_of, parts_of
 
 _SUFFIX = "__f16"
+_WIDER = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.BFLOAT16)
 
 
 def rewrite(
@@ -23,35 +26,41 @@ def rewrite(
     main: Scope,
     half: Mapping[Op, Change],
     tensors: Mapping[str, Tensor],
-    spoken_for: Collection[str],
+    spoken_for: Mapping[str, DType],
     on_overflow: str,
-) -> dict[str, Tensor]:
-    """In place. Returns the weights that are now stored in f16."""
+) -> tuple[dict[str, Tensor], set[str]]:
+    """In place. Returns the weights that are now stored in f16, and the names of all that reach f16 ops."""
     rewriter = _Rewriter(graph.value_names(model), half)
     casts: dict[str, Tensor] = {}
+    narrowed = set()
     for name, values in _weights(main).items():
-        is_half = [op in half and index in half[op][0] for value in values for op, index in value.readers]
-        if name in spoken_for or not any(is_half):
-            continue
         view = tensors[name].source
-        if all(is_half) and not any(value.is_exposed for value in values):
+        is_half = [op in half and index in half[op][0] for value in values for op, index in value.readers]
+        if not any(is_half) and not any(
+            op in half for value in values for op, _ in uses(value, len(view.shape))
+        ):
+            continue
+        narrowed.add(name)
+        if spoken_for.get(name) == dtypes.INT8:
+            continue
+        if all(is_half) and name not in spoken_for and not any(value.is_exposed for value in values):
             casts[name] = Cast(view, dtypes.F16, on_overflow)
             for value in values:
                 rewriter.store_in_f16(value)
-        elif on_overflow != "inf" and need_of_view(view) == Need.RANGE:
+        elif on_overflow != "inf" and need_of(parts_of(view)) == Need.RANGE:
             # It is cast when the model runs, where nothing would notice.
             raise ConversionError(
                 f"tensor {name!r} overflows in f16 arithmetic; keep it with --rule NAME=keep"
             )
     rewriter.rewrite(main)
-    return casts
+    return casts, narrowed
 
 
 def _weights(main: Scope) -> dict[str, list[Value]]:
     """Inlining a function repeats its weights."""
     found: dict[str, list[Value]] = {}
     for value in main.all_values():
-        if value.type == TensorProto.FLOAT and (name := graph.placeholder_name(value.constant)) is not None:
+        if value.type in _WIDER and (name := graph.placeholder_name(value.constant)) is not None:
             found.setdefault(name, []).append(value)
     return found
 

@@ -11,6 +11,7 @@ from streampack.model.tensors import View
 from streampack.stream.decoding import boxes
 from streampack.stream.decoding.boxes import Box, Shape
 from streampack.stream.decoding.strided import Array, apply_flags, gather, opaque
+from streampack.stream.fingerprints import SAMPLE
 
 # Bytes. Shorter reads than the first are too slow to go on with; tiles aim for the second.
 _SHORTEST_READ, _GOOD_READ = 2 << 10, 16 << 10
@@ -57,8 +58,10 @@ def plan(view: View, window: int) -> Plan:
 
 
 def pieces(view: View, descriptor: int, start: int, stop: int, slab: Shape | None) -> Iterator[memoryview]:
-    """Elements `start` to `stop`. Without a slab they are only a sample, and are read at once."""
-    shape, read = shape_of(view), box_reader(view, descriptor, sampling=slab is None)
+    """Elements `start` to `stop`. Without a slab, a few of them are taken to be a sample."""
+    shape, read = shape_of(view), box_reader(view, descriptor, sampling=slab is None and stop <= SAMPLE)
+    if slab is None and stop > SAMPLE:
+        slab = boxes.grown(shape, (1,) * len(shape), _SLAB // (view.dtype.bits // 8))
     buffer = np.empty(0, opaque(view.dtype))
     for box, first, last in boxes.covers(shape, slab or shape, start, stop):
         count = prod(boxes.shape_of(box))

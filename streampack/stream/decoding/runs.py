@@ -30,6 +30,9 @@ def decode(view: View, layout: Runs, descriptor: int, start: int, stop: int) -> 
     position = first
     index = bisect_right(layout.runs, first, key=lambda run: run.first) - 1
     while position < last:
+        if index == len(layout.runs):
+            entries[position - first :] = _last_entry(view, layout.runs[-1], descriptor)
+            break
         run = layout.runs[index]
         values = _decode_run(run, view.file.read_at(descriptor, run.offset, run.length))
         if len(values) != run.entries:
@@ -41,6 +44,10 @@ def decode(view: View, layout: Runs, descriptor: int, start: int, stop: int) -> 
         low_bits = np.unpackbits(entries[:, None], axis=1, count=6, bitorder="little")
         return np.packbits(low_bits, bitorder="little").tobytes()
     return entries.tobytes()
+
+
+def _last_entry(view: View, run: Run, descriptor: int) -> NDArray[Any]:
+    return _decode_run(run, view.file.read_at(descriptor, run.offset, run.length))[-1:]
 
 
 def _decode_run(run: Run, encoded: bytes) -> NDArray[Any]:

@@ -1,0 +1,55 @@
+"""What `inspect` says about a graph: its op counts, and its inputs and outputs."""
+
+from typing import TYPE_CHECKING, TypedDict
+
+from streampack.commands.reports import End
+from streampack.model import dtypes
+from streampack.model.model import Model
+
+if TYPE_CHECKING:
+    from onnx import ModelProto, ValueInfoProto
+
+    from streampack.model.graphdef_pb2 import Graph
+
+
+class Outline(TypedDict):
+    ops: dict[str, int]
+    inputs: list[End]
+    outputs: list[End]
+
+
+def outline(model: Model) -> Outline:
+    if model.graphdef:
+        return _of_graphdef(model.graphdef)
+    return _of_onnx(model.graph) if model.graph else Outline(ops={}, inputs=[], outputs=[])
+
+
+def _of_graphdef(graph: "Graph") -> Outline:
+    from streampack.model import graphdef
+
+    inputs = []
+    for node in (node for node in graph.node if node.op in graphdef.PLACEHOLDERS):
+        number, shape = node.attr["dtype"].type, graphdef.placeholder_shape(graph, node)
+        dtype = found.name if (found := graphdef.dtype_of(number)) else graphdef.type_name(number)
+        inputs.append(End(name=node.name, dtype=dtype, shape=None if shape is None else list(shape)))
+    outputs = [End(name=node.name, dtype=None, shape=None) for node in graphdef.likely_outputs(graph)]
+    return Outline(ops=graphdef.op_counts(graph), inputs=inputs, outputs=outputs)
+
+
+def _of_onnx(model: "ModelProto") -> Outline:
+    from streampack.model.graph import op_counts
+
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = [_end(info) for info in model.graph.input if info.name not in weights]
+    return Outline(ops=op_counts(model), inputs=inputs, outputs=list(map(_end, model.graph.output)))
+
+
+def _end(info: "ValueInfoProto") -> End:
+    kind = info.type.tensor_type
+    dtype = dtypes.BY_ONNX.get(kind.elem_type)
+    sizes = [axis.dim_value if axis.HasField("dim_value") else None for axis in kind.shape.dim]
+    return End(
+        name=str(info.name),
+        dtype=dtype.name if dtype else None,
+        shape=sizes if kind.HasField("shape") else None,
+    )

@@ -1,0 +1,106 @@
+"""From steps to a model: dropping those that no output needs, naming the wires, and listing the weights."""
+
+from collections.abc import Mapping
+from itertools import count
+
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from streampack.model import graph
+from streampack.model.files import InputFile
+from streampack.model.layouts import Literal
+from streampack.model.tensors import Tensor, View
+from streampack.passes.building.builder import Builder
+from streampack.passes.building.folding import OPSET
+from streampack.passes.building.wires import Step, Wire
+
+_IR_VERSION = 8
+_LONGEST_INLINE = 128  # integers
+
+
+class _Namer:
+    def __init__(self, body: GraphProto, names: dict[Wire, str], file: InputFile) -> None:
+        self._body, self._names, self._file = body, names, file
+        self._taken = set(names.values())
+        self._repeats: dict[str, count[int]] = {}
+        self._inline: dict[object, str] = {}
+        self.tensors: dict[str, Tensor] = {}
+
+    def fresh(self, label: str) -> str:
+        name = label
+        while name in self._taken:
+            name = f"{label}#{next(self._repeats.setdefault(label, count(2)))}"
+        self._taken.add(name)
+        return name
+
+    def __call__(self, wire: Wire | None) -> str:
+        if wire and wire not in self._names:
+            self._names[wire] = self._constant(wire) if wire.is_constant else self.fresh(wire.label)
+        return self._names[wire] if wire else ""
+
+    def _constant(self, wire: Wire) -> str:
+        array = None if wire.shape and wire.dtype.is_float else wire.array
+        if array is not None and array.size <= _LONGEST_INLINE:
+            key = wire.dtype, array.shape, array.tobytes()
+            if key not in self._inline:
+                self._inline[key] = self.fresh(f"constant_{len(self._inline)}")
+                self._body.initializer.append(numpy_helper.from_array(array, self._inline[key]))
+            return self._inline[key]
+        view = wire.view
+        if view is None:
+            assert wire.numbers is not None
+            view = View(wire.dtype, wire.numbers.shape, self._file, 0, Literal(wire.numbers.tobytes()))
+        self.tensors[name := self.fresh(wire.label)] = view
+        placeholder = TensorProto(name=name, data_type=view.dtype.onnx, dims=view.shape)
+        graph.set_external(placeholder, location=name)
+        self._body.initializer.append(placeholder)
+        return name
+
+
+def finish(
+    build: Builder, inputs: Mapping[str, Wire], outputs: Mapping[str, Wire], file: InputFile
+) -> tuple[ModelProto, dict[str, Tensor]]:
+    names = {wire: name for name, wire in inputs.items()}
+    for name, wire in outputs.items():
+        if names.get(wire) != name:
+            if wire in names or wire.is_constant:
+                copy = Wire(wire.dtype, wire.shape, name)
+                copy.maker = Step("Identity", name, [wire], {}, [copy])
+                build.steps.append(copy.maker)
+                wire = copy
+            names[wire] = name
+    steps = _needed(build.steps, set(names))
+    model = helper.make_model(
+        GraphProto(name="main"),
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="streampack",
+    )
+    body = model.graph
+    name_of = _Namer(body, names, file)
+    # The source's own weights first, so that they keep their names.
+    for wire in sorted(
+        (wire for step in steps for wire in step.inputs if wire and wire.is_constant),
+        key=lambda wire: not wire.view,
+    ):
+        name_of(wire)
+    for step in steps:
+        results = [name_of.fresh(wire.label) if wire.is_constant else name_of(wire) for wire in step.outputs]
+        body.node.append(
+            helper.make_node(step.op, list(map(name_of, step.inputs)), results, results[0], **step.attributes)
+        )
+    body.input.extend(_declared(name, wire) for name, wire in inputs.items())
+    body.output.extend(_declared(name, wire) for name, wire in outputs.items())
+    return model, name_of.tensors
+
+
+def _needed(steps: list[Step], wanted: set[Wire]) -> list[Step]:
+    needed = []
+    for step in reversed(steps):
+        if any(wire in wanted and not wire.is_constant for wire in step.outputs):
+            needed.append(step)
+            wanted.update(filter(None, step.inputs))
+    return needed[::-1]
+
+
+def _declared(name: str, wire: Wire) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, wire.dtype.onnx, wire.shape)

@@ -1,0 +1,108 @@
+"""--input-node and --output-node for an ONNX graph."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from onnx import ModelProto, ValueInfoProto, checker, helper, shape_inference
+
+from streampack.errors import UsageError
+from streampack.formats.skeleton import SMALL_TENSOR
+from streampack.model import dataflow, graph
+from streampack.model.dataflow import Scope
+from streampack.model.model import Model
+from streampack.model.tensors import Tensor
+from streampack.options import Options, suggestion
+from streampack.stream.workers import read_whole
+
+
+def cut(model: Model, options: Options) -> Model:
+    assert model.graph
+    result = ModelProto()
+    result.CopyFrom(model.graph)
+    graph.leave_ir_3(result)
+    body, main, known = result.graph, dataflow.resolve(result), _inferred(result, model.tensors)
+    starts = {_value_of("--input-node", name, main): shape for name, shape in options.inputs.items()}
+    ends = [_value_of("--output-node", name, main) for name in options.output_node] or [
+        info.name for info in body.output
+    ]
+
+    needed, nodes = set(ends), []
+    for op in reversed(main.ops):
+        if needed.intersection(op.node.output) - starts.keys():
+            # A node whose other results are still needed must not define the new input too.
+            op.node.output[:] = [f"{name}__cut" if name in starts else name for name in op.node.output]
+            nodes.append(op.node)
+            needed.update(graph.values_read(op.node))
+    inputs = [_declared(name, shape, known, main) for name, shape in starts.items()]
+    inputs += [info for info in body.input if info.name in needed and info.name not in starts]
+    outputs = [_declared(name, None, known, main) for name in dict.fromkeys(ends)]
+    weights = [tensor for tensor in body.initializer if tensor.name in needed and tensor.name not in starts]
+    sparse = [tensor for tensor in body.sparse_initializer if tensor.values.name in needed - starts.keys()]
+    del (
+        body.node[:],
+        body.input[:],
+        body.output[:],
+        body.initializer[:],
+        body.sparse_initializer[:],
+        body.value_info[:],
+    )
+    body.node.extend(reversed(nodes))
+    body.input.extend(inputs)
+    body.output.extend(outputs)
+    body.initializer.extend(weights)
+    body.sparse_initializer.extend(sparse)
+    if any(shape is not None for shape in starts.values()):
+        _infer_outputs_again(result, model.tensors)
+    left = {name for name, _ in graph.placeholders(result)}
+    notes = [f"no output depends on --input-node {name!r}" for name in starts if name not in needed]
+    tensors = {name: tensor for name, tensor in model.tensors.items() if name in left}
+    return replace(model, graph=result, tensors=tensors, notes=model.notes + notes)
+
+
+def _value_of(option: str, name: str, main: Scope) -> str:
+    """A node's name stands for its first output."""
+    made = [op.node.output[0] for op in main.ops if op.node.name == name and op.node.output]
+    if name not in main.values and not made:
+        raise UsageError(
+            f"{option}: the graph has no value or node {name!r}{suggestion(name, list(main.values)[:20_000])}"
+        )
+    return name if name in main.values else made[0]
+
+
+def _inferred(model: ModelProto, tensors: Mapping[str, Tensor]) -> dict[str, ValueInfoProto]:
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    for name, slot in graph.placeholders(copy):
+        if tensors[name].nbytes < SMALL_TENSOR:  # it may be a shape
+            slot.tensor.ClearField("external_data")
+            slot.tensor.ClearField("data_location")
+            slot.tensor.raw_data = read_whole(name, tensors[name].source)
+    with suppress(shape_inference.InferenceError, checker.ValidationError, ValueError):
+        copy = shape_inference.infer_shapes(copy, data_prop=True)
+    body = copy.graph
+    weights = (
+        helper.make_tensor_value_info(item.name, item.data_type, item.dims) for item in body.initializer
+    )
+    return {info.name: info for info in (*weights, *body.value_info, *body.input, *body.output)}
+
+
+def _declared(
+    name: str, shape: tuple[int | None, ...] | None, known: Mapping[str, ValueInfoProto], main: Scope
+) -> ValueInfoProto:
+    if shape is None and name in known:
+        return known[name]
+    kind = known[name].type.tensor_type.elem_type if name in known else main.values[name].type
+    if kind <= 0:
+        raise UsageError(f"{name!r} is no tensor, or its type is unknown; choose a value beside it")
+    return helper.make_tensor_value_info(name, kind, shape)
+
+
+def _infer_outputs_again(model: ModelProto, tensors: Mapping[str, Tensor]) -> None:
+    """Their old sizes may contradict the new inputs. Only their ranks stay."""
+    for info in model.graph.output:
+        for axis in info.type.tensor_type.shape.dim:
+            axis.Clear()
+    known = _inferred(model, tensors)
+    for info in model.graph.output:
+        info.CopyFrom(known[info.name])

@@ -1,0 +1,142 @@
+"""Translating a TensorFlow graph to standard ONNX ops."""
+
+from collections import Counter
+from dataclasses import replace
+
+from streampack.errors import ConversionError, UsageError, name_some
+from streampack.model.files import InputFile
+from streampack.model.model import Model
+from streampack.options import Options
+from streampack.passes.building.builder import Builder, weight
+from streampack.passes.building.finishing import finish
+from streampack.passes.building.wires import UnsupportedError, Value, Wire
+from streampack.passes.tensorflow import arrays, convolutions, elementwise, images, reductions, slicing
+from streampack.passes.tensorflow.call import TABLE, Call
+from streampack.passes.tensorflow.ends import Ends, find_ends
+from streampack.passes.tensorflow.flatten import Flat, Port
+from streampack.sources.locate import FREEZING
+
+# Importing them fills the table.
+_FAMILIES = arrays, convolutions, elementwise, images, reductions, slicing
+_WAY_OUT = "--output-node or --input-node cuts the graph short of them, and --weights-only drops it"
+_VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
+_LOOPS = ("Enter", "RefEnter", "While", "StatelessWhile")
+_SWITCHES, _MERGES = ("Switch", "RefSwitch"), ("Merge", "RefMerge")
+
+
+def needed_constants(model: Model, options: Options) -> set[str]:
+    return {node.tensor for node in find_ends(model, options).nodes if node.op == "Const"}
+
+
+def translate(model: Model, options: Options, file: InputFile) -> Model:
+    ends = find_ends(model, options)
+    if variables := [node.name for node in ends.nodes if node.op in _VARIABLES]:
+        raise ConversionError(
+            f"the graph is not frozen: the variables {name_some(variables)} hold no values; {FREEZING}"
+        )
+    translation = _Translation(model, ends)
+    outputs = translation.run()
+    graph, tensors = finish(translation.build, translation.inputs, outputs, file)
+    return replace(
+        model, tensors=tensors, graph=graph, graphdef=None, skipped={}, notes=model.notes + ends.notes
+    )
+
+
+class _Translation:
+    def __init__(self, model: Model, ends: Ends) -> None:
+        self._model, self._ends = model, ends
+        self.build = Builder()
+        self.inputs = {given.name: given.wire for given in ends.inputs.values()}
+        self._values: dict[Port, Value] = {port: Value(given.wire) for port, given in ends.inputs.items()}
+        self._calls: dict[str, Call] = {}
+        self._readers = Counter(
+            [*(port for node in ends.nodes for port in node.inputs), *ends.outputs.values()]
+        )
+        # The outputs of a branch that a constant condition never takes.
+        self._dead: set[Port] = set()
+        self._dead_nodes: set[str] = set()
+        # The nodes that failed, by op and cause. What depends on them is only looked up in the table.
+        self._faults: dict[tuple[str, str], list[str]] = {}
+
+    def run(self) -> dict[str, Wire]:
+        for node in self._ends.nodes:
+            self.build.label = node.name
+            try:
+                self._translate(node)
+            except UnsupportedError as cause:
+                self._faults.setdefault((node.op, str(cause)), []).append(node.name)
+        if self._faults:
+            raise ConversionError(self._refusal())
+        outputs = {}
+        for name, port in self._ends.outputs.items():
+            if port not in self._values:
+                raise UsageError(
+                    f"the output {name!r} has no value: its op has no such result, or is never reached"
+                )
+            self.build.label = name
+            outputs[name] = self.build.wire(self._values[port])
+        return outputs
+
+    def _refusal(self) -> str:
+        loops = [name for (op, _), names in self._faults.items() if op in _LOOPS for name in names]
+        parts = [f"a while loop at {loops[0]!r} (unroll it)"] if loops else []
+        parts += [
+            f"{op} at {name_some(names)}" + (f" ({cause})" if cause else "")
+            for (op, cause), names in sorted(self._faults.items())
+            if not (loops and op in (*_LOOPS, *_SWITCHES, *_MERGES, "Exit", "NextIteration", "LoopCond"))
+        ]
+        return f"cannot translate {'; '.join(parts)}. {_WAY_OUT}"
+
+    def _is_dead(self, port: Port) -> bool:
+        return port in self._dead or port[0] in self._dead_nodes
+
+    def _translate(self, node: Flat) -> None:
+        ports = [port for port in node.inputs if not self._is_dead(port)]
+        if node.inputs and (not ports if node.op in _MERGES else len(ports) < len(node.inputs)):
+            self._dead_nodes.add(node.name)
+        elif node.op == "Const":
+            if node.tensor in self._model.tensors:
+                self._values[node.name, 0] = Value(
+                    weight(self._model.tensors[node.tensor].source, node.tensor)
+                )
+            else:
+                raise UnsupportedError(f"it holds {self._model.skipped[node.tensor]}")
+        elif node.op not in TABLE and node.op not in (*_SWITCHES, *_MERGES):
+            raise UnsupportedError(self._ends.unusable.get(node.name, ""))
+        elif missing := [port for port in ports if port not in self._values]:
+            if not self._faults:
+                raise UnsupportedError(f"it reads {missing[0][0]}:{missing[0][1]}, which is not translated")
+        else:
+            call = Call(
+                self.build,
+                node,
+                [self._values[port] for port in ports],
+                lambda index: self._maker(ports[index]),
+            )
+            self._keep(call)
+
+    def _maker(self, port: Port) -> Call | None:
+        return None if port in self._ends.inputs else self._calls.get(port[0])
+
+    def _keep(self, call: Call) -> None:
+        node = call.node
+        try:
+            results = self._branch(call) if node.op in (*_SWITCHES, *_MERGES) else TABLE[node.op](call)
+        except (IndexError, KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+            raise UnsupportedError(f"its inputs or attributes are not valid: {error!s:.80}") from error
+        self._calls[node.name] = call
+        for index, result in enumerate([results] if isinstance(results, Value | Wire) else results):
+            value = Value(result) if isinstance(result, Wire) else result
+            value.wire.is_shared |= self._readers[node.name, index] > 1
+            self._values.setdefault((node.name, index), value)
+
+    def _branch(self, call: Call) -> list[Value]:
+        """A frozen is_training flag leaves conditions that are constant."""
+        if call.node.op in _MERGES:
+            if len(call.inputs) > 1:
+                raise UnsupportedError("its condition is not constant")
+            return [call[0]]
+        if call[1].wire.array is None:
+            raise UnsupportedError("its condition is not constant")
+        self._dead.add((call.node.name, int(not call[1].wire.array)))
+        return [call[0], call[0]]

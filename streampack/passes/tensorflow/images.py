@@ -1,0 +1,178 @@
+"""Resizing, and moving pixels between space, depth and the batch."""
+
+import numpy as np
+
+from streampack.model.dtypes import F32
+from streampack.passes.building.builder import INT64, Builder
+from streampack.passes.building.wires import Array, UnsupportedError, Value, Wire
+from streampack.passes.tensorflow.call import Call, Result, translates
+from streampack.passes.tensorflow.convolutions import (
+    cropped,
+    dilated_convolution,
+    first,
+    keeping_other_sizes,
+    pending,
+)
+
+# TensorFlow's cubic weights come from a table of this many steps.
+_CUBIC_STEPS = 1024
+
+
+def _mode(call: Call) -> str:
+    if call.attribute("align_corners", False):
+        return "align_corners"
+    return "half_pixel" if call.attribute("half_pixel_centers", False) else "asymmetric"
+
+
+def _resize(build: Builder, x: Wire, sizes: Wire, **attributes: str) -> Wire:
+    result = build(
+        "Resize",
+        x,
+        None,
+        None,
+        build.join(build("Gather", build.shape(Value(x)), [0, 1]), sizes),
+        **attributes,
+    )
+    if not result.is_constant:
+        result.shape = (*Value(x).sizes[:2], *(build.known(sizes) or (None, None)))
+    return result
+
+
+@translates("ResizeBilinear")
+def resize_linear(call: Call) -> Result:
+    build, (x, order, _) = call.build, first(call, call[0], 4)
+    resized = _resize(
+        build,
+        build.cast(x, F32),
+        build.indexes(call[1]),
+        mode="linear",
+        coordinate_transformation_mode=_mode(call),
+    )
+    return pending(resized, order)
+
+
+def _positions(build: Builder, mode: str, old: Wire, new: Wire) -> Wire:
+    """Where each new pixel lies among the old ones, with TensorFlow's own rounding."""
+    one = build.constant(mode == "align_corners")
+    spans = [
+        build.cast(span, F32) for span in (build("Sub", old, one), build("Max", build("Sub", new, one), 1))
+    ]
+    pixels = build.cast(build("Range", 0, new, 1), F32)
+    return build(
+        "Mul", build("Add", pixels, build.constant(0.5 * (mode == "half_pixel"), F32)), build("Div", *spans)
+    )
+
+
+@translates("ResizeNearestNeighbor")
+def resize_nearest(call: Call) -> Result:
+    build, (x, order, _), mode, sizes = (
+        call.build,
+        first(call, call[0], 4),
+        _mode(call),
+        call.build.indexes(call[1]),
+    )
+    picks, repeats_pixels = [], x.dtype == F32
+    for axis in (2, 3):
+        old, new = build("Gather", build.shape(Value(x)), axis), build("Gather", sizes, axis - 2)
+        rounded = build(
+            "Floor",
+            build(
+                "Add", _positions(build, mode, old, new), build.constant(0.5 * (mode == "align_corners"), F32)
+            ),
+        )
+        picks.append(build("Min", build.cast(rounded, INT64), build("Sub", old, 1)))
+        found = picks[-1].array
+        repeats_pixels &= (
+            old.array is not None
+            and found is not None
+            and np.array_equal(found, np.arange(int(old.array)).repeat(len(found) // old.array))
+        )
+    if repeats_pixels:
+        return pending(
+            _resize(build, x, sizes, coordinate_transformation_mode="asymmetric", nearest_mode="floor"), order
+        )
+    # A runtime's Resize rounds differently, and so would now and then take a neighbour.
+    return pending(build("Gather", build("Gather", x, picks[0], axis=2), picks[1], axis=3), order)
+
+
+@translates("ResizeBicubic")
+def resize_cubic(call: Call) -> Result:
+    build, (x, order, sizes), mode = call.build, first(call, call[0], 4), _mode(call)
+    matrices = []
+    for old, new in zip(sizes[2:], call.numbers(1, "size"), strict=True):
+        positions = _positions(build, mode, build.constant(old or 0), build.constant(new)).array
+        if old is None or positions is None:
+            raise UnsupportedError("its input's size is unknown; fix it with --input-node")
+        matrices.append(_cubic_matrix(positions, old, is_centred=mode == "half_pixel"))
+    rows = build("MatMul", build.constant(matrices[0], F32), build.cast(x, F32))
+    return pending(build("MatMul", rows, build.constant(matrices[1].T, F32)), order)
+
+
+def _cubic_matrix(positions: Array, old: int, *, is_centred: bool) -> Array:
+    positions = positions - np.float32(0.5 * is_centred)
+    below = np.floor(positions)
+    pixels = below.astype(int)[:, None] + np.arange(-1, 3)
+    distances = np.abs(np.rint((positions - below) * _CUBIC_STEPS)[:, None] / _CUBIC_STEPS - np.arange(-1, 3))
+    slope = -0.5 if is_centred else -0.75
+    near = ((slope + 2) * distances - slope - 3) * distances**2 + 1
+    weights = np.where(distances <= 1, near, slope * (distances - 1) * (distances - 2) ** 2)
+    if is_centred:
+        weights = weights * ((pixels >= 0) & (pixels < old))
+        weights /= weights.sum(axis=1, keepdims=True)
+    matrix = np.zeros((len(positions), old))
+    np.add.at(matrix, (np.arange(len(positions))[:, None], pixels.clip(0, old - 1)), weights)
+    return matrix
+
+
+@translates("DepthToSpace SpaceToDepth")
+def shuffle_depth(call: Call) -> Result:
+    x, order, _ = first(call, call[0], 4)
+    return pending(call.build(call.node.op, x, blocksize=call.attribute("block_size")), order)
+
+
+def _blocks(call: Call) -> tuple[list[int], Wire, list[int]]:
+    """The block's sizes, the paddings or crops in ONNX's order, and the axes that they apply to."""
+    blocks = (
+        call.numbers(1, "block shape") if call.node.op.endswith("ND") else [call.attribute("block_size")] * 2
+    )
+    margins = call.build.indexes(call.build.wire(call[-1], (1, 0)))
+    return blocks, margins, list(range(1, len(blocks) + 1))
+
+
+def _sizes(build: Builder, x: Wire) -> list[Wire]:
+    shape = build.shape(Value(x))
+    return [build("Gather", shape, [axis]) for axis in range(Value(x).rank)]
+
+
+@translates("SpaceToBatch SpaceToBatchND")
+def space_to_batch(call: Call) -> Result:
+    build, (blocks, pads, axes) = call.build, _blocks(call)
+    if call[0].shape is None and len(blocks) == 2:
+        call[0].wire.shape = (None,) * 4
+    x = build.wire(call[0])
+    x = keeping_other_sizes(build("Pad", x, pads, None, axes), x, axes)
+    batch, *sizes = _sizes(build, x)
+    coarse, rest = (
+        [build("Div", size, block) for size, block in zip(sizes, blocks, strict=False)],
+        sizes[len(blocks) :],
+    )
+    split = build.reshape(
+        x, build.join(batch, *(part for pair in zip(coarse, blocks, strict=True) for part in pair), *rest)
+    )
+    order = (*(2 * axis for axis in axes), 0, *(2 * axis - 1 for axis in axes))
+    moved = build.wire(split, (*order, *range(len(order), len(order) + len(rest))))
+    return build.reshape(moved, build.join(build("Mul", batch, int(np.prod(blocks))), *coarse, *rest))
+
+
+@translates("BatchToSpace BatchToSpaceND")
+def batch_to_space(call: Call) -> Result:
+    if call.node.op.endswith("ND") and (dilated := dilated_convolution(call)):
+        return dilated
+    build, (blocks, crops, axes), x = call.build, _blocks(call), call.build.wire(call[0])
+    batch, *sizes = _sizes(build, x)
+    batch, count = build("Div", batch, int(np.prod(blocks))), len(blocks)
+    split = build.reshape(x, build.join(blocks, batch, *sizes))
+    order = (count, *(old for axis in axes for old in (count + axis, axis - 1)))
+    moved = build.wire(split, (*order, *range(len(order), count + 1 + len(sizes))))
+    fine = [build("Mul", size, block) for size, block in zip(sizes, blocks, strict=False)]
+    return cropped(build, build.reshape(moved, build.join(batch, *fine, *sizes[count:])), crops, axes)
