@@ -71,7 +71,9 @@ case("Select", raw("Select"), X > 0, X, Y)
 case("Select rows", raw("Select"), [True, False], X, Y)
 case("SelectV2", raw("SelectV2"), X[0, 0, 0] > 0, X, Y[0])
 case("SelectV2 bool", raw("SelectV2"), X > 0, X > 1, Y > 0)
-case("Cast", lambda x: [tf.cast(x, to) for to in (tf.int32, tf.int64, tf.bool, tf.float16, tf.float64)], 9 * X)
+case(
+    "Cast", lambda x: [tf.cast(x, to) for to in (tf.int32, tf.int64, tf.bool, tf.float16, tf.float64)], 9 * X
+)
 case("Cast integers", lambda x: [tf.cast(x, to) for to in (tf.float32, tf.bool, tf.uint8)], WHOLE)
 case("BiasAdd", raw("BiasAdd"), X, Y[0, 0, 0])
 case("BiasAdd NCHW", raw("BiasAdd", data_format="NCHW"), X, Y[0, :, 0, 0])
@@ -163,7 +165,7 @@ case("MatMul int32", raw("MatMul", transpose_b=True), WHOLE[0, 0], DIVISORS)
 case("Einsum", lambda x, y: tf.einsum("abcd,aecd->acbe", x, y), X, Y)
 case("Einsum ellipsis", lambda x, y: tf.einsum("...d,ed->...e", x, y), X, Y[0, 0])
 for op, keep_dims in product(("Sum", "Mean", "Prod", "Max", "Min", "EuclideanNorm", "All", "Any"), (0, 1)):
-    functions = [raw(op, axis=axis, keep_dims=bool(keep_dims)) for axis in (-1, [1, 2], [3, 0, 1, 2], [2, 2])]
+    functions = [raw(op, axis=axis, keep_dims=bool(keep_dims)) for axis in (-1, [1, 2], [3, 0, 1, 2], [2])]
     functions += [raw(op, axis=np.int32([]))] * (op != "EuclideanNorm")
     case(f"{op} {keep_dims}", lambda x, fs=functions: [f(x) for f in fs], X > 0 if op[0] == "A" else X)
 for op in ("Sum", "Mean", "Prod", "Max"):
@@ -227,7 +229,9 @@ case("ReverseV2", raw("ReverseV2", axis=[1, -1]), X)
 PICKS = integers(9, 2, 4, low=0, high=2)
 case("Gather", raw("Gather"), X, PICKS)
 case("GatherV2", lambda x, at: [tf.gather(x, at, axis=axis) for axis in (1, -1)], X, PICKS)
-case("GatherV2 batches", lambda x, at: [tf.gather(x, at, axis=axis, batch_dims=1) for axis in (1, 3)], X, PICKS)
+case(
+    "GatherV2 batches", lambda x, at: [tf.gather(x, at, axis=axis, batch_dims=1) for axis in (1, 3)], X, PICKS
+)
 case("GatherV2 of weights", lambda at: tf.gather(random(0, 40, 50), at), PICKS)
 case("GatherNd", raw("GatherNd"), X, PICKS.reshape(4, 2))
 
@@ -245,5 +249,9 @@ case("SpaceToDepth", raw("SpaceToDepth", block_size=3), random(0, 2, 6, 9, 2))
 case("SpaceToBatchND", raw("SpaceToBatchND", block_shape=[2, 3], paddings=[[1, 0], [0, 2]]), X)
 case("SpaceToBatchND 1-D", raw("SpaceToBatchND", block_shape=[3], paddings=[[1, 0]]), X)
 case("SpaceToBatch", raw("SpaceToBatch", block_size=2, paddings=[[1, 0], [0, 1]]), X)
-case("BatchToSpaceND", raw("BatchToSpaceND", block_shape=[2, 3], crops=[[1, 0], [0, 2]]), random(0, 12, 3, 2, 2))
+case(
+    "BatchToSpaceND",
+    raw("BatchToSpaceND", block_shape=[2, 3], crops=[[1, 0], [0, 2]]),
+    random(0, 12, 3, 2, 2),
+)
 case("BatchToSpace", raw("BatchToSpace", block_size=2, crops=[[1, 0], [0, 2]]), random(0, 8, 3, 2, 2))

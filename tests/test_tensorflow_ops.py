@@ -1,12 +1,34 @@
 """Each op against TensorFlow itself, in every way that its inputs can reach it."""
 
+import re
+from contextlib import nullcontext
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tensorflow as tf
-from frozen import check
-from tensorflow_cases import CASES
+from frozen import assert_matches, check, v1
+from tensorflow_cases import CASES, IMAGE, NORM
 
 import streampack
+from streampack import ConversionError
+from streampack.passes.tensorflow.call import TABLE
+
+NEEDS_SIZES = "Conv2D short|Conv2D computed|MaxPool short|ResizeBicubic"
+NEEDS_RANKS = (
+    f"{NEEDS_SIZES}|Select( rows)?$|BiasAdd NCHW|.* 1-D|BatchMatMul.*True|OneHot [024]|Slice computed"
+    "|GatherV2 batches|BatchToSpace"
+)
+RETIRED = {
+    "TopK": ([], {"k": {"i": 3}}),
+    **{
+        f"BatchNormWithGlobalNormalization {scales}": (
+            [NORM[name] for name in ("mean", "variance", "offset", "scale")],
+            {"variance_epsilon": {"f": 0.01}, "scale_after_normalization": {"b": scales}},
+        )
+        for scales in (False, True)
+    },
+}
 
 
 def after_transposes(function):
@@ -35,14 +57,56 @@ def test_constant_inputs(tmp_path, name):
     check(tmp_path, lambda: function(*map(tf.constant, arrays)))
 
 
+def check_unless_refused(folder, name, shapes, refused):
+    function, arrays = CASES[name]
+    with pytest.raises(ConversionError, match=r"\([^)]*--input-node") if refused else nullcontext():
+        check(folder, function, *arrays, shapes=shapes)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_unknown_sizes(tmp_path, name):
-    function, arrays = CASES[name]
-    shapes = [[None] * (array.ndim - 1) + [*array.shape[-1:]] for array in arrays]
-    check(tmp_path, function, *arrays, shapes=shapes)
+    shapes = [[None] * (array.ndim - 1) + [*array.shape[-1:]] for array in CASES[name][1]]
+    check_unless_refused(tmp_path, name, shapes, re.match(NEEDS_SIZES, name))
 
 
-@pytest.mark.parametrize("name", CASES)
+# Where not even the channels are known, a convolution is taken to have one group.
+@pytest.mark.parametrize("name", [name for name in CASES if name != "Conv2D groups"])
 def test_unknown_ranks(tmp_path, name):
-    function, arrays = CASES[name]
-    check(tmp_path, function, *arrays, shapes=[None] * len(arrays))
+    check_unless_refused(tmp_path, name, [None] * len(CASES[name][1]), re.match(NEEDS_RANKS, name))
+
+
+@pytest.mark.parametrize("name", RETIRED)
+def test_ops_that_tensorflow_only_runs_in_old_graphs(tmp_path, out, name):
+    inputs, attributes = RETIRED[name]
+    with tf.Graph().as_default() as graph:
+        names = [
+            v1.placeholder(tf.float32, IMAGE.shape, "x").op.name,
+            *(tf.constant(x).op.name for x in inputs),
+        ]
+    old = graph.as_graph_def()
+    old.versions.producer = 5
+    node = old.node.add(name="y", op=name.split()[0], input=names)
+    for key, value in {"T": {"type": 1}, **attributes}.items():
+        node.attr[key].CopyFrom(v1.AttrValue(**value))
+    (tmp_path / "model.pb").write_bytes(old.SerializeToString())
+    with v1.Session(graph=tf.Graph()) as session:
+        (result,) = tf.import_graph_def(old, name="", return_elements=["y"])
+        # TensorFlow has lost TopK's kernel.
+        results = tf.nn.top_k(result.inputs[0], 3) if name == "TopK" else result.outputs
+        expected = session.run(results, {"x:0": IMAGE})
+    streampack.build(tmp_path / "model.pb", out, target="onnx")
+    assert_matches(out, {"x": IMAGE}, expected)
+
+
+def test_every_op_has_a_case():
+    tested = {"RandomUniform", "RandomStandardNormal", *(name.split()[0] for name in RETIRED)}
+    for function, arrays in CASES.values():
+        with tf.Graph().as_default() as graph:
+            function(*(v1.placeholder(array.dtype, array.shape) for array in arrays))
+        tested.update(op.type for op in graph.get_operations())
+    assert tested >= TABLE.keys()
+
+
+def test_the_manual_lists_every_op():
+    page = (Path(__file__).parents[1] / "docs" / "tensorflow.md").read_text()
+    assert set(re.findall(r"\w+", page)) >= TABLE.keys()

@@ -72,6 +72,33 @@ def write_onnx(path, arrays):
     onnx.save(make_model(nodes, initializers(arrays), [], outputs), path, format="protobuf")
 
 
+def graphdef_writer(typed=False):
+    def write(path, arrays):
+        import tensorflow as tf
+
+        graph = tf.compat.v1.GraphDef()
+        for name, array in arrays.items():
+            tensor = tf.make_tensor_proto(array)
+            # It puts scalars and complex numbers in typed fields, by way of floats that quieten a NaN.
+            if array.dtype.kind in "fc":
+                tensor.tensor_content = array.tobytes()
+            if typed and array.dtype.name in ("float32", "int64", "uint8", "float16"):
+                tensor = tf.make_tensor_proto(np.zeros(0, array.dtype), shape=[0])
+                tensor.tensor_shape.CopyFrom(tf.TensorShape(array.shape).as_proto())
+                fields = {"int64": "int64_val", "uint8": "int_val", "float16": "half_val"}
+                if array.dtype.name in fields:
+                    numbers = array.view(np.uint16) if array.dtype == np.float16 else array
+                    getattr(tensor, fields[array.dtype.name]).extend(numbers.ravel().tolist())
+                else:
+                    # The same bytes, with the tag of float_val.
+                    packed = type(tensor)(tensor_content=array.tobytes()).SerializeToString()
+                    tensor.MergeFromString(b"\x2a" + packed[1:] if packed else b"")
+            graph.node.add(name=name, op="Const").attr["value"].tensor.CopyFrom(tensor)
+        path.write_bytes(graph.SerializeToString())
+
+    return write
+
+
 def write_deflated_torch(path, arrays):
     torch.save(state_dict(arrays), path)
     rezip(path)
@@ -117,6 +144,8 @@ def zarr_writer(version, sharded=False, transposed=False, **settings):
 BIG_ENDIAN = zarr.codecs.BytesCodec(endian="big")
 WRITERS = {
     "onnx": write_onnx,
+    "graphdef": graphdef_writer(),
+    "graphdef typed": graphdef_writer(typed=True),
     "safetensors": lambda path, arrays: safetensors.torch.save_file(state_dict(arrays), path),
     "torch": lambda path, arrays: torch.save(state_dict(arrays), path),
     "torch transposed": lambda path, arrays: torch.save(

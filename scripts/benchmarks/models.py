@@ -20,6 +20,7 @@ SHARDS = 8
 INLINE_TENSORS = 114
 HUGE_TENSORS = 256
 EMBEDDED_TENSORS = 180
+CONVOLUTIONS, CHANNELS = 92, 672
 
 
 def weight(index: int) -> np.ndarray:
@@ -107,6 +108,22 @@ def write_checkpoints(folder: Path) -> None:
     shutil.copytree(folder / "model.zarr", folder / "edited.zarr")
 
 
+def write_graphdef(path: Path) -> None:
+    """Convolutions with batch norms, so that every large weight is transposed and scaled."""
+    import tensorflow.compat.v1 as tf
+
+    with tf.Graph().as_default() as graph:
+        x = tf.placeholder(tf.float32, [1, 8, 8, CHANNELS], "x")
+        for index in range(CONVOLUTIONS):
+            numbers = weight(index).ravel()
+            kernel = numbers[: 9 * CHANNELS**2].reshape(3, 3, CHANNELS, CHANNELS)
+            scale, offset, mean, variance = 1 + numbers[-4 * CHANNELS :].reshape(4, -1)
+            x = tf.nn.conv2d(x, kernel, 1, "SAME")
+            x = tf.nn.relu(tf.nn.fused_batch_norm(x, scale, offset, mean, variance, is_training=False)[0])
+        tf.identity(x, "y")
+    path.write_bytes(graph.as_graph_def().SerializeToString())
+
+
 def write_embedded(folder: Path) -> None:
     """10 MB and 3 GB, each with what checksum.c has to print."""
     from safetensors.numpy import save_file
@@ -152,6 +169,7 @@ if __name__ == "__main__":
     commands = {
         "write": write_all,
         "write-checkpoints": write_checkpoints,
+        "write-graphdef": write_graphdef,
         "write-embedded": write_embedded,
         "edit": edit,
         "edit-zarr": edit_zarr,

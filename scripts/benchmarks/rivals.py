@@ -52,6 +52,14 @@ def onnxruntime_int8(source: str, folder: Path) -> None:
     quantize_dynamic(source, folder / "model.onnx", per_channel=True, use_external_data_format=True)
 
 
+def tf2onnx(source: str, folder: Path) -> None:
+    from tf2onnx import convert
+
+    ends = ["--inputs", "x:0", "--outputs", "y:0"]
+    sys.argv[1:] = ["--graphdef", source, "--output", str(folder / "model.onnx"), *ends]
+    convert.main()
+
+
 def zarr_read(source: str, folder: Path) -> None:
     """Only reads: it converts and writes nothing, and keeps one array at a time."""
     import zarr

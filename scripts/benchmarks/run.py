@@ -16,10 +16,11 @@ from types import ModuleType
 import checkpoints
 import conversion
 import embedding
+import frozen
 
 HERE = Path(__file__).resolve().parent
 NEEDED_SPACE = 24 << 30
-SUITES = {"conversion": conversion, "checkpoints": checkpoints, "embedding": embedding}
+SUITES = {"conversion": conversion, "checkpoints": checkpoints, "tensorflow": frozen, "embedding": embedding}
 
 
 def run(suite: ModuleType, rounds: int) -> bool:

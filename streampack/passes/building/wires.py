@@ -98,6 +98,12 @@ class Value(NamedTuple):
     def rank(self) -> int:
         return len(self.sizes)
 
+    def of_rank(self, rank: int) -> "Value":
+        """For an op that takes no other rank, and so tells it where it was unknown."""
+        if self.wire.shape is None:
+            self.wire.shape = (None,) * rank
+        return self
+
     def axis(self, axis: int) -> int:
         """Where one of its axes is in the wire."""
         return self.order.index(range(len(self.order))[axis]) if self.order else axis

@@ -47,9 +47,7 @@ def reshape(call: Call) -> Result:
 def transpose(call: Call) -> Result:
     x, given = call[0], call.numbers(1, "order")
     back = inverse(tuple(axis % len(given) for axis in given))
-    if x.shape is None:
-        x.wire.shape = (None,) * len(back)
-    if x.wire.is_constant:
+    if x.of_rank(len(back)).wire.is_constant:
         return call.build.wire(x, inverse(back))
     return pending(x.wire, tuple(back[axis] for axis in x.order or range(x.rank)))
 

@@ -21,9 +21,7 @@ def pending(wire: Wire, order: Order) -> Value:
 def first(call: Call, value: Value, rank: int) -> tuple[Wire, Order, Sizes]:
     """The value with channels first, the order that gives that, and its sizes."""
     order = call.channels_first(rank)
-    if value.shape is None:
-        value.wire.shape = (None,) * rank
-    if value.rank != rank:
+    if value.of_rank(rank).rank != rank:
         raise UnsupportedError(f"its input has rank {value.rank}, not {rank}")
     wire = call.build.wire(value, order)
     return wire, order, Value(wire).sizes
@@ -60,7 +58,7 @@ def _padding(
 
 def _kernel_sizes(kernel: Value) -> list[int]:
     if None in kernel.sizes:
-        raise UnsupportedError("its filter's shape is unknown")
+        raise UnsupportedError("its filter's shape is unknown; fix it with --input-node")
     return [size or 0 for size in kernel.sizes]
 
 
@@ -190,6 +188,7 @@ def local_response(call: Call) -> Result:
 @translates("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
 def batch_norm(call: Call) -> Result:
     build, (x, scale, offset, mean, variance) = call.build, call.inputs
+    x.of_rank(len(call.attribute("data_format", "NHWC")))
     epsilon = call.attribute("epsilon", 1e-4)
     if not call.attribute("is_training", True):
         return _normalize(call, x, scale, offset, mean, variance, epsilon)

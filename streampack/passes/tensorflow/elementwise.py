@@ -50,6 +50,18 @@ def _unless_zero(b: Builder, y: Wire, result: Wire) -> Wire:
     return b("Where", b("Equal", y, _like(b, y, 0)), _like(b, y, 0), result)
 
 
+def _sum(b: Builder, *wires: Wire) -> Wire:
+    return reduce(partial(b, "Add"), wires)
+
+
+def _clip(b: Builder, x: Wire, low: Wire, high: Wire) -> Wire:
+    return b("Max", b("Min", x, high), low)
+
+
+def _expm1(b: Builder, x: Wire) -> Wire:
+    return b("Mul", b("Tanh", b("Mul", x, _like(b, x, 0.5))), b("Add", b("Exp", x), _like(b, x, 1)))
+
+
 def _log1p(b: Builder, x: Wire) -> Wire:
     """With the rounding of 1 + x divided out, so that small values keep their digits."""
     one = _like(b, x, 1)
@@ -81,28 +93,26 @@ _RENAMED = {
     "LogicalOr": "Or",
     "LogicalNot": "Not",
 }
-_FORMULAS: dict[str, Formula] = {
-    "AddN": lambda b, *wires: reduce(partial(b, "Add"), wires),
-    "ClipByValue": lambda b, x, low, high: b("Max", b("Min", x, high), low),
-    "DivNoNan": lambda b, x, y: _unless_zero(b, y, b("Div", x, y)),
+_UNARY: dict[str, Callable[[Builder, Wire], Wire]] = {
     "Erfc": lambda b, x: b("Sub", _like(b, x, 1), b("Erf", x)),
-    "Expm1": lambda b, x: b(
-        "Mul", b("Tanh", b("Mul", x, _like(b, x, 0.5))), b("Add", b("Exp", x), _like(b, x, 1))
-    ),
-    "FloorDiv": _floor_div,
-    "FloorMod": _floor_mod,
+    "Expm1": _expm1,
     "IsFinite": lambda b, x: b("Less", b("Abs", x), _like(b, x, np.inf)),
     "Log1p": _log1p,
-    "MulNoNan": lambda b, x, y: _unless_zero(b, y, b("Mul", x, y)),
-    "NotEqual": lambda b, x, y: b("Not", b("Equal", x, y)),
     "Relu6": lambda b, x: b("Clip", x, _like(b, x, 0), _like(b, x, 6)),
     "Rsqrt": lambda b, x: b("Reciprocal", b("Sqrt", x)),
-    "SelectV2": _where,
     "Square": _square,
+}
+_BINARY: dict[str, Callable[[Builder, Wire, Wire], Wire]] = {
+    "DivNoNan": lambda b, x, y: _unless_zero(b, y, b("Div", x, y)),
+    "FloorDiv": _floor_div,
+    "FloorMod": _floor_mod,
+    "MulNoNan": lambda b, x, y: _unless_zero(b, y, b("Mul", x, y)),
+    "NotEqual": lambda b, x, y: b("Not", b("Equal", x, y)),
     "SquaredDifference": lambda b, x, y: _square(b, b("Sub", x, y)),
     "Mod": _truncated_mod,
     "TruncateMod": _truncated_mod,
 }
+_FORMULAS: dict[str, Formula] = {**_UNARY, **_BINARY, "AddN": _sum, "ClipByValue": _clip, "SelectV2": _where}
 
 
 def apply(build: Builder, formula: Formula | str, *values: Value) -> Value:

@@ -30,7 +30,7 @@ def _resize(build: Builder, x: Wire, sizes: Wire, **attributes: str) -> Wire:
         x,
         None,
         None,
-        build.join(build("Gather", build.shape(Value(x)), [0, 1]), sizes),
+        build.join(build("Gather", build.shape(Value(x)), [0, 1]), build("Gather", sizes, [0, 1])),
         **attributes,
     )
     if not result.is_constant:
@@ -147,9 +147,7 @@ def _sizes(build: Builder, x: Wire) -> list[Wire]:
 @translates("SpaceToBatch SpaceToBatchND")
 def space_to_batch(call: Call) -> Result:
     build, (blocks, pads, axes) = call.build, _blocks(call)
-    if call[0].shape is None and len(blocks) == 2:
-        call[0].wire.shape = (None,) * 4
-    x = build.wire(call[0])
+    x = build.wire(call[0].of_rank(4) if len(blocks) == 2 else call[0])
     x = keeping_other_sizes(build("Pad", x, pads, None, axes), x, axes)
     batch, *sizes = _sizes(build, x)
     coarse, rest = (

@@ -17,16 +17,15 @@ _TF_INT32, _TF_INT64 = 3, 9
 @translates("MatMul")
 def matrix_product(call: Call) -> Result:
     flags = [call.attribute(f"transpose_{side}", False) for side in "ab"]
+    for value in call.inputs:
+        value.of_rank(2)
     if not call[0].dtype.is_float:
         return call.build("MatMul", *(_swapped(call, *pair) for pair in zip(call.inputs, flags, strict=True)))
     # An operand that is pending a transpose needs none.
     trans_a, trans_b = (
         int(flag != bool(value.order)) for value, flag in zip(call.inputs, flags, strict=True)
     )
-    result = call.build("Gemm", call[0].wire, call[1].wire, transA=trans_a, transB=trans_b)
-    if result.shape is None:
-        result.shape = None, (call[1].shape and call[1].sizes[not flags[1]]) or None
-    return result
+    return call.build("Gemm", call[0].wire, call[1].wire, transA=trans_a, transB=trans_b)
 
 
 def _swapped(call: Call, value: Value, is_swapped: bool) -> Wire:

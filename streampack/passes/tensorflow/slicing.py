@@ -69,9 +69,12 @@ def strided_slice(call: Call) -> Result:
             cuts.append((start, _unless(build, start, -1, _PAST_THE_END, build("Add", start, 1)), axis, 1))
         elif step != 1 or index not in open_start & open_end:
             first, last = (0, _PAST_THE_END) if step > 0 else (_PAST_THE_END, _BEFORE_THE_START)
-            cuts.append(
-                (first if index in open_start else start, last if index in open_end else stop, axis, step)
-            )
+            stop = build.wire([last]) if index in open_end else stop
+            if step < 0 and index not in open_start:
+                # Backwards from before the start is nothing, where ONNX would give the first element.
+                is_outside = build("Less", build("Add", start, build("Gather", build.shape(x), axis)), 0)
+                stop = build("Where", is_outside, 0, stop)
+            cuts.append((first if index in open_start else start, stop, axis, step))
     if cuts:
         starts, stops, axes, strides = zip(*cuts, strict=True)
         x = _slice(build, x, build.join(*starts), build.join(*stops), list(axes), strides)
@@ -121,7 +124,7 @@ def unstack(call: Call) -> Result:
     return [without_axes(build("Squeeze", part, [x.axis(axis)]), x, [axis]) for part in parts]
 
 
-@translates("Gather GatherV2 ResourceGather")
+@translates("Gather GatherV2")
 def gather(call: Call) -> Result:
     build, (table, indexes, *_) = call.build, call.inputs
     batch = call.attribute("batch_dims", 0)
