@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Self
 from streampack.errors import UsageError
 
 DTYPES = ("keep", "f32", "f16", "bf16", "int8")
+RUNTIMES = ("cpu", "gpu", "dsp")
+MACE_TARGETS = ("mace", "mace-cpp")
 OVERFLOW_POLICIES = ("error", "clamp", "inf")
 EMBEDDINGS = ("none", "incbin", "array")
 RAW_DTYPES = (
@@ -18,8 +20,9 @@ RAW_DTYPES = (
     "float8_e5m2fnuz",
     "float8_e8m0fnu",
 )
-PATH_OPTIONS = ("templates", "name_map", "report")
+PATH_OPTIONS = ("templates", "name_map", "report", "ranges")
 WATCH_OPTIONS = ("quiet_period", "ready", "exec", "poll")
+MAX_MACE_BYTES = (2 << 30) - 1
 MAX_ALIGN = 2 << 20
 MIN_MEMORY = 1 << 20
 
@@ -43,6 +46,11 @@ _OUTPUT_OPTIONS = (
     "keep_f32",
     "input_node",
     "output_node",
+    "runtime",
+    "winograd",
+    "truncate_bf16",
+    "net_arg",
+    "text_dump",
 )
 
 
@@ -77,6 +85,12 @@ class Options(NamedTuple):
     report: str | None = None
     input_node: tuple[str, ...] = ()
     output_node: tuple[str, ...] = ()
+    runtime: str | None = None
+    winograd: int | None = None
+    ranges: str | None = None
+    truncate_bf16: bool = False
+    net_arg: tuple[str, ...] = ()
+    text_dump: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], others: Collection[str] = ()) -> Self:
@@ -91,6 +105,14 @@ class Options(NamedTuple):
                 values[name] = _PARSERS.get(name, flag)("--" + name.replace("_", "-"), value)
         if values.get("check"):
             values.update(incremental=True, dry_run=True)
+        if (
+            values.get("ranges")
+            and values.get("dtype", "keep") == "keep"
+            and values.get("target") in MACE_TARGETS
+        ):
+            values["dtype"] = "uint8"  # the stored options must show it, and they hold no path
+        if values.get("dtype") == "uint8" and values.get("target") not in MACE_TARGETS:
+            raise UsageError("--dtype uint8 is for the MACE targets; the others have int8")
         if "name_map" in values and "obfuscate" not in values:
             raise UsageError("--name-map needs --obfuscate")
         if values.get("keep_f32") and not values.get("compute"):
@@ -110,6 +132,12 @@ class Options(NamedTuple):
             for name in ("include", "exclude", "keep_f32"):
                 values[name] = [keyed_hash(key, glob) for glob in values[name]]
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether a MACE net is to compute in uint8."""
+        asks = self.dtype in ("int8", "uint8") or self.runtime == "dsp" or self.ranges is not None
+        return asks and self.target in MACE_TARGETS
 
     @property
     def rules(self) -> list[tuple[str, str]]:
@@ -192,6 +220,15 @@ def _nodes(option: str, value: object) -> tuple[str, ...]:
     return texts
 
 
+def _net_arguments(option: str, value: object) -> tuple[str, ...]:
+    texts = _texts(
+        option, [f"{name}={given}" for name, given in value.items()] if isinstance(value, Mapping) else value
+    )
+    if malformed := [text for text in texts if not re.match(r"\w+=", text, re.ASCII)]:
+        raise UsageError(f"{option}: {malformed[0]!r} is not NAME=VALUE")
+    return texts
+
+
 def _raw_dtypes(option: str, value: object) -> tuple[str, ...]:
     names = {
         choose(option, "bfloat16" if text.lower() == "bf16" else text, RAW_DTYPES)
@@ -268,7 +305,7 @@ def _jobs(option: str, value: object) -> int:
 
 _PARSERS: dict[str, Any] = {
     "target": lambda _, value: str(value).strip().lower(),  # the table of targets checks the name
-    "dtype": lambda option, value: choose(option, value, DTYPES),
+    "dtype": lambda option, value: choose(option, value, (*DTYPES, "uint8")),
     "on_overflow": lambda option, value: choose(option, value, OVERFLOW_POLICIES),
     "rule": _rules,
     "include": _texts,
@@ -287,6 +324,10 @@ _PARSERS: dict[str, Any] = {
     "keep_f32": _texts,
     "input_node": _nodes,
     "output_node": _nodes,
+    "runtime": lambda option, value: choose(option, value, RUNTIMES),
+    "winograd": lambda option, value: int(choose(option, value, ("0", "2", "4"))) or None,
+    "ranges": _path,
+    "net_arg": _net_arguments,
     "report": _path,
     "raw_dtype": _raw_dtypes,
     "max_shard_size": _shard_size,

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import streampack
 
@@ -23,6 +24,19 @@ def freeze(path, function, arrays, shapes=None):
     with v1.Session(graph=graph) as session:
         expected = session.run(outputs, dict(zip(inputs, arrays, strict=True)))
     return {f"x{index}": array for index, array in enumerate(arrays)}, expected
+
+
+def freeze_keras(folder, model, arrays, batch):
+    generator = np.random.default_rng(0)
+    for variable in model.weights:  # Keras starts every batch norm and bias as nothing
+        if len(variable.shape) == 1 and "seed" not in variable.name:
+            is_scale = variable.name in ("gamma", "moving_variance")
+            variable.assign(generator.uniform(-0.3, 0.3, variable.shape) + is_scale)
+    specs = [tf.TensorSpec((batch, *x.shape[1:]), x.dtype, f"x{index}") for index, x in enumerate(arrays)]
+    function = tf.function(lambda *inputs: model(inputs if inputs[1:] else inputs[0]))
+    frozen = convert_variables_to_constants_v2(function.get_concrete_function(*specs))
+    tf.io.write_graph(frozen.graph, str(folder), "model.pb", as_text=False)
+    return {f"x{index}": array for index, array in enumerate(arrays)}, tf.nest.flatten(function(*arrays))
 
 
 def assert_matches(out, feeds, expected, tolerance=1e-5):

@@ -6,9 +6,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from frozen import assert_matches, check, freeze, ops, v1
+from frozen import assert_matches, check, freeze, freeze_keras, ops, v1
 from support import cli, random, run, stored
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import streampack
 from streampack import ConversionError, UsageError
@@ -102,18 +101,9 @@ def test_inspect_shows_the_ends_that_a_build_finds(samples, out):
 
 
 def check_keras(folder, model, *arrays, batch=None):
-    generator = np.random.default_rng(0)
-    for variable in model.weights:  # Keras starts every batch norm and bias as nothing
-        if len(variable.shape) == 1 and "seed" not in variable.name:
-            is_scale = variable.name in ("gamma", "moving_variance")
-            variable.assign(generator.uniform(-0.3, 0.3, variable.shape) + is_scale)
-    specs = [tf.TensorSpec((batch, *x.shape[1:]), x.dtype, f"x{index}") for index, x in enumerate(arrays)]
-    function = tf.function(lambda *inputs: model(inputs if inputs[1:] else inputs[0]))
-    frozen = convert_variables_to_constants_v2(function.get_concrete_function(*specs))
-    tf.io.write_graph(frozen.graph, str(folder), "model.pb", as_text=False)
+    feeds, expected = freeze_keras(folder, model, arrays, batch)
     streampack.build(folder / "model.pb", folder / "out", target="onnx")
-    feeds = {f"x{index}": array for index, array in enumerate(arrays)}
-    assert_matches(folder / "out", feeds, tf.nest.flatten(function(*arrays)), 1e-4)
+    assert_matches(folder / "out", feeds, expected, 1e-4)
     return streampack.inspect(folder / "out").ops
 
 

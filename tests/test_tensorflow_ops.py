@@ -90,10 +90,10 @@ def test_ops_that_tensorflow_only_runs_in_old_graphs(tmp_path, out, name):
         node.attr[key].CopyFrom(v1.AttrValue(**value))
     (tmp_path / "model.pb").write_bytes(old.SerializeToString())
     with v1.Session(graph=tf.Graph()) as session:
-        (result,) = tf.import_graph_def(old, name="", return_elements=["y"])
-        # TensorFlow has lost TopK's kernel.
-        results = tf.nn.top_k(result.inputs[0], 3) if name == "TopK" else result.outputs
-        expected = session.run(results, {"x:0": IMAGE})
+        if name == "TopK":  # TensorFlow has lost its kernel
+            expected = session.run(tf.nn.top_k(IMAGE, 3))[:1]
+        else:
+            expected = session.run(tf.import_graph_def(old, name="", return_elements=["y:0"]), {"x:0": IMAGE})
     streampack.build(tmp_path / "model.pb", out, target="onnx")
     assert_matches(out, {"x": IMAGE}, expected)
 

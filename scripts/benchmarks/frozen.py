@@ -1,4 +1,4 @@
-"""Translating a frozen TensorFlow graph of 1.5 GB to ONNX, in f32."""
+"""Translating a frozen TensorFlow graph of 1.5 GB to ONNX and to MACE."""
 
 import os
 import subprocess
@@ -6,6 +6,14 @@ import subprocess
 import ratios
 from conversion import WRITE_ZEROS
 from timing import STREAMPACK, Case, Row, script
+
+
+def _to_mace(target: str, title: str, *flags: str) -> Case:
+    return Case(
+        title,
+        [STREAMPACK, "build", "model.pb", "-o", "out", "--target", target, *flags, "--json"],
+        ("model.pb",),
+    )
 
 
 def make_cases() -> dict[str, Case]:
@@ -17,12 +25,17 @@ def make_cases() -> dict[str, Case]:
             [STREAMPACK, "build", "model.pb", "-o", "out", "--target", "onnx", "--json"],
             cached,
         ),
+        "mace": _to_mace("mace", "to MACE"),
+        "mace-cpp": _to_mace("mace-cpp", "to mace-cpp, f16", "--dtype", "f16", "--embed", "incbin"),
         "tf2onnx": Case("tf2onnx", script("rivals.py", "tf2onnx", "model.pb", "out"), cached),
     }
 
 
 def goals(cases: dict[str, Case]) -> list[Row]:
-    return [ratios.faster(cases, "ours", "tf2onnx", 5), ratios.memory(cases, "ours", 160)]
+    return [
+        ratios.faster(cases, "ours", "tf2onnx", 5),
+        *(ratios.memory(cases, name, 160) for name in ("ours", "mace", "mace-cpp")),
+    ]
 
 
 def prepare(cases: dict[str, Case]) -> None:

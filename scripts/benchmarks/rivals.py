@@ -53,8 +53,10 @@ def onnxruntime_int8(source: str, folder: Path) -> None:
 
 
 def tf2onnx(source: str, folder: Path) -> None:
-    from tf2onnx import convert
+    """Without its last optimizers, with which it needs more than 20 GB."""
+    from tf2onnx import convert, optimizer
 
+    optimizer.optimize_graph = lambda graph, *_, **__: graph
     ends = ["--inputs", "x:0", "--outputs", "y:0"]
     sys.argv[1:] = ["--graphdef", source, "--output", str(folder / "model.onnx"), *ends]
     convert.main()

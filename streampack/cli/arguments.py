@@ -7,18 +7,18 @@ from typing import NoReturn
 from streampack import __version__
 from streampack.cli.config import CONFIG_NAME
 from streampack.commands.build import DEFAULT_OUTPUT
-from streampack.options import DTYPES, EMBEDDINGS, OVERFLOW_POLICIES, WATCH_OPTIONS, Options
+from streampack.options import DTYPES, EMBEDDINGS, OVERFLOW_POLICIES, RUNTIMES, WATCH_OPTIONS, Options
 from streampack.targets import TARGETS
 
 
-class _Parser(ArgumentParser):
+class Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"streampack: error: {message}; see '{self.prog} --help'\n")
 
 
 def parser() -> ArgumentParser:
     # Without abbreviations, a new option cannot break an old command.
-    root = _Parser(
+    root = Parser(
         prog="streampack", description="Convert very large models, incrementally.", allow_abbrev=False
     )
     root.add_argument("--version", action="version", version=f"streampack {__version__}")
@@ -40,7 +40,13 @@ def parser() -> ArgumentParser:
     diff.add_argument("before", metavar="A")
     diff.add_argument("after", metavar="B")
     _add_reading_arguments(diff.add_argument)
+    for comparing in (verify, diff):
+        comparing.add_argument(
+            "--ranges", metavar="FILE", help="those of a MACE build, to compare its source"
+        )
     command("compact", "drop the dead bytes of an output folder").add_argument("output", metavar="DIR")
+    # Its own parser reads what follows.
+    commands.add_parser("mace-convert", help="the flags of MACE's converter of 2018", add_help=False)
     return root
 
 
@@ -60,7 +66,7 @@ def _add_build_arguments(build: ArgumentParser) -> None:
         "source",
         metavar="SOURCE",
         nargs="?",
-        help="an ONNX, GraphDef, safetensors, PyTorch, npy or npz file, a zarr store, or shards",
+        help="an ONNX, GraphDef, MACE, safetensors, PyTorch, npy or npz file, a zarr store, or shards",
     )
     add("-o", "--output", metavar="DIR", help=f"default: {DEFAULT_OUTPUT}")
     add("--config", metavar="FILE", help=f"settings; flags win (default without SOURCE: {CONFIG_NAME})")
@@ -79,7 +85,11 @@ def _add_build_arguments(build: ArgumentParser) -> None:
 
     add = build.add_argument_group("what is written").add_argument
     add("--target", metavar="|".join(TARGETS), help="default: c")
-    add("--dtype", metavar="|".join(DTYPES), help="how float weights are stored (default: keep)")
+    add(
+        "--dtype",
+        metavar="|".join(DTYPES),
+        help="how float weights are stored (default: keep); for MACE also uint8",
+    )
     add("--rule", action="append", metavar="GLOB=DTYPE", help="beats --dtype; repeatable, last match wins")
     add(
         "--on-overflow",
@@ -106,9 +116,17 @@ def _add_build_arguments(build: ArgumentParser) -> None:
     )
     add("--name-map", metavar="FILE", help="write what each obfuscated name stands for")
 
-    add = build.add_argument_group("target c").add_argument
+    add = build.add_argument_group("targets c and mace-cpp").add_argument
     add("--embed", metavar="|".join(EMBEDDINGS), help="put the weights into the program (default: none)")
     add("--templates", metavar="DIR", help="override templates by file name")
+
+    add = build.add_argument_group("targets mace and mace-cpp").add_argument
+    add("--runtime", metavar="|".join(RUNTIMES), help="default: cpu")
+    add("--winograd", metavar="2|4", help="the tile size of 3x3 convolutions on the gpu")
+    add("--ranges", metavar="FILE", help="lines of NAME@@MIN,MAX, to quantize to uint8")
+    add("--truncate-bf16", action="store_true", help="drop bits as MACE does, and do not round to nearest")
+    add("--net-arg", action="append", metavar="NAME=VALUE", help="store an argument in the net; repeatable")
+    add("--text-dump", action="store_true", help="target mace: also write the graph as text")
 
     add = build.add_argument_group("target safetensors").add_argument
     add("--max-shard-size", metavar="SIZE", help="above this, write shards and an index (default: 5G)")

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,11 @@ OK, FINDING, FAILED, INTERRUPTED = 0, 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = vars(parser().parse_args(argv))
+    words = sys.argv[1:] if argv is None else list(argv)
+    if words[:1] == ["mace-convert"]:
+        arguments: dict[str, Any] = {"command": words[0], "json": False, "words": words[1:]}
+    else:
+        arguments = vars(parser().parse_args(words))
     command, console = _COMMANDS[arguments.pop("command")], Console(as_json=arguments.pop("json"))
     try:
         _prepare_process()
@@ -85,8 +90,8 @@ def _inspect(console: Console, path: str, **reading: Any) -> int:
     return OK
 
 
-def _verify(console: Console, output: str, source: str | None) -> int:
-    result = streampack.verify(output, source, progress=console.progress)
+def _verify(console: Console, output: str, source: str | None, ranges: str | None) -> int:
+    result = streampack.verify(output, source, ranges=ranges, progress=console.progress)
     console.result(result, summaries.of_verification(result, output))
     return OK if result.ok else FINDING
 
@@ -103,10 +108,18 @@ def _compact(console: Console, output: str) -> int:
     return OK
 
 
+def _mace_convert(console: Console, words: list[str]) -> int:
+    from streampack.cli import mace_convert
+
+    mace_convert.run(console, words)
+    return OK
+
+
 _COMMANDS: dict[str, Callable[..., int]] = {
     "build": _build,
     "inspect": _inspect,
     "verify": _verify,
     "diff": _diff,
     "compact": _compact,
+    "mace-convert": _mace_convert,
 }

@@ -79,6 +79,7 @@ def setup_of(options: Options) -> dict[str, Any]:
         "release": release(),
         "options": options.for_output(),
         "overrides": overrides if options.templates else None,
+        "ranges": options.ranges and list(Stamp.at(Path(options.ranges)) or ()),
         # One more hashed name, which says no more about the key than those in the output.
         "key": options.obfuscate and keyed_hash(options.obfuscate, ""),
     }

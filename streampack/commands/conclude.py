@@ -73,7 +73,12 @@ def _stale_objects(folder: Path) -> list[str]:
 
 def _newly_narrows_storage_only(build: Finished, options: Options) -> bool:
     """Not said again by each rebuild."""
-    if options.dtype != "f16" or options.compute or not build.manifest.graph:
+    if (
+        options.dtype != "f16"
+        or options.compute
+        or not build.description.model.graph
+        or not build.manifest.graph
+    ):
         return False
     before = options_of(build.reused) if build.reused else {}
     was_said = before.get("dtype") == "f16" and not before.get("compute")

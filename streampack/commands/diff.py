@@ -6,7 +6,7 @@ from pathlib import Path
 
 from streampack import sources
 from streampack.commands.comparison import Contents, Entry, compare
-from streampack.commands.describe import graph_digest, with_its_ends
+from streampack.commands.describe import as_stored, graph_digest
 from streampack.commands.inspect import is_output
 from streampack.commands.reports import Difference
 from streampack.errors import SourceError
@@ -28,6 +28,7 @@ def diff(
     *,
     subtree: str | None = None,
     raw_dtype: str | Sequence[str] | None = None,
+    ranges: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Difference:
     """Compare by content. A source is hashed; an output folder is known from its manifest.
@@ -39,7 +40,8 @@ def diff(
     built = manifests.options_of(next(iter(stored.values()))) if stored else {}
     options = Options.parse(
         {"subtree": subtree or built.get("subtree"), "raw_dtype": raw_dtype or built.get("raw_dtype")}
-        | {name: built.get(name) for name in ("input_node", "output_node")}
+        | {name: built.get(name) for name in ("input_node", "output_node", "target", "runtime", "dtype")}
+        | {"ranges": ranges}
     )
     has_graph = any(manifest.graph for manifest in stored.values())
     with Workers(options, progress) as workers:
@@ -63,8 +65,8 @@ def _hashed(path: Path, workers: Workers, options: Options, translates: bool) ->
     model = sources.read(entry_files(path), files, options)
     if model.refused:
         raise SourceError(next(iter(model.refused.values())))
-    digest = graph_digest(model) if model.graph or model.graphdef else b""
-    model = with_its_ends(model, options, files.opened()[0], keeps_graph=translates)
+    digest = graph_digest(model) if model.graph or model.graphdef or model.nets else b""
+    model = as_stored(model, options, files.opened()[0], keeps_graph=translates)
     check_expansion(str(path), model)
     results = workers.run([Job(name, tensor.source.origin) for name, tensor in model.tensors.items()])
     files.check_unchanged()

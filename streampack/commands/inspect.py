@@ -10,7 +10,7 @@ from streampack.commands.outline import outline
 from streampack.commands.reports import Inspection, TensorInfo
 from streampack.errors import SourceError, os_errors_as
 from streampack.model.model import Model
-from streampack.options import Options
+from streampack.options import MACE_TARGETS, Options
 from streampack.pack import manifest as manifests
 from streampack.pack.folder import CACHE_FOLDER, MANIFEST_SUFFIX, as_path
 from streampack.sources.files import SourceFiles
@@ -71,11 +71,15 @@ def _inspect_source(path: Path, options: Options) -> Inspection:
 def _inspect_output(manifest_path: Path) -> Inspection:
     manifest = manifests.load(manifest_path)
     pack = StoredPack.open(manifest_path.parent, manifest)
-    graph = None
-    if manifest.graph:
+    model = Model({})
+    if manifests.options_of(manifest)["target"] in MACE_TARGETS:
+        from streampack.model.mace_pb2 import MultiNet
+
+        model.nets = MultiNet.FromString(manifest.graph)
+    elif manifest.graph:
         from onnx import ModelProto
 
-        graph = ModelProto.FromString(manifest.graph)
+        model.graph = ModelProto.FromString(manifest.graph)
     extents = [manifest.extents[tensor.extent] for tensor in manifest.tensors]
     tensors = [
         TensorInfo(
@@ -96,7 +100,7 @@ def _inspect_output(manifest_path: Path) -> Inspection:
         kind="output",
         tensors=tensors,
         nbytes=sum(info.nbytes for info in tensors),
-        **outline(Model({}, graph)),
+        **outline(model),
         skipped={},
         missing_chunks=0,
         options=manifests.options_of(manifest),

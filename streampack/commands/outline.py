@@ -1,5 +1,6 @@
 """What `inspect` says about a graph: its op counts, and its inputs and outputs."""
 
+from collections import Counter
 from typing import TYPE_CHECKING, TypedDict
 
 from streampack.commands.reports import End
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto, ValueInfoProto
 
     from streampack.model.graphdef_pb2 import Graph
+    from streampack.model.mace_pb2 import MultiNet
 
 
 class Outline(TypedDict):
@@ -19,6 +21,8 @@ class Outline(TypedDict):
 
 
 def outline(model: Model) -> Outline:
+    if model.nets:
+        return _of_nets(model.nets)
     if model.graphdef:
         return _of_graphdef(model.graphdef)
     return _of_onnx(model.graph) if model.graph else Outline(ops={}, inputs=[], outputs=[])
@@ -34,6 +38,21 @@ def _of_graphdef(graph: "Graph") -> Outline:
         inputs.append(End(name=node.name, dtype=dtype, shape=None if shape is None else list(shape)))
     outputs = [End(name=node.name, dtype=None, shape=None) for node in graphdef.likely_outputs(graph)]
     return Outline(ops=graphdef.op_counts(graph), inputs=inputs, outputs=outputs)
+
+
+def _of_nets(nets: "MultiNet") -> Outline:
+    from streampack.model import mace
+
+    inputs, outputs = (
+        [
+            End(name=end.name, dtype=mace.DTYPE_NAMES.get(end.data_type), shape=list(end.dims) or None)
+            for net in nets.net_def
+            for end in getattr(net, side)
+        ]
+        for side in ("input_info", "output_info")
+    )
+    ops = Counter(op.type for net in nets.net_def for op in net.op)
+    return Outline(ops=dict(ops.most_common()), inputs=inputs, outputs=outputs)
 
 
 def _of_onnx(model: "ModelProto") -> Outline:

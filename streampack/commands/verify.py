@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from streampack import sources
-from streampack.commands.describe import describe, graph_digest, source_checksum, with_its_ends
+from streampack.commands.describe import as_stored, describe, graph_digest, source_checksum
 from streampack.commands.reports import Verification
 from streampack.errors import ConversionError, PackError, UsageError, os_errors_as
 from streampack.model import dtypes
-from streampack.model.tensors import Cast, Quantized, Scales, Tensor, View
+from streampack.model.tensors import Cast, Quantized, Scales, Tensor
 from streampack.options import OVERFLOW_POLICIES, Options
 from streampack.pack import manifest as manifests
 from streampack.pack import stamps
@@ -29,22 +29,28 @@ def verify(
     output: str | os.PathLike[str],
     source: str | os.PathLike[str] | None = None,
     *,
+    ranges: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Verification:
-    """Check an output folder. With `source`, also convert that again, in memory, and compare."""
+    """Check an output folder. With `source`, also convert that again, in memory, and compare.
+
+    A MACE build that had `ranges` needs them again for that.
+    """
     path = as_path(output, "the output folder")
     try:
         manifest_path = manifests.find(path)
         folder = manifest_path.parent
         with os_errors_as(PackError, f"cannot read {folder}"), locked(folder, write=False):
             source_path = None if source is None else as_path(source, "the source")
-            return _verify(folder, manifests.load(manifest_path), source_path, progress)
+            return _verify(folder, manifests.load(manifest_path), source_path, ranges, progress)
     except manifests.DamagedManifestError as error:
         return Verification(ok=False, problems=[str(error)], notes=[], tensors=0, files=0, bytes_read=0)
 
 
-def _verify(folder: Path, manifest: Manifest, source: Path | None, progress: Progress | None) -> Verification:
-    options = Options.parse(manifests.options_of(manifest))
+def _verify(
+    folder: Path, manifest: Manifest, source: Path | None, ranges: object, progress: Progress | None
+) -> Verification:
+    options = Options.parse(manifests.options_of(manifest) | {"ranges": ranges})
     # Beside a source, an overflow is one more difference: its infinity is not what the pack holds.
     if options.on_overflow == "error":
         options = options._replace(on_overflow="inf")
@@ -116,16 +122,16 @@ def _differences_without_names(
     model = sources.read(entry_files(source), files, options)
     digest = graph_digest(model)
     try:
-        model = with_its_ends(model, options, files.opened()[0], keeps_graph=bool(manifest.graph))
+        model = as_stored(model, options, files.opened()[0], keeps_graph=bool(manifest.graph))
     except (UsageError, ConversionError) as error:
         yield f"{source} does not fit the options of this build: {error}"
         return
     check_expansion(str(source), model)
     views = [tensor.source for tensor in model.tensors.values()]
     fingerprints = [digests.fingerprint for digests in workers.run([Job("", view.origin) for view in views])]
-    origins: dict[bytes, list[View]] = {}
-    for fingerprint, view in zip(fingerprints, views, strict=True):
-        origins.setdefault(fingerprint, []).append(view)
+    origins: dict[bytes, list[Tensor]] = {}
+    for fingerprint, described in zip(fingerprints, model.tensors.values(), strict=True):
+        origins.setdefault(fingerprint, []).append(described)
     jobs, checksums = [], []
     axes = {tensor.scales: tensor.scale_axis for tensor in manifest.tensors if tensor.HasField("scales")}
     for index, tensor in enumerate(manifest.tensors):
@@ -134,7 +140,7 @@ def _differences_without_names(
             yield f"tensor {tensor.name!r} differs from every tensor of the source"
         elif extent.checksum != tensor.fingerprint:
             axis = tensor.scale_axis if tensor.HasField("scales") else axes.get(index)
-            recipes = [recipe for view in candidates for recipe in _recipes(view, extent, axis)]
+            recipes = [recipe for candidate in candidates for recipe in _recipes(candidate, extent, axis)]
             if made := next(
                 (recipe for recipe in recipes if key_of(recipe, tensor.fingerprint) == extent.key), None
             ):
@@ -158,9 +164,10 @@ def _differences_without_names(
         yield "the source's graph, names or values are not those of this build"
 
 
-def _recipes(view: View, extent: Extent, axis: int | None) -> list[Tensor]:
-    """All that could have made the extent from the view. Its key tells which did."""
+def _recipes(tensor: Tensor, extent: Extent, axis: int | None) -> list[Tensor]:
+    """All that could have made the extent from the tensor's source. Its key tells which did."""
+    view = tensor.source
     if axis is not None:
         scales = [Scales(view, axis, for_f16) for for_f16 in (False, True)]
         return [*scales, *map(Quantized, scales)]
-    return [view, *(Cast(view, dtypes.BY_NAME[extent.dtype], policy) for policy in OVERFLOW_POLICIES)]
+    return [view, tensor, *(Cast(view, dtypes.BY_NAME[extent.dtype], policy) for policy in OVERFLOW_POLICIES)]

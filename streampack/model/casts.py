@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from streampack.errors import ConversionError
 from streampack.model.dtypes import BF16, F16, F32, DType
-from streampack.model.tensors import Cast
+from streampack.model.tensors import Cast, Stepped
 
 Array = NDArray[Any]
 
@@ -38,7 +38,11 @@ class Caster:
         output = self._last = self._output[: len(values)]
         if self._source.bits == 8:
             values = _float8_table(self._source)[values.view(np.uint8)]
-        if not _cast_quickly(values, output):
+        if self._cast.truncates:
+            bits = values.astype(np.float32).view(np.uint32) >> 16
+            # A NaN whose set bits are all dropped would become infinity.
+            output.view(np.uint16)[:] = np.where(np.isnan(values), bits | 0x40, bits)
+        elif not _cast_quickly(values, output):
             for start in range(0, len(values), _REFERENCE_SLICE):
                 part = slice(start, start + _REFERENCE_SLICE)
                 self._cast_by_reference(np.frombuffer(chunk, self._source.numpy())[part], output[part])
@@ -62,6 +66,25 @@ class Caster:
                 "or pass --on-overflow clamp or inf"
             )
         output[overflowed] = np.copysign(largest, values[overflowed].astype(np.float64))
+
+
+class Stepper:
+    """Like Caster, for a tensor whose values are known to be finite."""
+
+    def __init__(self, tensor: Stepped) -> None:
+        self._tensor, self._last = tensor, np.empty(0)
+
+    def __call__(self, chunk: memoryview) -> memoryview:
+        tensor, integers = self._tensor, self._tensor.dtype.numpy()
+        with np.errstate(all="ignore"):
+            steps = self._last = widened(chunk, tensor.source.dtype).astype(np.float64)
+            steps /= tensor.scale
+            steps += tensor.zero
+            np.rint(steps, out=steps).clip(tensor.least, np.iinfo(integers).max, out=steps)
+            return steps.astype(integers).data.cast("B")
+
+    def restored(self) -> Array:
+        return (self._last - self._tensor.zero) * self._tensor.scale
 
 
 def widened(chunk: memoryview, dtype: DType) -> Array:

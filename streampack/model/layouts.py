@@ -108,7 +108,8 @@ class Derived:
     def __repr__(self) -> str:
         numbers = xxh3_128_hexdigest(self.factors + self.offsets)
         order = self.inner.layout if isinstance(self.inner.layout, Strided) else None
-        return f"derived 1 {self.inner.shape} {order} {self.axis} {len(self.factors)} {numbers}"
+        start = self.inner.offset - self.origin.offset
+        return f"derived 1 {start} {self.inner.shape} {order} {self.axis} {len(self.factors)} {numbers}"
 
 
 Layout = Literal | Derived | Runs | Strided | Zipped | Chunked | Tiled

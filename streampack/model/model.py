@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
     from streampack.model.graphdef_pb2 import Graph
+    from streampack.model.mace_pb2 import MultiNet
 
 
 @dataclass
@@ -20,6 +21,12 @@ class Model:
     graph: ModelProto | None = None
     # A TensorFlow graph that is not yet translated. Each Const node's tensor has the node's name.
     graphdef: Graph | None = None
+    # A MACE graph. The offset of each of its tensors is an index into `tensors`: see model/mace.py.
+    nets: MultiNet | None = None
+    # Of a graph's 4-D inputs and outputs.
+    is_channels_last: bool = False
+    # For values of the graph, the least and the largest number that a fake quantization leaves them.
+    limits: dict[str, tuple[float, float]] = field(default_factory=dict)
     # What the user should know about how the options applied.
     notes: list[str] = field(default_factory=list)
     # The source's free text, for the targets that can keep it.

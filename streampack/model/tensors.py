@@ -69,6 +69,8 @@ class Cast:
     source: View
     dtype: DType
     on_overflow: str
+    # From f32 to bf16 by dropping bits, as MACE does.
+    truncates: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -85,7 +87,34 @@ class Cast:
     @property
     def recipe(self) -> str:
         """Everything besides the source's fingerprint that decides the bytes."""
-        return f"cast {_CAST_VERSION} {self.dtype.name} {self.on_overflow}"
+        return f"cast {_CAST_VERSION} {self.dtype.name} {self.on_overflow}{' truncated' * self.truncates}"
+
+
+@dataclass(frozen=True, slots=True)
+class Stepped:
+    """Each value over `scale`, rounded, plus `zero`; from `least` up to the largest integer of the dtype."""
+
+    source: View
+    dtype: DType
+    scale: float
+    zero: int
+    least: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    @property
+    def count(self) -> int:
+        return self.source.count
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.nbytes(self.count)
+
+    @property
+    def recipe(self) -> str:
+        return f"steps {_INT8_VERSION} {self.dtype.name} {self.scale!r} {self.zero} {self.least}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,7 +184,7 @@ class Quantized:
         return f"int8 {_INT8_VERSION} {self.axis}"
 
 
-Tensor = View | Cast | Quantized | Scales
+Tensor = View | Cast | Stepped | Quantized | Scales
 
 
 def shape_fault(shape: Sequence[object]) -> str | None:

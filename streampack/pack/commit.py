@@ -23,12 +23,18 @@ from streampack.pack.folder import (
 )
 from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import File, Manifest
-from streampack.pack.ownership import Ownership
+from streampack.pack.ownership import Ownership, link_checksum
+
+
+class Link(NamedTuple):
+    """A symbolic link to the data file."""
+
+    target: str
 
 
 class GeneratedFile(NamedTuple):
     name: str
-    content: bytes | Copy
+    content: bytes | Copy | Link
     # Index files refer to the others, so they are renamed last.
     is_index: bool
     # Its old version would give wrong numbers with the new versions of the others, so that goes first.
@@ -99,6 +105,8 @@ class Transaction:
             found = owned.checksum(file.name)
             if isinstance(file.content, bytes):
                 entry = manifest.files.add(name=file.name, checksum=xxh3_128_digest(file.content))
+            elif isinstance(file.content, Link):
+                entry = manifest.files.add(name=file.name, checksum=link_checksum(file.content.target))
             else:
                 checksum = copied.get(file.name, found)
                 entry = manifest.files.add(name=file.name, checksum=checksum, key=file.content.key)
@@ -152,8 +160,14 @@ class Transaction:
             contents[self._owned.manifest_name] = self._manifest
         for name, content in contents.items():
             write_file(temporary_path(self._folder, name), content)
+        links = {file.name: file.content for file in self._files if isinstance(file.content, Link)}
+        for name, link in links.items():
+            temporary_path(self._folder, name).symlink_to(link.target)
         # Syncing after all the writes lets the file system share one journal commit.
-        for name in {**dict.fromkeys(file.name for file in self._files), **contents}:
+        for name in {
+            **dict.fromkeys(file.name for file in self._files if file.name not in links),
+            **contents,
+        }:
             sync(temporary_path(self._folder, name))
 
     @uninterrupted()
@@ -164,7 +178,10 @@ class Transaction:
             os.replace(self._data.path, self._folder / self._data_name)
             sync(self._folder)
         self._rename([self._owned.manifest_name] if self._manifest else [])
-        self._remove([file.name for file in self._files if file.misleads and file.name in self._owned.names])
+        if not all(file.is_index for file in self._files):
+            self._remove(
+                [file.name for file in self._files if file.misleads and file.name in self._owned.names]
+            )
         self._rename([file.name for file in self._files if not file.is_index])
         self._rename([file.name for file in self._files if file.is_index])
         # What describes other files goes before them: zarr would read a lost chunk as fill values.

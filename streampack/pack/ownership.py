@@ -136,7 +136,19 @@ def _foreign(path: Path) -> OutputError:
     )
 
 
+def link_checksum(target: str) -> bytes:
+    return xxh3_128(b"link " + os.fsencode(target)).digest()
+
+
+def _is_data_link(path: Path) -> bool:
+    return (
+        path.is_symlink() and "/" not in (target := os.readlink(path)) and bool(DATA_NAME.fullmatch(target))
+    )
+
+
 def checksum_of(path: Path) -> bytes | None:
+    if _is_data_link(path):
+        return link_checksum(os.readlink(path))
     if not path.is_file():
         return None
     hasher: Any = xxh3_128
@@ -146,6 +158,8 @@ def checksum_of(path: Path) -> bytes | None:
 
 def _shows_a_sign(path: Path, our_names: set[str]) -> bool:
     """Our text has the banner, and our graphs name our data file."""
+    if _is_data_link(path):
+        return True
     signs = [BANNER, *filter(DATA_NAME.fullmatch, our_names)]
     if not path.is_file() or not path.stat().st_size:
         return False

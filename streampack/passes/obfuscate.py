@@ -71,6 +71,21 @@ class Obfuscator:
         self._rewrite(model)
         return bytes(model.SerializeToString(deterministic=True))
 
+    def nets(self, serialized: bytes) -> bytes:
+        """Like `graph`, for MACE."""
+        from streampack.model.mace_pb2 import MultiNet
+
+        nets = MultiNet.FromString(serialized)
+        nets.DiscardUnknownFields()
+        self._kept.update(end.name for net in nets.net_def for end in (*net.input_info, *net.output_info))
+        for net in nets.net_def:
+            for tensor in net.tensors:
+                tensor.name = self.name(tensor.name)
+            for op in net.op:
+                op.name = self._hash(op.name) if op.name not in self._kept else op.name
+                op.input[:], op.output[:] = list(map(self.name, op.input)), list(map(self.name, op.output))
+        return nets.SerializeToString(deterministic=True)
+
     def _hash(self, name: str | bytes) -> str:
         text = name.decode(errors="replace") if isinstance(name, bytes) else name
         hashed = keyed_hash(self._key, text)

@@ -18,7 +18,7 @@ _MIN_ELEMENTS = 1024
 def choose_dtypes(model: Model, options: Options, left_out: Collection[str], *, keeps_graph: bool) -> Model:
     """Also drops the tensors that are `left_out`: a rule that matches only those is no typing error."""
     model = replace(model, notes=list(model.notes))
-    ruled = _apply_rules(model, options)
+    ruled = apply_rules(model, options)
     model.tensors = {name: tensor for name, tensor in model.tensors.items() if name not in left_out}
     wanted = _wanted(model, options, ruled)
     if model.graph and wanted:
@@ -60,7 +60,7 @@ def choose_dtypes(model: Model, options: Options, left_out: Collection[str], *, 
     return replace(model, tensors=tensors)
 
 
-def _apply_rules(model: Model, options: Options) -> dict[str, str]:
+def apply_rules(model: Model, options: Options) -> dict[str, str]:
     ruled: dict[str, str] = {}
     for glob, choice in options.rules:
         names = [name for name in require_match("--rule", glob, model) if name in model.tensors]
@@ -70,12 +70,17 @@ def _apply_rules(model: Model, options: Options) -> dict[str, str]:
     return ruled
 
 
+def is_large(tensor: Tensor) -> bool:
+    return len(tensor.shape) >= _MIN_RANK and tensor.count >= _MIN_ELEMENTS
+
+
 def _wanted(model: Model, options: Options, ruled: dict[str, str]) -> dict[str, dtypes.DType]:
-    only_large = model.graph or model.graphdef or options.dtype == "int8"
+    only_large = model.graph or model.graphdef or model.nets or options.dtype == "int8"
     wanted, too_small = {}, []
     for name, tensor in model.tensors.items():
-        is_large = len(tensor.shape) >= _MIN_RANK and tensor.count >= _MIN_ELEMENTS
-        dtype = dtypes.BY_OPTION.get(ruled.get(name, options.dtype if is_large or not only_large else "keep"))
+        dtype = dtypes.BY_OPTION.get(
+            ruled.get(name, options.dtype if is_large(tensor) or not only_large else "keep")
+        )
         if options.compute and name not in ruled and (tensor.dtype, dtype) == (dtypes.F32, dtypes.F16):
             continue  # the ops that read it decide
         if dtype is None or dtype == tensor.dtype or not tensor.dtype.is_castable:

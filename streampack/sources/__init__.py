@@ -17,6 +17,7 @@ _READERS = {
     "pytorch": ("pytorch", "read"),
     "graphdef": ("graphdef", "read"),
     "graphdef text": ("graphdef", "read_text"),
+    "mace": ("mace", "read"),
     "npy": ("npy", "read"),
     "npz": ("npy", "read_archive"),
 }

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from streampack.errors import PackError
-from streampack.options import Options
+from streampack.options import MACE_TARGETS, MAX_MACE_BYTES, Options
 from streampack.pack import manifest as manifests
 from streampack.pack.datafile import MARK_SIZE
 from streampack.pack.folder import can_append
@@ -54,6 +54,14 @@ def reason_to_compact(old: StoredPack, items: list[Item], options: Options, jour
     if new and not can_append(Path(old.file.path)):
         return "the data file is linked or read-only"
     size = journal.unfinished_start(Path(old.file.path)) or old.file.size
+    # Lookalikes share a probe, and may each need an extent.
+    growth = sum(padded(item.tensor.nbytes) for item in items if item.key not in stored) + options.align
+    if (
+        options.target in MACE_TARGETS
+        and size + growth + MARK_SIZE > MAX_MACE_BYTES
+        and size > sum(reused.values()) + MARK_SIZE
+    ):
+        return "dead bytes would pass MACE's limit"
     dead = size - MARK_SIZE - sum(reused.values())
     if not options.no_compact and dead > max(sum(reused.values()) + sum(new.values()), DEAD_ALLOWANCE):
         return "dead bytes outweigh live ones"

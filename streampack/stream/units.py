@@ -13,7 +13,7 @@ from xxhash import xxh3_128_digest
 
 from streampack.errors import OutputError, os_errors_as
 from streampack.model.figures import Figures
-from streampack.model.tensors import Cast, Quantized, Tensor, View
+from streampack.model.tensors import Cast, Quantized, Stepped, Tensor, View
 from streampack.pack.folder import start_writeback, write_at
 from streampack.stream.fingerprints import CHUNK
 from streampack.stream.reading import chunks
@@ -124,6 +124,10 @@ def converter(span: Span) -> Converter | None:
         from streampack.model.casts import Caster
 
         return Caster(span.job.name, tensor, size)
+    if isinstance(tensor, Stepped):
+        from streampack.model.casts import Stepper
+
+        return Stepper(tensor)
     if isinstance(tensor, Quantized) and span.access.scales:
         from streampack.model.channels import Quantizer
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
 from streampack.errors import UsageError
-from streampack.options import Options, choose
+from streampack.options import MACE_TARGETS, Options, choose
 
 if TYPE_CHECKING:
     from streampack.model.model import Model
@@ -13,8 +13,11 @@ if TYPE_CHECKING:
     from streampack.pack.manifest_pb2 import Manifest
 
 # Each is a module of this package.
-TARGETS = ("c", "pack", "onnx", "safetensors", "zarr")
-_TARGET_OPTIONS = ("embed", "templates", "max_shard_size", "compute")
+TARGETS = ("c", "pack", "onnx", "safetensors", "zarr", *MACE_TARGETS)
+_TARGET_OPTIONS = (
+    *("embed", "templates", "max_shard_size", "compute"),
+    *("runtime", "winograd", "ranges", "truncate_bf16", "net_arg", "text_dump"),
+)
 
 
 class Target(Protocol):
@@ -50,7 +53,7 @@ def override_files(options: Options) -> list[Path]:
 
 def load(options: Options) -> Target:
     name = choose("--target", options.target, TARGETS)
-    target = cast(Target, import_module(f"{__name__}.{name}"))
+    target = cast(Target, import_module(f"{__name__}.{name.replace('-', '_')}"))
     for option in _TARGET_OPTIONS:
         if getattr(options, option) != Options._field_defaults[option] and option not in target.OPTIONS:
             raise UsageError(f"--target {name} does not use --{option.replace('_', '-')}")

@@ -110,8 +110,10 @@ class Watcher:
             entries = stamped(entry_files(self.settings.source))
         except SourceError as error:
             entries = str(error)
+        options = self.settings.options
+        ranges = Path(options.ranges) if options.ranges else None
         others = stamped(
-            [self._config, self.settings.ready, *template_files(), *override_files(self.settings.options)]
+            [self._config, self.settings.ready, ranges, *template_files(), *override_files(options)]
         )
         return _State(
             entries,

@@ -1,6 +1,7 @@
 """Adding steps. Each value carries a pending order of axes, which is only made real when an op needs it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -22,7 +23,9 @@ def weight(view: View, label: str) -> Wire:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_limits: bool = False) -> None:
+        # For a target that quantizes: a fake quantization is no arithmetic, and only gives a wire its limits.
+        self.keeps_limits = keeps_limits
         self.steps: list[Step] = []
         # Of the source's node that is being translated.
         self.label = ""
@@ -35,6 +38,9 @@ class Builder:
         step = Step(
             op, self.label, [None if given is None else self.wire(given) for given in inputs], attributes
         )
+        return self.add(step, count)
+
+    def add(self, step: Step, count: int) -> list[Wire]:
         folding.add_results(step, count)
         self.steps.append(step)
         return step.outputs
@@ -62,7 +68,7 @@ class Builder:
             wire.shape = (None,) * len(order)
         if (wire, order) not in self._transposed:
             moved = self._transposed[wire, order] = self._transpose(wire, order)
-            moved.is_shared = True
+            moved.is_shared, moved.limits = True, wire.limits
         return self._transposed[wire, order]
 
     def _transpose(self, wire: Wire, order: Order) -> Wire:
@@ -84,7 +90,7 @@ class Builder:
             if view := weights.reshaped(
                 wire.view, tuple(rest if size < 0 else size for size in sizes.array.tolist())
             ):
-                return weight(view, wire.label)
+                return replace(weight(view, wire.label), limits=wire.limits)
         # Only a zero that is meant as one needs the attribute, which not every runtime has.
         may_be_zero = sizes.array is None or 0 in sizes.array
         result = self("Reshape", wire, sizes, **({"allowzero": 1} if may_be_zero else {}))

@@ -1,36 +1,49 @@
 """From steps to a model: dropping those that no output needs, naming the wires, and listing the weights."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import count
 
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from streampack.model import graph
 from streampack.model.files import InputFile
 from streampack.model.layouts import Literal
+from streampack.model.model import Model
 from streampack.model.tensors import Tensor, View
 from streampack.passes.building.builder import Builder
-from streampack.passes.building.folding import OPSET
-from streampack.passes.building.wires import Step, Wire
+from streampack.passes.building.wires import OPSET, Step, Wire
 
 _IR_VERSION = 8
 _LONGEST_INLINE = 128  # integers
 
 
-class _Namer:
-    def __init__(self, body: GraphProto, names: dict[Wire, str], file: InputFile) -> None:
-        self._body, self._names, self._file = body, names, file
-        self._taken = set(names.values())
+class Names:
+    def __init__(self, taken: Iterable[str] = (), separator: str = "#") -> None:
+        self._taken, self._separator = set(taken), separator
         self._repeats: dict[str, count[int]] = {}
-        self._inline: dict[object, str] = {}
-        self.tensors: dict[str, Tensor] = {}
 
     def fresh(self, label: str) -> str:
         name = label
         while name in self._taken:
-            name = f"{label}#{next(self._repeats.setdefault(label, count(2)))}"
+            name = f"{label}{self._separator}{next(self._repeats.setdefault(label, count(2)))}"
         self._taken.add(name)
         return name
+
+
+def view_of(wire: Wire, file: InputFile) -> View:
+    """Of a constant. One that is in memory counts as part of `file`."""
+    if wire.view:
+        return wire.view
+    assert wire.numbers is not None
+    return View(wire.dtype, wire.numbers.shape, file, 0, Literal(wire.numbers.tobytes()))
+
+
+class _Namer(Names):
+    def __init__(self, body: GraphProto, names: dict[Wire, str], file: InputFile) -> None:
+        super().__init__(names.values())
+        self._body, self._names, self._file = body, names, file
+        self._inline: dict[object, str] = {}
+        self.tensors: dict[str, Tensor] = {}
 
     def __call__(self, wire: Wire | None) -> str:
         if wire and wire not in self._names:
@@ -45,10 +58,7 @@ class _Namer:
                 self._inline[key] = self.fresh(f"constant_{len(self._inline)}")
                 self._body.initializer.append(numpy_helper.from_array(array, self._inline[key]))
             return self._inline[key]
-        view = wire.view
-        if view is None:
-            assert wire.numbers is not None
-            view = View(wire.dtype, wire.numbers.shape, self._file, 0, Literal(wire.numbers.tobytes()))
+        view = view_of(wire, self._file)
         self.tensors[name := self.fresh(wire.label)] = view
         placeholder = TensorProto(name=name, data_type=view.dtype.onnx, dims=view.shape)
         graph.set_external(placeholder, location=name)
@@ -56,9 +66,7 @@ class _Namer:
         return name
 
 
-def finish(
-    build: Builder, inputs: Mapping[str, Wire], outputs: Mapping[str, Wire], file: InputFile
-) -> tuple[ModelProto, dict[str, Tensor]]:
+def finish(build: Builder, inputs: Mapping[str, Wire], outputs: Mapping[str, Wire], file: InputFile) -> Model:
     names = {wire: name for name, wire in inputs.items()}
     for name, wire in outputs.items():
         if names.get(wire) != name:
@@ -68,7 +76,7 @@ def finish(
                 build.steps.append(copy.maker)
                 wire = copy
             names[wire] = name
-    steps = _needed(build.steps, set(names))
+    steps = needed(build.steps, set(names))
     model = helper.make_model(
         GraphProto(name="main"),
         opset_imports=[helper.make_opsetid("", OPSET)],
@@ -90,16 +98,17 @@ def finish(
         )
     body.input.extend(_declared(name, wire) for name, wire in inputs.items())
     body.output.extend(_declared(name, wire) for name, wire in outputs.items())
-    return model, name_of.tensors
+    limits = {name: wire.limits for wire, name in names.items() if wire.limits}
+    return Model(name_of.tensors, model, limits=limits)
 
 
-def _needed(steps: list[Step], wanted: set[Wire]) -> list[Step]:
-    needed = []
+def needed(steps: list[Step], wanted: set[Wire]) -> list[Step]:
+    found = []
     for step in reversed(steps):
         if any(wire in wanted and not wire.is_constant for wire in step.outputs):
-            needed.append(step)
+            found.append(step)
             wanted.update(filter(None, step.inputs))
-    return needed[::-1]
+    return found[::-1]
 
 
 def _declared(name: str, wire: Wire) -> ValueInfoProto:

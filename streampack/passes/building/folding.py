@@ -8,9 +8,8 @@ from onnx import NodeProto, checker, defs, helper, numpy_helper, shape_inference
 from streampack.model import dtypes, graph
 from streampack.passes.building.wires import UNKNOWN, Array, Step, UnsupportedError, Wire, is_small
 
-OPSET = 18
-
-_RANDOM = ("RandomUniformLike", "RandomNormalLike")
+_RANDOM = graph.op_set("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
+_RESIZING = ("Resize", "Upsample")
 # These keep unknown numbers apart from known ones, so a size survives beside an unknown batch.
 _MOVING = graph.op_set("Cast Concat Gather Reshape Slice Split Squeeze Unsqueeze")
 _ELEMENTWISE = graph.op_set("Add Div Max Min Mod Mul Sub")
@@ -27,14 +26,17 @@ def add_results(step: Step, count: int) -> None:
     data = {
         name: numpy_helper.from_array(wire.array)
         for name, wire in inputs.items()
-        if _is_shape_like(wire) and wire.array is not None
+        if (_is_shape_like(wire) or (step.op in _RESIZING and is_small(wire.shape)))
+        and wire.array is not None
     }
     try:
-        inferred = shape_inference.infer_node_outputs(defs.get_schema(step.op, OPSET), node, types, data)
-    except (shape_inference.InferenceError, checker.ValidationError) as error:
+        inferred = shape_inference.infer_node_outputs(defs.get_schema(step.op, step.opset), node, types, data)
+    except (shape_inference.InferenceError, checker.ValidationError, defs.SchemaError) as error:
         said = str(error).partition("\n")[0].rpartition("] ")[2]
         raise UnsupportedError(f"ONNX's {step.op} does not take its inputs ({said})") from None
     for name in node.output:
+        if name not in inferred or inferred[name].tensor_type.elem_type not in dtypes.BY_ONNX:
+            raise UnsupportedError("its result is no tensor of numbers")
         found = inferred[name].tensor_type
         sizes = tuple(axis.dim_value if axis.HasField("dim_value") else None for axis in found.shape.dim)
         shape = sizes if found.HasField("shape") else None
@@ -55,7 +57,7 @@ def _is_shape_like(wire: Wire) -> bool:
 def _evaluate(step: Step, node: NodeProto, inputs: dict[str, Wire]) -> None:
     if all(wire.is_constant for wire in inputs.values()):
         for wire, result in zip(
-            step.outputs, _run(node, {name: wire.array for name, wire in inputs.items()}), strict=True
+            step.outputs, _run(step, node, {name: wire.array for name, wire in inputs.items()}), strict=True
         ):
             wire.numbers, wire.maker = result.astype(wire.dtype.numpy()), None
             # A weight that is only reshaped or transposed keeps its name.
@@ -75,7 +77,7 @@ def _evaluate(step: Step, node: NodeProto, inputs: dict[str, Wire]) -> None:
     hints = {name: hint_of(wire) for name, wire in inputs.items()}
     if all((hint == UNKNOWN).all() for hint in hints.values()):
         return
-    for wire, result in zip(step.outputs, _run(node, hints), strict=True):
+    for wire, result in zip(step.outputs, _run(step, node, hints), strict=True):
         for hint in hints.values() if step.op in _ELEMENTWISE else ():
             result = np.where(hint == UNKNOWN, UNKNOWN, result)
         learn(wire, result)
@@ -98,11 +100,11 @@ def learn(wire: Wire, numbers: Array) -> None:
         wire.numbers, wire.maker = numbers.astype(wire.dtype.numpy()), None
 
 
-def _run(node: NodeProto, feeds: dict[str, Array] | dict[str, Array | None]) -> list[Array]:
+def _run(step: Step, node: NodeProto, feeds: dict[str, Array] | dict[str, Array | None]) -> list[Array]:
     from onnx.reference import ReferenceEvaluator
 
     try:
         with np.errstate(all="ignore"):
-            return list(map(np.asarray, ReferenceEvaluator(node, opsets={"": OPSET}).run(None, feeds)))
+            return list(map(np.asarray, ReferenceEvaluator(node, opsets={"": step.opset}).run(None, feeds)))
     except Exception as error:  # each op fails in its own way
         raise UnsupportedError(f"its constant inputs are not valid ({error!s:.100})") from None

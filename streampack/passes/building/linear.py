@@ -15,6 +15,7 @@ def per_channel(value: Value, constant: Value, channel_axis: int | None = None) 
         not step
         or step.op not in ("Conv", "ConvTranspose", "Gemm")
         or value.wire.is_shared
+        or value.wire.limits
         or value.dtype != F32
     ):
         return None
@@ -32,7 +33,10 @@ def per_channel(value: Value, constant: Value, channel_axis: int | None = None) 
         fits = sizes == tuple(channels if index == axis else 1 for index in range(value.rank))
     else:
         fits = shape == (channels,) and channel_axis % value.rank == axis
-    has_plain_bias = all(bias and bias.array is not None for bias in step.inputs[2:])
+    is_plain = step.attributes.get("alpha", 1) == step.attributes.get("beta", 1) == 1
+    has_plain_bias = is_plain and all(
+        bias and bias.shape == (channels,) and bias.array is not None for bias in step.inputs[2:]
+    )
     numbers = constant.wire.array if fits and has_plain_bias else None
     return numbers.ravel() if numbers is not None and np.isfinite(numbers).all() else None
 
@@ -50,6 +54,7 @@ def fold_offset(build: Builder, value: Value, offsets: Array, source: Wire | Non
         step.inputs.append(
             source if is_vector else _renamed(build.constant(offsets, F32), f"{step.label}/bias")
         )
+    _renamed(value.wire, build.label)
     return value
 
 
@@ -58,7 +63,7 @@ def fold_factor(build: Builder, value: Value, factors: Array) -> Value | None:
     kernel = step and step.inputs[1]
     assert step and kernel
     axis = 0 if step.op == "Conv" or step.attributes.get("transB") else 1
-    if kernel.shape is None or kernel.shape[axis] != len(factors):
+    if kernel.limits or kernel.shape is None or kernel.shape[axis] != len(factors):
         return None
     if kernel.view and not is_small(kernel.shape) and (view := weights.scaled(kernel.view, axis, factors)):
         step.inputs[1] = weight(view, kernel.label)
@@ -69,6 +74,7 @@ def fold_factor(build: Builder, value: Value, factors: Array) -> Value | None:
         return None
     if step.inputs[2:] and (bias := step.inputs[2]) and bias.array is not None:
         step.inputs[2] = _renamed(build.constant(bias.array * factors, F32), bias.label)
+    _renamed(value.wire, build.label)
     return value
 
 

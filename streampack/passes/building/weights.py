@@ -38,15 +38,36 @@ def transposed(view: View, order: Order) -> View | None:
 
 def reshaped(view: View, shape: tuple[int, ...]) -> View | None:
     recipe = _recipe(view)
-    if (
-        isinstance(recipe.inner.layout, Strided)
-        or len(recipe.factors) > F32.nbytes(1)
-        or prod(shape) != view.count
-    ):
+    inner, has_channels = recipe.inner, len(recipe.factors) > F32.nbytes(1)
+    if prod(shape) != view.count:
         return None
-    return replace(
-        view, shape=shape, layout=replace(recipe, inner=replace(recipe.inner, shape=shape), axis=0)
-    )
+    if not isinstance(inner.layout, Strided) and not has_channels:
+        return replace(view, shape=shape, layout=replace(recipe, inner=replace(inner, shape=shape), axis=0))
+    # Otherwise only axes of length 1 can come and go.
+    old, new = ([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (view.shape, shape))
+    if [view.shape[axis] for axis in old] != [shape[axis] for axis in new]:
+        return None
+    layout = inner.layout
+    if isinstance(layout, Strided):
+        strides = dict(zip(new, (layout.strides[axis] for axis in old), strict=True))
+        layout = replace(layout, strides=tuple(strides.get(axis, 0) for axis in range(len(shape))))
+    axis = new[old.index(recipe.axis)] if has_channels else 0
+    inner = replace(inner, shape=shape, layout=layout)
+    return replace(view, shape=shape, layout=replace(recipe, inner=inner, axis=axis))
+
+
+def rows(view: View, start: int, stop: int) -> View | None:
+    """Part of its first axis."""
+    recipe, shape = _recipe(view), (stop - start, *view.shape[1:])
+    inner = recipe.inner
+    if inner.layout is not None and not isinstance(inner.layout, Strided):
+        return None
+    stride = inner.layout.strides[0] if inner.layout else prod(shape[1:])
+    inner = replace(inner, shape=shape, offset=inner.offset + inner.dtype.nbytes(start * stride))
+    if recipe.axis == 0 and len(recipe.factors) > F32.nbytes(1):
+        part = slice(F32.nbytes(start), F32.nbytes(stop))
+        recipe = replace(recipe, factors=recipe.factors[part], offsets=recipe.offsets[part])
+    return replace(view, shape=shape, layout=replace(recipe, inner=inner))
 
 
 def scaled(view: View, axis: int, factors: Array, offsets: Array | None = None) -> View | None:
@@ -54,9 +75,10 @@ def scaled(view: View, axis: int, factors: Array, offsets: Array | None = None) 
     recipe = _recipe(view)
     if recipe.factors:
         earlier = np.frombuffer(recipe.factors, np.float32)
-        if offsets is not None or (len(earlier) > 1 and recipe.axis != axis):
+        if offsets is not None or (min(len(earlier), len(factors)) > 1 and recipe.axis != axis):
             return None
         offsets = np.frombuffer(recipe.offsets, np.float32) * factors if recipe.offsets else None
+        axis = axis if len(factors) > 1 else recipe.axis
         factors = earlier * factors
     if offsets is not None:
         factors, offsets = np.broadcast_arrays(factors, offsets)

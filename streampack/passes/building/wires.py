@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from streampack.errors import name_some
 from streampack.model.dtypes import DType
 from streampack.model.tensors import View
 from streampack.stream.workers import read_whole
@@ -17,11 +18,25 @@ Order = tuple[int, ...]
 
 # In a hint, a number that is only known when the model runs.
 UNKNOWN = -(2**31) + 7
+OPSET = 18
 _SMALL, _LONGEST_VECTOR = 1024, 1 << 18
 
 
 class UnsupportedError(Exception):
     """Why one op cannot be translated."""
+
+
+class Faults(dict[tuple[str, str], list[str]]):
+    """The nodes that failed, by op and cause, so that one message has them all."""
+
+    def add(self, op: str, node: str, cause: object = "") -> None:
+        self.setdefault((op, str(cause)), []).append(node)
+
+    def listed(self) -> list[str]:
+        return [
+            f"{op} at {name_some(names)}" + (f" ({cause})" if cause else "")
+            for (op, cause), names in sorted(self.items())
+        ]
 
 
 def is_small(shape: Sizes | None) -> bool:
@@ -45,6 +60,8 @@ class Wire:
     hint: Array | None = None  # if it is part of a shape, and some of its numbers are known
     # Whether more than one op of the source reads it, so that nothing may be folded into its maker.
     is_shared: bool = False
+    # The least and the largest value that a fake quantization leaves it.
+    limits: tuple[float, float] | None = None
 
     @property
     def array(self) -> Array | None:
@@ -68,6 +85,7 @@ class Step:
     inputs: list[Wire | None]
     attributes: dict[str, Any]
     outputs: list[Wire] = field(default_factory=list)
+    opset: int = OPSET
 
 
 class Value(NamedTuple):

@@ -9,7 +9,7 @@ from streampack.model.model import Model
 from streampack.options import Options
 from streampack.passes.building.builder import Builder, weight
 from streampack.passes.building.finishing import finish
-from streampack.passes.building.wires import UnsupportedError, Value, Wire
+from streampack.passes.building.wires import Faults, UnsupportedError, Value, Wire
 from streampack.passes.tensorflow import arrays, convolutions, elementwise, images, reductions, slicing
 from streampack.passes.tensorflow.call import TABLE, Call
 from streampack.passes.tensorflow.ends import Ends, find_ends
@@ -34,18 +34,15 @@ def translate(model: Model, options: Options, file: InputFile) -> Model:
         raise ConversionError(
             f"the graph is not frozen: the variables {name_some(variables)} hold no values; {FREEZING}"
         )
-    translation = _Translation(model, ends)
+    translation = _Translation(model, ends, Builder(keeps_limits=options.quantizes))
     outputs = translation.run()
-    graph, tensors = finish(translation.build, translation.inputs, outputs, file)
-    return replace(
-        model, tensors=tensors, graph=graph, graphdef=None, skipped={}, notes=model.notes + ends.notes
-    )
+    translated = finish(translation.build, translation.inputs, outputs, file)
+    return replace(translated, is_channels_last=True, notes=model.notes + ends.notes)
 
 
 class _Translation:
-    def __init__(self, model: Model, ends: Ends) -> None:
-        self._model, self._ends = model, ends
-        self.build = Builder()
+    def __init__(self, model: Model, ends: Ends, build: Builder) -> None:
+        self._model, self._ends, self.build = model, ends, build
         self.inputs = {given.name: given.wire for given in ends.inputs.values()}
         self._values: dict[Port, Value] = {port: Value(given.wire) for port, given in ends.inputs.items()}
         self._calls: dict[str, Call] = {}
@@ -55,8 +52,8 @@ class _Translation:
         # The outputs of a branch that a constant condition never takes.
         self._dead: set[Port] = set()
         self._dead_nodes: set[str] = set()
-        # The nodes that failed, by op and cause. What depends on them is only looked up in the table.
-        self._faults: dict[tuple[str, str], list[str]] = {}
+        # What depends on a node that failed is only looked up in the table.
+        self._faults = Faults()
 
     def run(self) -> dict[str, Wire]:
         for node in self._ends.nodes:
@@ -64,7 +61,7 @@ class _Translation:
             try:
                 self._translate(node)
             except UnsupportedError as cause:
-                self._faults.setdefault((node.op, str(cause)), []).append(node.name)
+                self._faults.add(node.op, node.name, cause)
         if self._faults:
             raise ConversionError(self._refusal())
         outputs = {}
@@ -80,11 +77,10 @@ class _Translation:
     def _refusal(self) -> str:
         loops = [name for (op, _), names in self._faults.items() if op in _LOOPS for name in names]
         parts = [f"a while loop at {loops[0]!r} (unroll it)"] if loops else []
-        parts += [
-            f"{op} at {name_some(names)}" + (f" ({cause})" if cause else "")
-            for (op, cause), names in sorted(self._faults.items())
-            if not (loops and op in (*_LOOPS, *_SWITCHES, *_MERGES, "Exit", "NextIteration", "LoopCond"))
-        ]
+        of_loops = (*_LOOPS, *_SWITCHES, *_MERGES, "Exit", "NextIteration", "LoopCond") if loops else ()
+        parts += Faults(
+            (key, names) for key, names in self._faults.items() if key[0] not in of_loops
+        ).listed()
         return f"cannot translate {'; '.join(parts)}. {_WAY_OUT}"
 
     def _is_dead(self, port: Port) -> bool:
@@ -119,14 +115,21 @@ class _Translation:
         return None if port in self._ends.inputs else self._calls.get(port[0])
 
     def _keep(self, call: Call) -> None:
-        node = call.node
+        node, first = call.node, len(self.build.steps)
         try:
             results = self._branch(call) if node.op in (*_SWITCHES, *_MERGES) else TABLE[node.op](call)
         except (IndexError, KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise UnsupportedError(f"its inputs or attributes are not valid: {error!s:.80}") from error
         self._calls[node.name] = call
+        # Only a result may have the node's name, since --ranges goes by that.
+        made = {wire for step in self.build.steps[first:] for wire in step.outputs if not wire.is_constant}
+        for wire in made:
+            wire.label = f"{node.name}/{wire.maker and wire.maker.op}"
         for index, result in enumerate([results] if isinstance(results, Value | Wire) else results):
             value = Value(result) if isinstance(result, Wire) else result
+            if value.wire in made:
+                made.remove(value.wire)
+                value.wire.label = f"{node.name}:{index}" if index else node.name
             value.wire.is_shared |= self._readers[node.name, index] > 1
             self._values.setdefault((node.name, index), value)
 

@@ -38,13 +38,22 @@ def _index_templates(tag: str, *, has_graph: bool) -> dict[str, str]:
     }
 
 
-def lower(model: Model, options: Options) -> bytes:
+def note_large_arrays(model: Model, options: Options) -> None:
     size = sum(tensor.nbytes for tensor in model.tensors.values())
     if options.embed == "array" and size > LARGE_ARRAY:
         model.notes.append(
             f"--embed array turns {size_text(size)} of weights into four times as much source text; "
             f"above {size_text(LARGE_ARRAY)}, --embed incbin builds much faster"
         )
+
+
+def embedding(options: dict[str, Any]) -> tuple[str, int]:
+    """How the weights are embedded, and at what alignment."""
+    return options.get("embed", "none"), min(max(options["align"], _EMBEDDED_ALIGN[0]), _EMBEDDED_ALIGN[1])
+
+
+def lower(model: Model, options: Options) -> bytes:
+    note_large_arrays(model, options)
     if model.graph is None:
         return b""
     from streampack.targets import onnx_graph
@@ -53,9 +62,7 @@ def lower(model: Model, options: Options) -> bytes:
 
 
 def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
-    options = options_of(manifest)
-    embed = options.get("embed", "none")
-    align = min(max(options["align"], _EMBEDDED_ALIGN[0]), _EMBEDDED_ALIGN[1])
+    embed, align = embedding(options_of(manifest))
     render = Renderer(manifest.templates, tag, embed=embed, align=align)
     tensors = tensor_shards(manifest, render, embed, align)
     op_files, graph_variables = _graph(manifest, tensors if embed != "none" else None, render)

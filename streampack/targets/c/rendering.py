@@ -1,4 +1,4 @@
-"""Rendering the C templates, and those of --templates in their place."""
+"""Rendering the C and C++ templates, and those of --templates in their place."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,26 +18,29 @@ from streampack.targets.c import text
 
 
 class Renderer:
-    def __init__(self, overrides: Mapping[str, str], tag: str, **common: Any) -> None:
+    def __init__(self, overrides: Mapping[str, str], tag: str, target: str = "c", **common: Any) -> None:
+        self.suffix = "c" if target == "c" else "cc"
         self._environment = _environment(
-            tuple(map(Stamp.at, template_files())), tuple(sorted(overrides.items()))
+            tuple(map(Stamp.at, template_files())), tuple(sorted(overrides.items())), target
         )
         self._common = {"tag": tag, "TAG": tag.upper(), "banner": BANNER, **common}
         for name in overrides:
-            with _naming_the_line(name):
+            with naming_the_line(name):
                 self._environment.get_template(name)
 
     def __call__(self, name: str, **variables: Any) -> bytes:
-        with _naming_the_line(f"{name}.j2"):
+        with naming_the_line(f"{name}.j2"):
             return self._environment.get_template(f"{name}.j2").render(variables, **self._common).encode()
 
 
 @contextmanager
-def _naming_the_line(name: str) -> Iterator[None]:
+def naming_the_line(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a template can fail in any way, and watching must outlive that
-        frames = [frame for frame in extract_tb(error.__traceback__) if frame.filename.endswith(".j2")]
+        frames = [
+            frame for frame in extract_tb(error.__traceback__) if frame.filename.endswith((".j2", name))
+        ]
         place = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else name
         cause = str(error).partition("\n")[0]
         if isinstance(error, TemplateNotFound):
@@ -46,9 +49,11 @@ def _naming_the_line(name: str) -> Iterator[None]:
 
 
 @lru_cache(maxsize=1)
-def _environment(stamps: tuple[Stamp | None, ...], overrides: tuple[tuple[str, str], ...]) -> Environment:
+def _environment(
+    stamps: tuple[Stamp | None, ...], overrides: tuple[tuple[str, str], ...], target: str
+) -> Environment:
     """Keyed by the templates' stamps: Jinja2's own check misses an edit that keeps the mtime."""
-    texts, built_in = dict(overrides), FileSystemLoader(template_folder() / "c")
+    texts, built_in = dict(overrides), FileSystemLoader([template_folder() / target, template_folder() / "c"])
     given = FunctionLoader(lambda name: (texts[name], name, None) if name in texts else None)
     # `compact` takes overrides from the manifest, and nothing in a model's files may run.
     environment = (SandboxedEnvironment if overrides else Environment)(

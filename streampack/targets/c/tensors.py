@@ -30,8 +30,8 @@ class TensorShard(NamedTuple):
 
 def render_shard(render: Renderer, kind: str, **variables: Any) -> tuple[str, bytes]:
     """A shard's name, and so its symbol's, is a hash of its content."""
-    name = f"{kind}_{xxh3_64_hexdigest(render(f'{kind}.c', shard=kind, **variables))}"
-    return name, render(f"{kind}.c", shard=name, **variables)
+    name = f"{kind}_{xxh3_64_hexdigest(render(f'{kind}.{render.suffix}', shard=kind, **variables))}"
+    return name, render(f"{kind}.{render.suffix}", shard=name, **variables)
 
 
 def tensor_shards(manifest: Manifest, render: Renderer, embed: str, align: int) -> list[TensorShard]:
@@ -70,7 +70,9 @@ def _tensor_shard(
             data_file=manifest.data_file,
             mark_offset=commit.end - MARK_SIZE,
         )
-        return TensorShard(name, members, size, commit, GeneratedFile(f"{name}.c", content, is_index=False))
+        return TensorShard(
+            name, members, size, commit, GeneratedFile(f"{name}.{render.suffix}", content, is_index=False)
+        )
 
     from streampack.targets.c.arrays import ROW, literal_lines
 
@@ -87,5 +89,9 @@ def _tensor_shard(
         yield tail
 
     return TensorShard(
-        name, members, size, commit, GeneratedFile(f"{name}.c", Copy(stream, 4 * size), is_index=False)
+        name,
+        members,
+        size,
+        commit,
+        GeneratedFile(f"{name}.{render.suffix}", Copy(stream, 4 * size), is_index=False),
     )

@@ -41,7 +41,7 @@ def check_tag(tag: str) -> None:
     if not tag.isidentifier() or tag.startswith("_"):
         faults = ["is not a C identifier that starts with a letter"]
     if faults:
-        raise UsageError(f"--tag {tag!r} {faults[0]}; --target c names its files and symbols after the tag")
+        raise UsageError(f"--tag {tag!r} {faults[0]}; the files and symbols are named after the tag")
 
 
 def string_literal(content: bytes | str) -> str:

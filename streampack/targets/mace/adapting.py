@@ -1,0 +1,85 @@
+"""From any source's graph to MACE nets and their tensors."""
+
+from dataclasses import replace
+
+from streampack.errors import UsageError
+from streampack.model import mace
+from streampack.model.files import InputFile
+from streampack.model.model import Model
+from streampack.options import Options
+from streampack.targets.mace.storage import choose_storage, is_quantized
+
+_NUMBERS = int, float
+
+
+def adapt(model: Model, options: Options, file: InputFile) -> Model:
+    if model.nets:
+        _check_repacking(model, options)
+    elif model.graph or model.graphdef:
+        model = _translated(model, options, file)
+    else:
+        raise UsageError(
+            "a MACE model needs a graph, and this source has only weights; use --target c or pack"
+        )
+    assert model.nets
+    given = (text.partition("=") for text in options.net_arg)
+    arguments = {name: _typed(value) for name, _, value in given}
+    for net in model.nets.net_def:
+        if not mace.argument(net, "runtime_type"):
+            runtime = options.runtime or ("dsp" if any(op.node_input for op in net.op) else "cpu")
+            more = {} if runtime == "cpu" or mace.argument(net, "opencl_mem_type") else mace.IMAGE_MEMORY
+            mace.set_arguments(net, {"runtime_type": mace.RUNTIME_TYPES[runtime], **more})
+        mace.set_arguments(net, arguments)
+    return choose_storage(model, options)
+
+
+def _typed(text: str) -> int | float | str:
+    """Only what prints back as it was typed is a number, so that a checksum stays text."""
+    for kind in _NUMBERS:
+        try:
+            if str(number := kind(text)) == text and abs(number) < 2**63:
+                return number
+        except ValueError:
+            continue
+    return text
+
+
+def _check_repacking(model: Model, options: Options) -> None:
+    assert model.nets
+    for net in model.nets.net_def:
+        runtime = mace.argument(net, "runtime_type")
+        asked = {
+            "--winograd": options.winograd,
+            "--ranges": options.ranges,
+            "--runtime": runtime and options.runtime and runtime.i != mace.RUNTIME_TYPES[options.runtime],
+            "quantizing": options.quantizes and not is_quantized(net),
+        }
+        if changes := [what for what, is_asked in asked.items() if is_asked]:
+            raise UsageError(
+                f"a MACE source keeps its graph, and {changes[0]} would change it; convert the original model"
+            )
+
+
+def _translated(model: Model, options: Options, file: InputFile) -> Model:
+    # A MACE source needs none of these, nor ONNX.
+    from streampack.passes import tensorflow
+    from streampack.targets.mace import prequantized
+    from streampack.targets.mace.hexagon import write_hexagon
+    from streampack.targets.mace.lowering import lower
+    from streampack.targets.mace.quantizing import quantize
+    from streampack.targets.mace.ranges import read_ranges
+    from streampack.targets.mace.writing import Writer
+
+    writer = Writer(file, options, is_tensorflow=model.graphdef is not None)
+    if model.graphdef and options.runtime == "dsp" and prequantized.is_quantized(model.graphdef):
+        model.notes += prequantized.write(writer, model, options)
+    else:
+        model = tensorflow.translate(model, options, file) if model.graphdef else model
+        lowered = lower(model, options, file, read_ranges(options.ranges) if options.ranges else {})
+        if options.quantizes:
+            lowered = quantize(lowered, options, file, model.notes)
+        if options.runtime == "dsp":
+            write_hexagon(writer, lowered)
+        else:
+            writer.write(lowered)
+    return replace(model, tensors=writer.tensors, nets=writer.nets, graph=None, graphdef=None)

@@ -1,0 +1,84 @@
+"""--dtype and --rule for MACE nets, in which the ops must agree with the type of the weights."""
+
+from dataclasses import replace
+
+from streampack.errors import ConversionError, UsageError, name_some
+from streampack.model import dtypes, mace
+from streampack.model import mace_pb2 as proto
+from streampack.model.dtypes import BF16, F16, F32, DType
+from streampack.model.model import Model
+from streampack.model.tensors import Cast
+from streampack.options import Options
+from streampack.passes.precision import apply_rules, is_large
+
+_FLOATS = (proto.DT_FLOAT, proto.DT_HALF, proto.DT_FLOAT16, proto.DT_BFLOAT16)
+
+
+def is_quantized(net: proto.Net) -> bool:
+    flag = mace.argument(net, "quantize_flag")
+    return bool(flag and flag.i) or any(op.node_input for op in net.op)
+
+
+def choose_storage(model: Model, options: Options) -> Model:
+    assert model.nets
+    ruled, names, tensors = apply_rules(model, options), list(model.tensors), dict(model.tensors)
+    for net in model.nets.net_def:
+        chosen = None if options.quantizes else dtypes.BY_OPTION.get(options.dtype)
+        if is_quantized(net) and (chosen or ruled):
+            raise UsageError("the source's net is quantized, so --dtype and --rule cannot change it")
+        if chosen and chosen != _dtype(net.data_type):
+            _retype(net, chosen)
+        for entry in (entry for entry in net.tensors if entry.data_type in _FLOATS and entry.offset >= 0):
+            name = names[entry.offset]
+            is_spared = chosen == F16 and _is_for_cpu(net) and not is_large(tensors[name])
+            dtype = dtypes.BY_OPTION.get(ruled[name]) if name in ruled else None if is_spared else chosen
+            if dtype and dtype != _dtype(entry.data_type):
+                entry.data_type = mace.DATA_TYPES[dtype.name]
+            if name in ruled:
+                _check_rule(net, name, _dtype(entry.data_type))
+            if (dtype := _dtype(entry.data_type)) != tensors[name].dtype:
+                truncates = options.truncate_bf16 and dtype == BF16
+                tensors[name] = Cast(tensors[name].source, dtype, options.on_overflow, truncates)
+    return replace(model, tensors=tensors)
+
+
+def _dtype(data_type: int) -> DType:
+    return dtypes.BY_NAME[mace.DTYPE_NAMES.get(data_type, F32.name)]
+
+
+def _is_for_cpu(net: proto.Net) -> bool:
+    """Only that is known to take halves and floats in one net."""
+    runtime = mace.argument(net, "runtime_type")
+    return runtime is not None and runtime.i == mace.RUNTIME_TYPES["cpu"]
+
+
+def _check_rule(net: proto.Net, name: str, dtype: DType) -> None:
+    own = _dtype(net.data_type)
+    if dtype != own and ({dtype, own} != {F32, F16} or not _is_for_cpu(net)):
+        raise UsageError(
+            f"--rule makes {name!r} {dtype.name} in a net of {own.name}; "
+            "MACE only mixes f32 and f16, and only on the cpu"
+        )
+
+
+def _retype(net: proto.Net, dtype: DType) -> None:
+    net.data_type = number = mace.DATA_TYPES[dtype.name]
+    # With half weights, the values between ops are still floats to the cpu and to the caller.
+    of_values = number if dtype == BF16 else proto.DT_FLOAT
+    for op in net.op:
+        if (kind := mace.argument(op, "T")) is None or kind.i in _FLOATS:
+            mace.set_arguments(op, {"T": number})
+        op.output_type[:] = [of_values if given in _FLOATS else given for given in op.output_type]
+    for end in (end for end in net.input_info if end.data_type in _FLOATS):
+        end.data_type = of_values
+    weights = {tensor.name for tensor in net.tensors if tensor.data_type in _FLOATS}
+    if dtype == BF16 and (
+        ops := [
+            op.name
+            for op in net.op
+            if weights.intersection(op.input if op.type in ("Concat", "Eltwise") else op.input[:1])
+        ]
+    ):
+        raise ConversionError(
+            f"in bfloat16, MACE aborts on the constant operands of {name_some(ops)}; use --dtype f16"
+        )
