@@ -22,6 +22,7 @@ RAW_DTYPES = (
 )
 PATH_OPTIONS = ("templates", "name_map", "report", "ranges")
 WATCH_OPTIONS = ("quiet_period", "ready", "exec", "poll")
+_FIXED = re.compile(r"(.+)=\s*(true|false|-?[0-9]+\.[0-9]+)\s*", re.IGNORECASE)
 MAX_MACE_BYTES = (2 << 30) - 1
 MAX_ALIGN = 2 << 20
 MIN_MEMORY = 1 << 20
@@ -146,7 +147,15 @@ class Options(NamedTuple):
     @property
     def inputs(self) -> dict[str, tuple[int | None, ...] | None]:
         """Each --input-node, and its shape if it has one."""
-        return dict(_input("--input-node", text) for text in self.input_node)
+        return dict(_input("--input-node", text) for text in self.input_node if not _FIXED.fullmatch(text))
+
+    @property
+    def fixed_inputs(self) -> dict[str, float]:
+        """Each --input-node that has a value in place of a shape."""
+        found = filter(None, map(_FIXED.fullmatch, self.input_node))
+        return {
+            match[1]: float({"true": "1", "false": "0"}.get(match[2].lower(), match[2])) for match in found
+        }
 
 
 def keyed_hash(key: str, name: str) -> str:
@@ -214,7 +223,11 @@ def _nodes(option: str, value: object) -> tuple[str, ...]:
     if isinstance(value, Mapping):
         value = [f"{name}={shape}" if shape is not None else name for name, shape in value.items()]
     texts = _texts(option, value)
-    names = [_input(option, text)[0] for text in texts] if option == "--input-node" else texts
+    names = (
+        [text.rpartition("=")[0] if _FIXED.fullmatch(text) else _input(option, text)[0] for text in texts]
+        if option == "--input-node"
+        else texts
+    )
     if len(set(names)) < len(names):
         raise UsageError(f"{option} names a node twice")
     return texts

@@ -255,3 +255,22 @@ case(
     random(0, 12, 3, 2, 2),
 )
 case("BatchToSpace", raw("BatchToSpace", block_size=2, crops=[[1, 0], [0, 2]]), random(0, 8, 3, 2, 2))
+for padding, strides, rates in (("SAME", 1, 2), ("VALID", 2, 1), ("VALID", 3, 2)):
+    window = {"ksizes": [1, 2, 3, 1], "strides": [1, strides, 1, 1], "rates": [1, 1, rates, 1]}
+    case(
+        f"ExtractImagePatches {padding} {strides}",
+        raw("ExtractImagePatches", padding=padding, **window),
+        IMAGE,
+    )
+
+case("Where", raw("Where"), X > 0)
+case("ListDiff", lambda x: [x + part for part in ops.ListDiff(x=[5, 1, 7, 2], y=[1])], WHOLE)
+case("InvertPermutation", lambda x: x + ops.InvertPermutation(x=[2, 0, 1]), WHOLE)
+case("LinSpace", raw("LinSpace", num=5), np.float32(-1), np.float32(2))
+case("Any of nothing", lambda x: [tf.reduce_any(x[:, :0], 1), tf.reduce_all(x[:, :0], 1)], X > 0)
+case("StridedSlice to the largest int32", lambda x: x[3 : 2**31 - 1 : -1], X[0])
+case(
+    "Conv2D short and wide",
+    raw("Conv2D", filter=random(7, 1, 3, 4, 5), strides=[1, 2, 2, 1], padding="SAME"),
+    IMAGE[:, 1:],
+)

@@ -1,6 +1,7 @@
 """Whole TensorFlow graphs: real ones, Keras models, their ends, and what is refused."""
 
 import json
+from functools import partial
 
 import keras
 import numpy as np
@@ -269,3 +270,56 @@ def test_a_while_loop_of_tensorflow_2_is_refused_by_name(tmp_path, out):
     freeze(tmp_path / "model.pb", looping, [X])
     with pytest.raises(ConversionError, match=r"a while loop at '.*while'"):
         streampack.build(tmp_path / "model.pb", out, target="onnx")
+
+
+def test_samples_follow_the_logits(tmp_path, out):
+    logits = np.log(np.float32([[0.1, 0.7, 0.2]]))
+    freeze(tmp_path / "model.pb", lambda x: ops.Multinomial(logits=x, num_samples=3000), [logits])
+    streampack.build(tmp_path / "model.pb", out, target="onnx")
+    np.testing.assert_allclose(
+        np.bincount(run(out / "model.onnx", x0=logits)[0][0]) / 3000, [0.1, 0.7, 0.2], atol=0.05
+    )
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.parametrize("has_switches", [False, True])
+def test_a_placeholder_with_a_value_decides_a_condition(tmp_path, out, has_switches, is_training):
+    def function(x, flag, share):
+        (v1.disable_control_flow_v2 if has_switches else v1.enable_control_flow_v2)()
+        try:
+            factor = tf.cond(flag, lambda: tf.constant(2.0), lambda: tf.constant(3.0))
+            skipped, taken = (lambda: tf.math.lgamma(x)), (lambda: tf.nn.relu(x) * share)
+            return factor * tf.cond(flag, *(taken, skipped)[:: 1 if is_training else -1])
+        finally:
+            v1.enable_control_flow_v2()
+
+    feeds, expected = freeze(tmp_path / "model.pb", function, [X, np.array(is_training), np.float32(0.5)])
+    with pytest.raises(ConversionError, match=r"not constant.*--input-node"):
+        streampack.build(tmp_path / "model.pb", out, target="onnx", output_node="y0")
+    streampack.build(
+        tmp_path / "model.pb", out, target="onnx", output_node="y0", input_node={"x1": is_training, "x2": 0.5}
+    )
+    assert_matches(out, {"x0": feeds["x0"]}, expected)
+
+
+def test_a_batch_norm_in_f16_computes_in_f32(tmp_path):
+    ones = np.ones(4, np.float32)
+    normalize = partial(
+        v1.nn.fused_batch_norm, scale=ones, offset=ones, mean=ones * 300, variance=ones / 7, is_training=False
+    )
+    check(tmp_path, lambda x: normalize(x)[0], (X + 300).astype(np.float16), tolerance=2e-3)
+
+
+def test_an_inner_input_gets_the_type_that_its_reader_takes(tmp_path, out):
+    jpeg = tf.io.encode_jpeg(np.zeros((2, 2, 3), np.uint8)).numpy()
+    freeze(tmp_path / "model.pb", lambda: tf.cast(ops.DecodeJpeg(contents=jpeg), tf.float32), [])
+    streampack.build(tmp_path / "model.pb", out, target="onnx", input_node="DecodeJpeg")
+    assert streampack.inspect(out).inputs[0].dtype == "uint8"
+
+
+def test_a_shape_that_the_filters_do_not_fit(tmp_path, out):
+    freeze(tmp_path / "model.pb", three_layers, [X])
+    with pytest.raises(ConversionError, match="has 3 channels, and its filter takes 4"):
+        streampack.build(tmp_path / "model.pb", out, target="onnx", input_node="x0=1,4,9,3")
+    report = streampack.build(tmp_path / "model.pb", out, target="onnx", input_node="x0=1,4,9,8")
+    assert "another rank or last size" in report.notes[0]

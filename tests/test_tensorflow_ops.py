@@ -14,7 +14,7 @@ import streampack
 from streampack import ConversionError
 from streampack.passes.tensorflow.call import TABLE
 
-NEEDS_SIZES = "Conv2D short|Conv2D computed|MaxPool short|ResizeBicubic"
+NEEDS_SIZES = "Conv2D short|Conv2D groups|Conv2D computed|MaxPool short|ResizeBicubic"
 NEEDS_RANKS = (
     f"{NEEDS_SIZES}|Select( rows)?$|BiasAdd NCHW|.* 1-D|BatchMatMul.*True|OneHot [024]|Slice computed"
     "|GatherV2 batches|BatchToSpace"
@@ -99,7 +99,7 @@ def test_ops_that_tensorflow_only_runs_in_old_graphs(tmp_path, out, name):
 
 
 def test_every_op_has_a_case():
-    tested = {"RandomUniform", "RandomStandardNormal", *(name.split()[0] for name in RETIRED)}
+    tested = {"Multinomial", "RandomUniform", "RandomStandardNormal", *(name.split()[0] for name in RETIRED)}
     for function, arrays in CASES.values():
         with tf.Graph().as_default() as graph:
             function(*(v1.placeholder(array.dtype, array.shape) for array in arrays))

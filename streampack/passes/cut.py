@@ -18,6 +18,8 @@ from streampack.stream.workers import read_whole
 
 def cut(model: Model, options: Options) -> Model:
     assert model.graph
+    if options.fixed_inputs:
+        raise UsageError("--input-node NAME=VALUE is for TensorFlow graphs; an ONNX input takes a shape")
     result = ModelProto()
     result.CopyFrom(model.graph)
     graph.leave_ir_3(result)
@@ -92,6 +94,9 @@ def _declared(
 ) -> ValueInfoProto:
     if shape is None and name in known:
         return known[name]
+    old = known[name].type.tensor_type if name in known else None
+    if shape is not None and old and old.HasField("shape") and len(old.shape.dim) != len(shape):
+        raise UsageError(f"--input-node: {name!r} has {len(old.shape.dim)} axes, not {len(shape)}")
     kind = known[name].type.tensor_type.elem_type if name in known else main.values[name].type
     if kind <= 0:
         raise UsageError(f"{name!r} is no tensor, or its type is unknown; choose a value beside it")

@@ -12,16 +12,17 @@ from streampack.passes.building.finishing import finish
 from streampack.passes.building.wires import Faults, UnsupportedError, Value, Wire
 from streampack.passes.tensorflow import arrays, convolutions, elementwise, images, reductions, slicing
 from streampack.passes.tensorflow.call import TABLE, Call
-from streampack.passes.tensorflow.ends import Ends, find_ends
-from streampack.passes.tensorflow.flatten import Flat, Port
+from streampack.passes.tensorflow.ends import FIXED, Ends, find_ends
+from streampack.passes.tensorflow.flatten import SWITCHES, Flat, Port
 from streampack.sources.locate import FREEZING
 
 # Importing them fills the table.
 _FAMILIES = arrays, convolutions, elementwise, images, reductions, slicing
 _WAY_OUT = "--output-node or --input-node cuts the graph short of them, and --weights-only drops it"
+_NOT_CONSTANT = "its condition is not constant; --input-node NAME=false gives a placeholder a value"
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _LOOPS = ("Enter", "RefEnter", "While", "StatelessWhile")
-_SWITCHES, _MERGES = ("Switch", "RefSwitch"), ("Merge", "RefMerge")
+_MERGES = ("Merge", "RefMerge")
 
 
 def needed_constants(model: Model, options: Options) -> set[str]:
@@ -77,7 +78,7 @@ class _Translation:
     def _refusal(self) -> str:
         loops = [name for (op, _), names in self._faults.items() if op in _LOOPS for name in names]
         parts = [f"a while loop at {loops[0]!r} (unroll it)"] if loops else []
-        of_loops = (*_LOOPS, *_SWITCHES, *_MERGES, "Exit", "NextIteration", "LoopCond") if loops else ()
+        of_loops = (*_LOOPS, *SWITCHES, *_MERGES, "Exit", "NextIteration", "LoopCond") if loops else ()
         parts += Faults(
             (key, names) for key, names in self._faults.items() if key[0] not in of_loops
         ).listed()
@@ -90,6 +91,8 @@ class _Translation:
         ports = [port for port in node.inputs if not self._is_dead(port)]
         if node.inputs and (not ports if node.op in _MERGES else len(ports) < len(node.inputs)):
             self._dead_nodes.add(node.name)
+        elif node.op == FIXED:
+            self._values[node.name, 0] = Value(self.build.constant(**node.attributes))
         elif node.op == "Const":
             if node.tensor in self._model.tensors:
                 self._values[node.name, 0] = Value(
@@ -97,7 +100,7 @@ class _Translation:
                 )
             else:
                 raise UnsupportedError(f"it holds {self._model.skipped[node.tensor]}")
-        elif node.op not in TABLE and node.op not in (*_SWITCHES, *_MERGES):
+        elif node.op not in TABLE and node.op not in (*SWITCHES, *_MERGES):
             raise UnsupportedError(self._ends.unusable.get(node.name, ""))
         elif missing := [port for port in ports if port not in self._values]:
             if not self._faults:
@@ -117,7 +120,7 @@ class _Translation:
     def _keep(self, call: Call) -> None:
         node, first = call.node, len(self.build.steps)
         try:
-            results = self._branch(call) if node.op in (*_SWITCHES, *_MERGES) else TABLE[node.op](call)
+            results = self._branch(call) if node.op in (*SWITCHES, *_MERGES) else TABLE[node.op](call)
         except (IndexError, KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise UnsupportedError(f"its inputs or attributes are not valid: {error!s:.80}") from error
         self._calls[node.name] = call
@@ -137,9 +140,9 @@ class _Translation:
         """A frozen is_training flag leaves conditions that are constant."""
         if call.node.op in _MERGES:
             if len(call.inputs) > 1:
-                raise UnsupportedError("its condition is not constant")
+                raise UnsupportedError(_NOT_CONSTANT)
             return [call[0]]
         if call[1].wire.array is None:
-            raise UnsupportedError("its condition is not constant")
+            raise UnsupportedError(_NOT_CONSTANT)
         self._dead.add((call.node.name, int(not call[1].wire.array)))
         return [call[0], call[0]]

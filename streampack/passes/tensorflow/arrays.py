@@ -4,11 +4,10 @@ import numpy as np
 
 from streampack.passes.building.builder import INT64, Builder
 from streampack.passes.building.wires import UnsupportedError, Value, Wire, inverse, is_small
-from streampack.passes.tensorflow.call import Call, Result, translates
+from streampack.passes.tensorflow.call import TF_INT32, TF_INT64, Call, Result, translates
 from streampack.passes.tensorflow.convolutions import keeping_other_sizes, pending
 from streampack.passes.tensorflow.reductions import without_axes
 
-_TF_INT32 = 3
 # As TensorFlow's: adding 1 to it must not round to 2, which dropout counts on.
 _BELOW_ONE = 1 - 2**-23
 
@@ -16,20 +15,20 @@ _BELOW_ONE = 1 - 2**-23
 @translates("Shape ShapeN")
 def shape(call: Call) -> Result:
     return [
-        call.build.cast(call.build.shape(value), call.dtype("out_type", _TF_INT32)) for value in call.inputs
+        call.build.cast(call.build.shape(value), call.dtype("out_type", TF_INT32)) for value in call.inputs
     ]
 
 
 @translates("Size")
 def size(call: Call) -> Result:
     count = call.build("ReduceProd", call.build.shape(call[0]), keepdims=0)
-    return call.build.cast(count, call.dtype("out_type", _TF_INT32))
+    return call.build.cast(count, call.dtype("out_type", TF_INT32))
 
 
 @translates("Rank")
 def rank(call: Call) -> Result:
     build = call.build
-    return build.cast(build("Gather", build.shape(Value(build.shape(call[0]))), 0), call.dtype("", _TF_INT32))
+    return build.cast(build("Gather", build.shape(Value(build.shape(call[0]))), 0), call.dtype("", TF_INT32))
 
 
 @translates("Reshape")
@@ -155,6 +154,22 @@ def random(call: Call) -> Result:
         build("RandomUniformLike", zeros, high=_BELOW_ONE)
         if call.node.op == "RandomUniform"
         else build("RandomNormalLike", zeros)
+    )
+
+
+@translates("Multinomial")
+def sample(call: Call) -> Result:
+    dtype = call.dtype("output_dtype", TF_INT64)
+    return call.build("Multinomial", call[0], sample_size=call.numbers(1, "count"), dtype=dtype.onnx)
+
+
+@translates("LinSpace")
+def evenly_spaced(call: Call) -> Result:
+    build, (start, stop, _) = call.build, call.inputs
+    return build(
+        "Add",
+        start,
+        build("Mul", build("Sub", stop, start), call.like(np.linspace(0, 1, call.numbers(2, "count")))),
     )
 
 

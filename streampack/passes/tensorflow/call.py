@@ -11,6 +11,7 @@ from streampack.passes.building.wires import Order, UnsupportedError, Value, Wir
 from streampack.passes.tensorflow.flatten import Flat
 
 _REQUIRED = object()
+TF_INT32, TF_INT64 = 3, 9
 
 
 @dataclass

@@ -49,7 +49,7 @@ def _padding(
     totals = []
     for size, length, stride, dilation in zip(sizes[2:], kernel, strides, dilations, strict=True):
         if size is None and stride > 1 and length > 1:
-            if length < stride or max(dilations) > 1:
+            if any(map(int.__lt__, kernel, strides)) or max(dilations) > 1:
                 raise UnsupportedError("its padding depends on a size; fix that with --input-node")
             return {"auto_pad": "SAME_UPPER"}
         totals.append(max(0, (length - 1) * dilation + 1 - ((size or 0) % stride or stride)))
@@ -72,12 +72,14 @@ def convolve(call: Call) -> Result:
 
 
 def _convolve(call: Call, x: Wire, **attributes: Any) -> Wire:
-    build, kernel = call.build, call[1]
+    build, kernel, channels = call.build, call[1], Value(x).sizes[1]
     *window, inputs, outputs = _kernel_sizes(kernel)
     if call.node.op == "DepthwiseConv2dNative":
         kernel, groups = Value(build.reshape(kernel, [*window, 1, inputs * outputs])), inputs
     else:
-        groups = (Value(x).sizes[1] or inputs) // inputs
+        groups = (channels or inputs) // inputs
+    if channels is not None and (channels != groups * (kernel.sizes[-2] or 1)):
+        raise UnsupportedError(f"its input has {channels} channels, and its filter takes {inputs}")
     filters = build.wire(kernel, (len(window) + 1, len(window), *range(len(window))))
     return build("Conv", x, filters, kernel_shape=window, group=groups, **attributes)
 
@@ -177,6 +179,24 @@ def pool(call: Call) -> Result:
     return pending(call.build(op, x, kernel_shape=window, strides=strides, **padding), order)
 
 
+@translates("ExtractImagePatches")
+def patches(call: Call) -> Result:
+    build, (x, order, sizes) = call.build, first(call, call[0], 4)
+    window, strides, rates = (
+        _spatial(call.attribute(name), order) for name in ("ksizes", "strides", "rates")
+    )
+    if "auto_pad" in (padding := _padding(call, order, sizes, window, strides, rates)):
+        raise UnsupportedError("its padding depends on a size; fix that with --input-node")
+    if pads := padding.get("pads"):
+        x = build("Pad", x, [0, 0, *pads[:2], 0, 0, *pads[2:]])
+    parts = []
+    for place in np.ndindex(*window):
+        starts, rests = np.multiply(place, rates), (np.subtract(window, place) - 1) * rates
+        stops = [-rest or 2**62 for rest in rests.tolist()]
+        parts.append(build("Slice", x, starts.tolist(), stops, [2, 3], strides))
+    return pending(build("Concat", *parts, axis=1), order)
+
+
 @translates("LRN")
 def local_response(call: Call) -> Result:
     x, order, _ = first(call, call[0], 4)
@@ -230,7 +250,8 @@ def _normalize(
     factors, offsets = (linear.per_channel(x, constant, axis) for constant in (factor, shift))
     if factors is not None and offsets is not None and linear.fold_factor(build, x, factors):
         return linear.fold_offset(build, x, offsets)
-    factor, shift = (
-        along_channels(call, Value(build.cast(vector, x.dtype)), x) for vector in (factor, shift)
-    )
-    return apply(build, "Add", apply(build, "Mul", x, factor), shift)
+    # For f16, TensorFlow too computes in the type of the statistics.
+    wide = x._replace(wire=build.cast(x.wire, factor.dtype))
+    factor, shift = (along_channels(call, vector, x) for vector in (factor, shift))
+    result = apply(build, "Add", apply(build, "Mul", wide, factor), shift)
+    return result._replace(wire=build.cast(result.wire, x.dtype))

@@ -12,10 +12,23 @@ from streampack.passes.building.wires import Sizes, Wire
 from streampack.passes.tensorflow.flatten import Flat, Port, between, flatten
 
 # The attributes that give a result's type, the most specific first.
-_TYPE_ATTRIBUTES = ("DstT", "out_type", "output_type", "dtype", "Tparams", "Tout", "T", "Tidx")
+_TYPE_ATTRIBUTES = (
+    "DstT",
+    "out_type",
+    "output_type",
+    "output_types",
+    "component_types",
+    "dtype",
+    "Tparams",
+    "Tout",
+    "T",
+    "Tidx",
+)
 _PREDICATES = ("Equal", "NotEqual", "Less", "Greater", "Logical", "Is", "All", "Any")
 _ALWAYS_F32 = ("ResizeBilinear", "ResizeBicubic", "ResizeArea", "CropAndResize")
 _FLOAT = 1
+# The op of a placeholder that was given a value.
+FIXED = "fixed placeholder"
 
 
 class Input(NamedTuple):
@@ -42,18 +55,33 @@ def find_ends(model: Model, options: Options) -> Ends:
         if node.op.startswith("Placeholder")
     }
     inputs: dict[Port, Input] = {}
-    for name, shape in options.inputs.items():
+    notes = []
+    for name, shape in (dict.fromkeys(options.fixed_inputs) | options.inputs).items():
         port = _port("--input-node", name, nodes)
-        if (
-            wire := _input(nodes[port[0]], port[1], declared.get(port[0]) if shape is None else shape)
-        ) is None:
+        old = declared.get(port[0])
+        if (wire := _input(nodes, port, old if shape is None else shape)) is None:
             raise UsageError(f"--input-node {name!r} is not numbers; choose a later node")
-        inputs[port] = Input(name, wire)
+        if (
+            old is not None
+            and shape is not None
+            and (len(old) != len(shape) or old[-1:] not in (shape[-1:], (None,)))
+        ):
+            notes.append(
+                f"--input-node {name!r} has another rank or last size than the {list(old)} of the graph"
+            )
+        if name not in options.fixed_inputs:
+            inputs[port] = Input(name, wire)
+        elif port[0] in declared and not old:
+            nodes[port[0]] = Flat(
+                port[0], FIXED, [], {"numbers": options.fixed_inputs[name], "dtype": wire.dtype}
+            )
+        else:
+            raise UsageError(f"--input-node {name!r} is no scalar placeholder, and so takes no value")
     names = list(options.output_node) or _likely_outputs(graph, nodes)
     ordered, ends = between(nodes, inputs, [_port("--output-node", name, nodes) for name in names])
 
     read = {*ends, *(port for node in ordered for port in node.inputs)}
-    notes = [
+    notes += [
         f"no output depends on --input-node {given.name!r}"
         for port, given in inputs.items()
         if port not in read
@@ -61,7 +89,7 @@ def find_ends(model: Model, options: Options) -> Ends:
     unusable = {}
     needed = {node.name for node in ordered}
     for node in (node for node in nodes.values() if node.op in graphdef.PLACEHOLDERS and node.name in needed):
-        if wire := _input(node, 0, declared.get(node.name)):
+        if wire := _input(nodes, (node.name, 0), declared.get(node.name)):
             inputs[node.name, 0] = Input(node.name, wire)
         else:
             unusable[node.name] = "it is not numbers"
@@ -88,9 +116,20 @@ def _likely_outputs(graph: Graph, nodes: Mapping[str, Flat]) -> list[str]:
     return names
 
 
-def _input(node: Flat, index: int, shape: Sizes | None) -> Wire | None:
+def _type_as_read(nodes: Mapping[str, Flat], port: Port) -> int:
+    """For an op that has no attribute for it, such as DecodeJpeg."""
+    readers = (node.attributes for node in nodes.values() if node.inputs[:1] == [port])
+    return next(
+        (attributes[name] for attributes in readers for name in ("SrcT", "T") if name in attributes), _FLOAT
+    )
+
+
+def _input(nodes: Mapping[str, Flat], port: Port, shape: Sizes | None) -> Wire | None:
+    node, index = nodes[port[0]], port[1]
     attributes = node.attributes
-    number = next((attributes[name] for name in _TYPE_ATTRIBUTES if name in attributes), _FLOAT)
+    number = next((attributes[name] for name in _TYPE_ATTRIBUTES if name in attributes), None)
+    if number is None or (node.op == "Dequantize" and "dtype" not in attributes):
+        number = _type_as_read(nodes, port)
     if isinstance(number, list):
         number = number[index] if index < len(number) else 0
     dtype = graphdef.dtype_of(number) if isinstance(number, int) else None

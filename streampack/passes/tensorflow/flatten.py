@@ -11,6 +11,8 @@ from streampack.model.graphdef_pb2 import Function, Graph, Node
 MAX_NODES = 2_000_000
 _MAX_CALL_DEPTH = 100
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_CONDITIONS = ("If", "StatelessIf")
+SWITCHES = ("Switch", "RefSwitch")
 # Their output number n is their input number n.
 PASSING = (
     *("Identity", "IdentityN", "StopGradient", "PreventGradient", "PlaceholderWithDefault", "Snapshot"),
@@ -25,7 +27,14 @@ PASSING = (
     ),
 )
 # Inside a function, an output goes by name. Any other name is an op's first.
-_LATER_OUTPUTS = {"indices": 1, "output_true": 1, "value_index": 1, "batch_mean": 1, "batch_variance": 2}
+_LATER_OUTPUTS = {
+    "indices": 1,
+    "output_true": 1,
+    "value_index": 1,
+    "batch_mean": 1,
+    "batch_variance": 2,
+    "idx": 1,
+}
 
 Port = tuple[str, int]
 
@@ -38,6 +47,8 @@ class Flat:
     attributes: dict[str, Any] = field(default_factory=dict)
     # For a constant, its name in the model.
     tensor: str = ""
+    # For a call, the results of the Switches that decide whether it is reached.
+    pivots: list[Port] = field(default_factory=list)
 
 
 def flatten(graph: Graph) -> dict[str, Flat]:
@@ -46,9 +57,15 @@ def flatten(graph: Graph) -> dict[str, Flat]:
         node.name: _flat(node, node.name, node.name, map(graphdef.split, _data_inputs(node)), {})
         for node in graph.node
     }
+    # A constant in a branch hangs on its Switch by a control input.
+    for node in (node for node in graph.node if node.op == "Const"):
+        pivots = (nodes.get(reference[1:]) for reference in node.input if reference.startswith("^"))
+        nodes[node.name].inputs = [(pivot.name, 0) for pivot in pivots if pivot and _is_pivot(pivot, nodes)]
     pending = [(node, 0) for node in nodes.values()]
     while pending:
         call, depth = pending.pop()
+        if call.op in _CONDITIONS and call.inputs:
+            pending += [(branch, depth) for branch in _as_switches(call, nodes)]
         callee = call.attributes.get("f") if call.op in _CALLS else None
         if function := functions.get(getattr(callee, "name", call.op)):
             if depth == _MAX_CALL_DEPTH or len(nodes) > MAX_NODES:
@@ -63,6 +80,43 @@ def flatten(graph: Graph) -> dict[str, Flat]:
             )
             pending += [(node, depth + 1) for node in _inline(call, function, given, functions, nodes)]
     return nodes
+
+
+def _is_pivot(node: Flat, nodes: Mapping[str, Flat]) -> bool:
+    sources = (nodes.get(name) for name, _ in node.inputs)
+    return node.op == "Identity" and any(source and source.op in SWITCHES for source in sources)
+
+
+def _as_switches(call: Flat, nodes: dict[str, Flat]) -> list[Flat]:
+    """Rewrites an If as TensorFlow 1 spells it. Returns the calls of its two branches."""
+
+    def added(label: str, op: str, inputs: list[Port], **fields: Any) -> Flat:
+        name = f"{call.name}/{label}"
+        while name in nodes:
+            name += "_"
+        nodes[name] = Flat(name, op, inputs, **fields)
+        return nodes[name]
+
+    condition = call.inputs[0]
+    pivot, *switches = (
+        added(f"switch{index}", "Switch", [port, condition]) for index, port in enumerate(call.inputs)
+    )
+    branches = [
+        added(
+            side,
+            _CALLS[0],
+            [(switch.name, taken) for switch in switches],
+            attributes={"f": call.attributes.get(f"{side}_branch")},
+            pivots=[(pivot.name, taken)],
+        )
+        for taken, side in enumerate(("else", "then"))
+    ]
+    merges = [
+        added(f"merge{index}", "Merge", [(branch.name, index) for branch in branches])
+        for index in range(len(call.attributes.get("Tout") or ()))
+    ]
+    call.op, call.inputs = "IdentityN", [(merge.name, 0) for merge in merges]
+    return branches
 
 
 def _data_inputs(node: Node) -> list[str]:
@@ -109,6 +163,9 @@ def _inline(
         _flat(node, prefix + node.name, f"{signature.name}/{node.name}", map(port, _data_inputs(node)), given)
         for node in function.node_def
     ]
+    for node in inner:
+        node.pivots = call.pivots
+        node.inputs = list(call.pivots) if node.op == "Const" else node.inputs
     nodes.update((node.name, node) for node in inner)
     call.op, call.inputs = (
         "IdentityN",

@@ -98,17 +98,20 @@ def resize_nearest(call: Call) -> Result:
 @translates("ResizeBicubic")
 def resize_cubic(call: Call) -> Result:
     build, (x, order, sizes), mode = call.build, first(call, call[0], 4), _mode(call)
-    matrices = []
-    for old, new in zip(sizes[2:], call.numbers(1, "size"), strict=True):
+    x = build.cast(x, F32)
+    for axis, old, new in zip((2, 3), sizes[2:], call.numbers(1, "size"), strict=True):
         positions = _positions(build, mode, build.constant(old or 0), build.constant(new)).array
         if old is None or positions is None:
             raise UnsupportedError("its input's size is unknown; fix it with --input-node")
-        matrices.append(_cubic_matrix(positions, old, is_centred=mode == "half_pixel"))
-    rows = build("MatMul", build.constant(matrices[0], F32), build.cast(x, F32))
-    return pending(build("MatMul", rows, build.constant(matrices[1].T, F32)), order)
+        pixels, weights = _cubic_taps(positions, old, is_centred=mode == "half_pixel")
+        taps = build("Gather", x, build.constant(pixels), axis=axis)
+        factors = build.constant(weights[..., None] if axis == 2 else weights, F32)
+        x = build("ReduceSum", build("Mul", taps, factors), [axis + 1], keepdims=0)
+    return pending(x, order)
 
 
-def _cubic_matrix(positions: Array, old: int, *, is_centred: bool) -> Array:
+def _cubic_taps(positions: Array, old: int, *, is_centred: bool) -> tuple[Array, Array]:
+    """For each new pixel, four old ones and their weights."""
     positions = positions - np.float32(0.5 * is_centred)
     below = np.floor(positions)
     pixels = below.astype(int)[:, None] + np.arange(-1, 3)
@@ -119,9 +122,7 @@ def _cubic_matrix(positions: Array, old: int, *, is_centred: bool) -> Array:
     if is_centred:
         weights = weights * ((pixels >= 0) & (pixels < old))
         weights /= weights.sum(axis=1, keepdims=True)
-    matrix = np.zeros((len(positions), old))
-    np.add.at(matrix, (np.arange(len(positions))[:, None], pixels.clip(0, old - 1)), weights)
-    return matrix
+    return pixels.clip(0, old - 1), weights
 
 
 @translates("DepthToSpace SpaceToDepth")

@@ -2,7 +2,7 @@
 
 from streampack.model import dtypes
 from streampack.passes.building.wires import Value, Wire
-from streampack.passes.tensorflow.call import Call, Result, translates
+from streampack.passes.tensorflow.call import TF_INT32, TF_INT64, Call, Result, translates
 
 _INT32, _BOOL = dtypes.BY_NAME["int32"], dtypes.BY_NAME["bool"]
 _REDUCTIONS = {
@@ -11,7 +11,6 @@ _REDUCTIONS = {
     "Any": "ReduceMax",
     "EuclideanNorm": "ReduceL2",
 }
-_TF_INT32, _TF_INT64 = 3, 9
 
 
 @translates("MatMul")
@@ -86,7 +85,8 @@ def reduce(call: Call) -> Result:
         keepdims=keeps,
         **({} if axes else {"noop_with_empty_axes": 1}),
     )
-    result = build.cast(result, x.dtype)
+    # The largest of no integers is negative.
+    result = build("Greater", result, build.constant(0, _INT32)) if x.dtype == _BOOL else result
     return x._replace(wire=result) if keeps else without_axes(result, x, axes)
 
 
@@ -95,7 +95,7 @@ def arg_extreme(call: Call) -> Result:
     x, axis = call[0], call.numbers(1, "axis")
     wire = call.build.cast(x.wire, _INT32) if x.dtype == _BOOL else x.wire
     found = call.build(call.node.op, wire, axis=x.axis(axis), keepdims=0)
-    return without_axes(call.build.cast(found, call.dtype("output_type", _TF_INT64)), x, [axis])
+    return without_axes(call.build.cast(found, call.dtype("output_type", TF_INT64)), x, [axis])
 
 
 @translates("Softmax LogSoftmax")
@@ -113,4 +113,4 @@ def cumulative_sum(call: Call) -> Result:
 def top(call: Call) -> Result:
     count = call.build.indexes(call[1] if call.inputs[1:] else call.attribute("k"))
     values, indexes = call.build.several("TopK", 2, call[0], count)
-    return values, call.build.cast(indexes, call.dtype("index_type", _TF_INT32))
+    return values, call.build.cast(indexes, call.dtype("index_type", TF_INT32))

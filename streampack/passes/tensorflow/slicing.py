@@ -1,12 +1,13 @@
 """Taking parts of a tensor."""
 
 from streampack.passes.building.builder import INT64, Builder, Operand
-from streampack.passes.building.wires import Value, Wire
-from streampack.passes.tensorflow.call import Call, Result, translates
+from streampack.passes.building.wires import Value, Wire, inverse
+from streampack.passes.tensorflow.call import TF_INT32, Call, Result, translates
 from streampack.passes.tensorflow.convolutions import keeping_other_sizes
 from streampack.passes.tensorflow.reductions import without_axes
 
-# ONNX Runtime takes the very largest number for a special end.
+# ONNX Runtime takes the very largest number of either type for a special end.
+_LARGEST_INT32 = 2**31 - 1
 _PAST_THE_END, _BEFORE_THE_START = 2**62, -(2**62)
 
 
@@ -70,6 +71,7 @@ def strided_slice(call: Call) -> Result:
         elif step != 1 or index not in open_start & open_end:
             first, last = (0, _PAST_THE_END) if step > 0 else (_PAST_THE_END, _BEFORE_THE_START)
             stop = build.wire([last]) if index in open_end else stop
+            stop = _unless(build, stop, _LARGEST_INT32, _PAST_THE_END, stop) if step < 0 else stop
             if step < 0 and index not in open_start:
                 # Backwards from before the start is nothing, where ONNX would give the first element.
                 is_outside = build("Less", build("Add", start, build("Gather", build.shape(x), axis)), 0)
@@ -140,6 +142,26 @@ def gather(call: Call) -> Result:
     return build.wire(
         result, (*range(batch), *(picked + old for old in skipped), *range(batch, batch + picked), *rest)
     )
+
+
+@translates("Where")
+def true_places(call: Call) -> Result:
+    return Value(call.build("NonZero", call[0]), (1, 0))
+
+
+@translates("ListDiff")
+def difference(call: Call) -> Result:
+    """Old versions spell tensordot with it."""
+    items, unwanted = call.numbers(0, "list"), set(call.numbers(1, "list"))
+    places = [place for place, item in enumerate(items) if item not in unwanted]
+    return call.like([items[place] for place in places]), call.build.constant(
+        places, call.dtype("out_idx", TF_INT32)
+    )
+
+
+@translates("InvertPermutation")
+def invert(call: Call) -> Result:
+    return call.like(inverse(tuple(call.numbers(0, "order"))))
 
 
 @translates("GatherNd")
