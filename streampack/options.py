@@ -52,6 +52,8 @@ _OUTPUT_OPTIONS = (
     "truncate_bf16",
     "net_arg",
     "text_dump",
+    "id",
+    "scale",
 )
 
 
@@ -92,6 +94,8 @@ class Options(NamedTuple):
     truncate_bf16: bool = False
     net_arg: tuple[str, ...] = ()
     text_dump: bool = False
+    id: str = ""
+    scale: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], others: Collection[str] = ()) -> Self:
@@ -340,6 +344,7 @@ _PARSERS: dict[str, Any] = {
     "runtime": lambda option, value: choose(option, value, RUNTIMES),
     "winograd": lambda option, value: int(choose(option, value, ("0", "2", "4"))) or None,
     "ranges": _path,
+    "id": lambda _, value: str(value),
     "net_arg": _net_arguments,
     "report": _path,
     "raw_dtype": _raw_dtypes,

@@ -239,7 +239,7 @@ def evaluate(path, feeds):
         if given["T"] == UINT8:  # only the output's range clips
             given.pop("activation", None)
         with np.errstate(all="ignore"):
-            result = OPS[op.type](given, *(values[name] for name in op.input))
+            result = np.atleast_1d(OPS[op.type](given, *(values[name] for name in op.input)))
         assert result.shape == tuple(op.output_shape[0].dims), op
         if given.get("find_range_every_time"):
             result = snapped(result, result.min(), result.max())

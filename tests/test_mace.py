@@ -194,7 +194,40 @@ def test_ranges_from_fake_quant_nodes(tmp_path, out, runtime):
     streampack.build(tmp_path / "model.pb", out, target="mace", dtype="uint8", runtime=runtime)
     found = (evaluate if runtime == "cpu" else hexagon_evaluator.evaluate)(out / "model.pb", feeds)
     assert error(*found, *expected) < 0.03
-    assert len(load(out / "model.pb")[0].op) == 4
+    assert len(load(out / "model.pb")[0].op) == 4 + (runtime == "dsp")
+
+
+FAKE = tf.quantization.fake_quant_with_min_max_args
+
+
+@pytest.mark.parametrize("runtime", ["cpu", "dsp"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: FAKE(tf.nn.avg_pool(y, 2, 2, "VALID"), 0, 3),
+        lambda y: FAKE(tf.tanh(y), 0, 1),
+        lambda y: FAKE(FAKE(y, 0, 2), -2.5, 2.5),
+        lambda y: FAKE(FAKE(y, 0, 2) + FAKE(y, -1, 1), -1, 3),
+        lambda y: FAKE(tf.concat([y, y], 3), 0, 2),
+    ],
+)
+def test_a_fake_quantization_clips_wherever_it_stands(tmp_path, out, function, runtime):
+    def graph(x):
+        return function(FAKE(tf.nn.conv2d(FAKE(x, -4, 4), random(1, 3, 3, 4, 8) / 6, 1, "SAME"), -4, 4))
+
+    feeds, expected = freeze(tmp_path / "model.pb", graph, [random(0, 1, 6, 6, 4)])
+    streampack.build(tmp_path / "model.pb", out, target="mace", dtype="uint8", runtime=runtime)
+    found = (evaluate if runtime == "cpu" else hexagon_evaluator.evaluate)(out / "model.pb", feeds)
+    assert error(*found, *expected) < 0.06
+
+
+def test_a_mean_in_bf16_is_a_pooling(samples, out):
+    build_sample(samples, "tf_cnn", out, dtype="bf16")
+    assert "Reduce" not in streampack.inspect(out).ops
+    assert (
+        "far off"
+        in streampack.build(samples / "mace/tf_cnn/mace_cpu.pb", out, target="mace", dtype="bf16").notes[0]
+    )
 
 
 def quantized_constant(array):

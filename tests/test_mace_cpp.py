@@ -7,10 +7,11 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from mace_evaluator import arguments, error, evaluate, load
 from onnx import helper
-from support import cli, contents, files, make_model, random, save_model, value
+from support import cli, contents, files, make_model, mlp, random, save_model, value
 from toolchain import PROGRAMS, WARNINGS, call
 
 import streampack
@@ -158,6 +159,17 @@ def test_mace_convert_has_the_old_defaults_and_keeps_its_input(samples, tmp_path
     )
     assert (result.returncode, "would be overwritten" in result.stderr) == (2, True)
     assert files(tmp_path) == {"m.pb": (samples / "mace" / "tf_2018" / "model.pb").read_bytes()}
+
+
+def test_mace_convert_keeps_the_weights_of_its_input(tmp_path):
+    model = mlp({"w": random(0, 40, 40)}, inputs=[value("x", [1, 40])])
+    onnx.save(model, tmp_path / "net.onnx", save_as_external_data=True, location="net.data")
+    before, flags = files(tmp_path), ["--input=net.onnx", "--input_node=x", "--output_node=y", "--output"]
+    for output in ("net.pb", "."):
+        assert cli("mace-convert", *flags, output, cwd=tmp_path).returncode == 2
+    assert cli("mace-convert", *flags, "net.gpu", cwd=tmp_path).returncode == 0
+    assert files(tmp_path).items() > before.items()
+    assert streampack.inspect(tmp_path / "net.gpu").nbytes == 6400
 
 
 def test_mace_convert_writes_source_that_compiles(samples, out, dump):

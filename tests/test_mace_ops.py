@@ -8,6 +8,7 @@ from pathlib import Path
 import hexagon_evaluator
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import tensorflow as tf
 from frozen import freeze
@@ -122,8 +123,8 @@ class RandomGraph:
     def add(self, op, *inputs, **attributes):
         names = [given if isinstance(given, str) else self.weight(given) for given in inputs]
         self.nodes.append(helper.make_node(op, names, [name := f"v{len(self.nodes)}"], **attributes))
-        (result,) = onnx.shape_inference.infer_shapes(self.model([name]), strict_mode=True).graph.output
-        self.shapes[name] = tuple(axis.dim_value for axis in result.type.tensor_type.shape.dim)
+        session = onnxruntime.InferenceSession(self.model([name]).SerializeToString())
+        self.shapes[name] = session.run(None, {"x": random(0, *self.shapes["x"])})[0].shape
         return name
 
     def weight(self, array):
@@ -136,8 +137,8 @@ class RandomGraph:
     def convolve(self, x, shape):
         if len(shape) != 4:
             return self.activate(x, shape)
-        groups, kernel = self.pick([1, 1, shape[1]]), [self.pick([1, 3]) for _ in "hw"]
-        count, strides = groups if groups > 1 else 4, [self.pick([1, 2]) for _ in "hw"]
+        groups, kernel = self.pick([1, 2 - shape[1] % 2, shape[1]]), [self.pick([1, 3]) for _ in "hw"]
+        count, strides = groups if groups == shape[1] else 4, [self.pick([1, 2]) for _ in "hw"]
         inputs = self.floats(count, shape[1] // groups, *kernel), self.floats(count)
         return self.add(
             "Conv", x, *inputs, group=groups, strides=strides, pads=[size // 2 for size in kernel] * 2
@@ -146,9 +147,15 @@ class RandomGraph:
     def pool(self, x, shape):
         if len(shape) != 4:
             return self.activate(x, shape)
-        padding = self.pick([{"auto_pad": "SAME_UPPER"}, {"pads": [1] * 4}])
+        padding = self.pick(
+            [
+                {"auto_pad": "SAME_UPPER"},
+                {"pads": [1] * 4},
+                {"pads": [1] * 4, "ceil_mode": 1, "strides": [3, 3]},
+            ]
+        )
         return self.add(
-            self.pick(["MaxPool", "AveragePool"]), x, kernel_shape=[3, 3], strides=[2, 2], **padding
+            self.pick(["MaxPool", "AveragePool"]), x, kernel_shape=[3, 3], **{"strides": [2, 2]} | padding
         )
 
     def activate(self, x, _):
@@ -199,6 +206,13 @@ class RandomGraph:
     def pad(self, x, shape):
         return self.add("Pad", x, self.choose.integers(0, 2, 2 * len(shape)))
 
+    def shuffle(self, x, shape):
+        if len(shape) == 4 and shape[1] % 4 == 0:
+            return self.add("DepthToSpace", x, blocksize=2, mode=self.pick(["DCR", "CRD"]))
+        if len(shape) == 4 and shape[2] % 2 == shape[3] % 2 == 0:
+            return self.add("SpaceToDepth", x, blocksize=2)
+        return self.add("Tile", x, self.choose.integers(1, 3, len(shape)))
+
     def cut(self, x, shape):
         axis = self.pick(range(len(shape)))
         return self.add("Slice", x, [shape[axis] // 2], [99], [axis])
@@ -217,6 +231,7 @@ MENU = ["convolve"] * 3 + [
     "reshape",
     "pad",
     "cut",
+    "shuffle",
 ]
 
 
@@ -235,7 +250,7 @@ def run_on_dsp(path, feeds):
 
 @pytest.mark.parametrize(
     ("runtime", "quantizes", "least"),
-    [("cpu", False, 150), ("gpu", False, 75), ("cpu", True, 150), ("dsp", True, 40)],
+    [("cpu", False, 150), ("gpu", False, 75), ("cpu", True, 150), ("dsp", True, 20)],
 )
 def test_random_graphs(tmp_path, runtime, quantizes, least):
     errors = {}

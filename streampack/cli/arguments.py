@@ -10,6 +10,8 @@ from streampack.commands.build import DEFAULT_OUTPUT
 from streampack.options import DTYPES, EMBEDDINGS, OVERFLOW_POLICIES, RUNTIMES, WATCH_OPTIONS, Options
 from streampack.targets import TARGETS
 
+_FLAPPIE = "print the C header of a flip-flop network for Flappie"
+
 
 class Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -45,9 +47,18 @@ def parser() -> ArgumentParser:
             "--ranges", metavar="FILE", help="those of a MACE build, to compare its source"
         )
     command("compact", "drop the dead bytes of an output folder").add_argument("output", metavar="DIR")
+    flappie = commands.add_parser("flappie", help=_FLAPPIE, description=_FLAPPIE, allow_abbrev=False)
+    flappie.set_defaults(json=False)
+    flappie.add_argument("model", metavar="MODEL", help="a Sloika pickle")
+    _add_flappie_arguments(flappie.add_argument)
     # Its own parser reads what follows.
     commands.add_parser("mace-convert", help="the flags of MACE's converter of 2018", add_help=False)
     return root
+
+
+def _add_flappie_arguments(add: Callable[..., object]) -> None:
+    add("--id", metavar="ID", help="goes into the header's names")
+    add("--scale", action=BooleanOptionalAction, help="multiply the filters by 1.4826, the MAD factor")
 
 
 def _add_reading_arguments(add: Callable[..., object]) -> None:
@@ -66,7 +77,7 @@ def _add_build_arguments(build: ArgumentParser) -> None:
         "source",
         metavar="SOURCE",
         nargs="?",
-        help="an ONNX, GraphDef, MACE, safetensors, PyTorch, npy or npz file, a zarr store, or shards",
+        help="an ONNX, GraphDef, safetensors, PyTorch or other model file, a zarr store, or shards",
     )
     add("-o", "--output", metavar="DIR", help=f"default: {DEFAULT_OUTPUT}")
     add("--config", metavar="FILE", help=f"settings; flags win (default without SOURCE: {CONFIG_NAME})")
@@ -127,6 +138,8 @@ def _add_build_arguments(build: ArgumentParser) -> None:
     add("--truncate-bf16", action="store_true", help="drop bits as MACE does, and do not round to nearest")
     add("--net-arg", action="append", metavar="NAME=VALUE", help="store an argument in the net; repeatable")
     add("--text-dump", action="store_true", help="target mace: also write the graph as text")
+
+    _add_flappie_arguments(build.add_argument_group("target flappie").add_argument)
 
     add = build.add_argument_group("target safetensors").add_argument
     add("--max-shard-size", metavar="SIZE", help="above this, write shards and an index (default: 5G)")

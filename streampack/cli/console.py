@@ -4,8 +4,9 @@ import io
 import json
 import os
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from streampack.cli.progress import ProgressBar
 from streampack.errors import OutputError, printable
@@ -22,15 +23,14 @@ class Console:
         self.progress.clear()
         for note in getattr(result, "notes", ()):
             self.say(note)
-        try:
+        with _printing():
             for line in [json.dumps(result, default=vars)] if self._as_json else lines:
                 print(printable(line))
-            sys.stdout.flush()
-        except OSError as error:
-            # Without this, Python would fail again when it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            if not isinstance(error, BrokenPipeError):
-                raise OutputError(f"cannot print the result: {error.strerror}") from error
+
+    def copy(self, path: Path) -> None:
+        with _printing(), path.open("rb") as file:
+            while piece := file.read(1 << 20):
+                sys.stdout.buffer.write(piece)
 
     def say(self, message: str) -> None:
         self.progress.clear()
@@ -40,3 +40,15 @@ class Console:
 
     def error(self, error: Exception) -> None:
         self.say(f"error: {error}")
+
+
+@contextmanager
+def _printing() -> Iterator[None]:
+    try:
+        yield
+        sys.stdout.flush()
+    except OSError as error:
+        # Without this, Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise OutputError(f"cannot print the result: {error.strerror}") from error

@@ -115,6 +115,17 @@ def _mace_convert(console: Console, words: list[str]) -> int:
     return OK
 
 
+def _flappie(console: Console, model: str, **options: Any) -> int:
+    from tempfile import TemporaryDirectory
+
+    # Nothing is printed until all of it is known to be good.
+    with TemporaryDirectory(prefix="streampack-") as folder:
+        report = streampack.build(model, folder, progress=console.progress, target="flappie", **options)
+        console.result(report, [])
+        console.copy(Path(folder, "model.h"))
+    return OK
+
+
 _COMMANDS: dict[str, Callable[..., int]] = {
     "build": _build,
     "inspect": _inspect,
@@ -122,4 +133,5 @@ _COMMANDS: dict[str, Callable[..., int]] = {
     "diff": _diff,
     "compact": _compact,
     "mace-convert": _mace_convert,
+    "flappie": _flappie,
 }

@@ -9,7 +9,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from streampack.commands.build import build
+from streampack.commands.inspect import inspect
 from streampack.errors import OutputError, SourceError, os_errors_as
+from streampack.model import mace
 from streampack.pack import manifest as manifests
 from streampack.pack.folder import as_path
 from streampack.pack.ownership import BANNER
@@ -33,6 +35,9 @@ def export(
     """Returns notes."""
     given, main, tag = as_path(source, "--input"), as_path(output, "--output"), options.get("tag") or "model"
     check_tag(tag)
+    if main.is_dir():
+        raise OutputError(f"--output {main} is a folder; name a file")
+    inputs = {given, *(Path(tensor.file) for tensor in inspect(given).tensors), *filter(None, [template])}
     single = template and SingleTemplate(template, tag, options["runtime"], embeds=embeds)
     with os_errors_as(SourceError, f"cannot read {given}"), given.open("rb") as file:
         checksum = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
@@ -59,21 +64,21 @@ def export(
                 files += [(f"{tag}.h", folder / f"{tag}.h"), ("", folder / f"{tag}.cc")]
             else:
                 files = [
-                    (f"{main.stem}.data", data),
+                    (mace.data_path(main).name, data),
                     (f"{main.name}_txt", folder / f"{tag}.pb_txt"),
                     ("", folder / f"{tag}.pb"),
                 ]
             # The file without a name is --output.
             _move(
                 [(main.with_name(name or main.name), path) for name, path in files],
-                [given, *filter(None, [template])],
+                inputs,
             )
         if is_source and not single:
             _remove_stale_shards(main.parent, tag, {name for name, _ in files})
     return report.notes
 
 
-def _move(moves: list[tuple[Path, Path]], inputs: list[Path]) -> None:
+def _move(moves: list[tuple[Path, Path]], inputs: set[Path]) -> None:
     places = [place for place, _ in moves]
     if places[-1] in places[:-1]:
         raise OutputError(f"--output {places[-1]} has the name of another file of the model")

@@ -8,7 +8,9 @@ import io
 import pickletools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import IO, Any, NamedTuple
+from warnings import catch_warnings
 
 MAX_OPCODES = 10_000_000  # a tensor takes about 30
 MAX_STACK = 1_000_000
@@ -34,6 +36,7 @@ class Blob:
 
     offset: int
     size: int
+    encoding: str | None = None  # unless each byte is one character
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -80,20 +83,22 @@ _STRINGS = {
     "BYTEARRAY8": (8, None),
     "LONG4": (4, None),  # no shape or key is that large, so its value is of no use
 }
+# Protocol 0 has a line for a string: how many quotes stand on either side, and its encoding.
+_LINES = {"STRING": (1, "unicode-escape"), "UNICODE": (0, "raw-unicode-escape")}
 _NUMBERS = ("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "FLOAT", "BINFLOAT")
 
 
-def load(stream: IO[bytes], end: int) -> Loaded:
+def load(stream: IO[bytes], end: int, longest_text: int = _LONGEST_TEXT) -> Loaded:
     """One pickle, from the stream's position up to `end` at most."""
     try:
-        return _Machine(stream, end).run()
+        return _Machine(stream, end, longest_text).run()
     except (IndexError, KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise PickleError(f"it is truncated or damaged near its byte {stream.tell()}") from error
 
 
 class _Machine:
-    def __init__(self, stream: IO[bytes], end: int) -> None:
-        self._stream, self._end = stream, end
+    def __init__(self, stream: IO[bytes], end: int, longest_text: int) -> None:
+        self._stream, self._end, self._longest_text = stream, end, longest_text
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
@@ -104,7 +109,7 @@ class _Machine:
         table = {
             opcode.code.encode("latin-1"): (
                 actions[opcode.name],
-                opcode.arg.reader if opcode.arg and opcode.name not in _STRINGS else None,
+                opcode.arg.reader if opcode.arg and opcode.name not in (*_STRINGS, *_LINES) else None,
             )
             for opcode in pickletools.opcodes
             if opcode.name in actions
@@ -133,7 +138,8 @@ class _Machine:
             push(Record(maker, arguments))
 
         return {
-            **dict.fromkeys((*_NUMBERS, "STRING", "UNICODE"), push),
+            **dict.fromkeys(_NUMBERS, push),
+            **{name: partial(self._line, *form) for name, form in _LINES.items()},
             **{name: read_string(*form) for name, form in _STRINGS.items()},
             **dict.fromkeys(("PUT", "BINPUT", "LONG_BINPUT"), remember),
             **dict.fromkeys(("GET", "BINGET", "LONG_BINGET"), lambda index: push(memo[index])),
@@ -186,13 +192,24 @@ class _Machine:
 
     def _string(self, width: int, encoding: str | None) -> str | bytes | Blob:
         size = int.from_bytes(self._stream.read(width), "little")
-        if size <= _LONGEST_TEXT:
+        if size <= self._longest_text:
             content = self._stream.read(size)
             return content.decode(encoding, "surrogatepass") if encoding else content
         if (offset := self._stream.tell()) + size > self._end:
             raise IndexError
         self._stream.seek(size, io.SEEK_CUR)
-        return Blob(offset, size)
+        return Blob(offset, size, None if encoding == "latin-1" else encoding)
+
+    def _line(self, quote: int, encoding: str) -> None:
+        offset, line = self._stream.tell(), self._stream.readline(self._longest_text)
+        if line.endswith(b"\n"):
+            with catch_warnings(action="ignore"):  # about escapes that Python does not know
+                self._stack.append(line[quote : -1 - quote].decode(encoding))
+            return
+        while not line.endswith(b"\n"):
+            if not (line := self._stream.readline(_LONGEST_TEXT)):
+                raise IndexError
+        self._stack.append(Blob(offset + quote, self._stream.tell() - offset - 1 - 2 * quote, encoding))
 
     def _append(self, values: list[Any]) -> None:
         target = self._stack[-1]

@@ -41,14 +41,15 @@ class Strided:
 
 
 class Member(NamedTuple):
-    """A file in a zip archive."""
+    """A file in a zip archive, or bytes that a pickle spells as text."""
 
     name: str
     offset: int
     stored: int  # its size in the archive
     size: int
     crc: int | None
-    deflated: bool
+    deflated: bool  # or otherwise encoded
+    encoding: str | None = None  # of such text, in which each character is a byte
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ While a net belongs to a model, a tensor's offset is its index among the model's
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from streampack.model import mace_pb2 as proto
@@ -29,6 +30,12 @@ IMAGE_MEMORY = {"opencl_mem_type": 2}
 NET_NAME = "default_graph"
 # The offset of a tensor whose dims are all that it says.
 NO_DATA = -1
+
+
+def data_path(graph: Path) -> Path:
+    return (
+        graph.with_suffix(".data") if graph.suffix.lower() == ".pb" else graph.with_name(f"{graph.name}.data")
+    )
 
 
 def argument(owner: proto.Net | proto.Op, name: str) -> proto.Argument | None:

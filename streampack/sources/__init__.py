@@ -18,6 +18,8 @@ _READERS = {
     "graphdef": ("graphdef", "read"),
     "graphdef text": ("graphdef", "read_text"),
     "mace": ("mace", "read"),
+    "sloika": ("sloika", "read"),
+    "barracuda": ("barracuda", "read"),
     "npy": ("npy", "read"),
     "npz": ("npy", "read_archive"),
 }

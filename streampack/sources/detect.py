@@ -11,7 +11,6 @@ from streampack.model.files import InputFile
 from streampack.sources.locate import saved_model_refusal
 
 _UNSUPPORTED = {
-    b"\x80": "a plain pickle, which torch.save did not write",
     b"GGUF": "a GGUF model",
     b"\x89HDF": "an HDF5 file",
     b"\x1f\x8b": "a gzip archive",
@@ -21,6 +20,7 @@ _UNSUPPORTED = {
 # The number that a legacy checkpoint's first pickle holds, in binary and in text.
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little"), b"L119547037146038801333356L"
 
+_PICKLE_START = re.compile(rb"\x80[\x02-\x05]|ccopy_reg\n|\([ci]sloika")
 _GRAPH_TEXT = re.compile(rb"(\xef\xbb\xbf)?(\s|#[^\n]*+)*+(node|library|versions)\s*:?\s*[{<\[]")
 # A node's tag and length, and then the tag of its name.
 _GRAPH_START = re.compile(rb"\n[\x80-\xff]{0,5}[\x0b-\x7f\x01-\x09]\n[^\n]")
@@ -62,14 +62,16 @@ def detect(file: InputFile) -> str:
         return "onnx"
     if _GRAPH_START.match(head) or ((1, LENGTH) in fields and all(number <= 5 for number, _ in fields)):
         return "graphdef"
+    if _PICKLE_START.match(head):
+        return "sloika"
     looks = "".join(
         f", which looks like {what}" for magic, what in _UNSUPPORTED.items() if head.startswith(magic)
     )
     if len(head) < 9:
         looks = f", and with {len(head)} bytes perhaps truncated"
     raise SourceError(
-        f"{file.path}: unknown format{looks}; streampack reads ONNX, GraphDef, MACE, safetensors, PyTorch, "
-        "npy, npz, zarr, and a sharded checkpoint's index or folder"
+        f"{file.path}: unknown format{looks}; streampack reads ONNX, GraphDef, MACE, Barracuda, Sloika, "
+        "safetensors, PyTorch, npy, npz, zarr, and a sharded checkpoint's index or folder"
     )
 
 

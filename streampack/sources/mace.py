@@ -112,7 +112,7 @@ def _view(file: InputFile, files: SourceFiles, net: Net, tensor: Tensor, payload
         return None
     if tensor.data_size != prod(shape):
         raise WireError(f"has {tensor.data_size} elements, which do not fit the shape {list(shape)}")
-    data = files.open(Path(file.path).with_suffix(".data"), f"the data file of {file.path}")
+    data = files.open(mace.data_path(Path(file.path)), f"the data file of {file.path}")
     view = View(dtype, shape, data, net.data_offset + tensor.offset)
     if min(net.data_offset, tensor.offset) < 0 or view.offset + view.nbytes > data.size:
         raise WireError(f"lies outside {data.path}, which is truncated or belongs to another model")

@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from streampack.pack.manifest_pb2 import Manifest
 
 # Each is a module of this package.
-TARGETS = ("c", "pack", "onnx", "safetensors", "zarr", *MACE_TARGETS)
+TARGETS = ("c", "pack", "onnx", "safetensors", "zarr", *MACE_TARGETS, "flappie")
 _TARGET_OPTIONS = (
     *("embed", "templates", "max_shard_size", "compute"),
-    *("runtime", "winograd", "ranges", "truncate_bf16", "net_arg", "text_dump"),
+    *("runtime", "winograd", "ranges", "truncate_bf16", "net_arg", "text_dump", "id", "scale"),
 )
 
 

@@ -24,7 +24,7 @@ def weight(view: View, label: str) -> Wire:
 
 class Builder:
     def __init__(self, *, keeps_limits: bool = False) -> None:
-        # For a target that quantizes: a fake quantization is no arithmetic, and only gives a wire its limits.
+        # For a target that quantizes: a fake quantization does not round, and gives a wire its limits.
         self.keeps_limits = keeps_limits
         self.steps: list[Step] = []
         # Of the source's node that is being translated.
@@ -44,6 +44,13 @@ class Builder:
         folding.add_results(step, count)
         self.steps.append(step)
         return step.outputs
+
+    def limited(self, wire: Wire, low: float, high: float) -> Wire:
+        """A fake quantization. It clips an activation, and only notes a weight's limits."""
+        bounds = (self.constant(bound, wire.dtype) for bound in (low, high))
+        result = replace(wire) if wire.is_constant else self("Clip", wire, *bounds)
+        result.limits = low, high
+        return result
 
     def constant(self, numbers: Any, dtype: DType = INT64) -> Wire:
         with np.errstate(all="ignore"):

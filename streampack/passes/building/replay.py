@@ -125,7 +125,9 @@ class _Replay:
             names.pop()
         attributes = {item.name: helper.get_attribute_value(item) for item in node.attribute}
         inputs = [self._wires[name] if name else None for name in node.input]
-        step = Step(node.op_type, names[0], inputs, attributes, opset=self._opset)
+        # Only from opset 22 does ONNX drop a window that starts in the padding, as the runtimes always did.
+        opset = max(self._opset, 22) if attributes.get("ceil_mode") else self._opset
+        step = Step(node.op_type, names[0], inputs, attributes, opset=opset)
         try:
             shortcut = _SHORTCUTS.get(step.op) if len(names) == 1 else None
             result = shortcut and shortcut(self, step, *filter(None, inputs))
@@ -197,13 +199,12 @@ def _quantize(replay: _Replay, step: Step, x: Wire, scale: Wire, zero: Wire | No
     """With the DequantizeLinear that follows, it is a fake quantization."""
     if not replay.build.keeps_limits or x.array is not None or scale.array is None:
         return None
-    if zero and zero.array is None:
+    if (zero and zero.array is None) or (scale.array.size > 1 and not x.is_constant):
         return None
     integers = np.iinfo(zero.dtype.numpy() if zero else np.uint8)
     middle: Any = zero.array.astype(float) if zero and zero.array is not None else 0
     low, high = ((end - middle) * scale.array for end in (integers.min, integers.max))
-    x.limits = float(np.min(low)), float(np.max(high))
-    return x
+    return replay.build.limited(x, float(np.min(low)), float(np.max(high)))
 
 
 def _dequantize(replay: _Replay, step: Step, x: Wire, scale: Wire, zero: Wire | None = None) -> Wire | None:

@@ -252,9 +252,10 @@ def fake_quantize(call: Call) -> Result:
     # The range is moved so that zero is one of its steps.
     zero = np.floor(np.clip(least - low / step, least, most) + 0.5)
     numbers = (least - zero) * step, (most - zero) * step, step, (most - least) / (high - low)
-    if call.build.keeps_limits and call[0].wire.array is None:
-        call[0].wire.limits = float(np.min(numbers[0])), float(np.max(numbers[1]))
-        return call[0]
+    if call.build.keeps_limits and call[0].wire.array is None and (call[0].wire.is_constant or not low.ndim):
+        return call[0]._replace(
+            wire=call.build.limited(call[0].wire, float(np.min(numbers[0])), float(np.max(numbers[1])))
+        )
 
     def formula(b: Builder, x: Wire, low: Wire, high: Wire, step: Wire, inverse: Wire) -> Wire:
         shifted = b("Sub", b("Max", b("Min", x, high), low), low)

@@ -1,5 +1,6 @@
-"""Reading a zip member from its start: inflated, and checked against its CRC-32."""
+"""Reading a zip member from its start: decoded, and checked against its CRC-32."""
 
+import codecs
 import zlib
 from collections.abc import Iterator
 
@@ -14,7 +15,8 @@ def content(file: InputFile, descriptor: int, member: Member, piece: int = _PIEC
     """Raises, at the latest in place of its last piece, if the member is damaged."""
 
     def damaged(cause: object) -> SourceError:
-        return SourceError(f"{file.path}: {member.name!r} in this archive is damaged ({cause})")
+        holder = "pickle" if member.encoding else "archive"
+        return SourceError(f"{file.path}: {member.name!r} in this {holder} is damaged ({cause})")
 
     stored = (
         file.read_at(descriptor, member.offset + start, min(piece, member.stored - start))
@@ -22,14 +24,14 @@ def content(file: InputFile, descriptor: int, member: Member, piece: int = _PIEC
     )
     size = crc = 0
     try:
-        for part in _inflated(stored, piece) if member.deflated else stored:
+        for part in _decoded(member, stored, piece):
             size, crc = size + len(part), zlib.crc32(part, crc)
             if size > member.size:
                 raise damaged(f"it expands to more than its {member.size} bytes")
             if size == member.size and member.crc not in (None, crc):
                 raise damaged("its CRC-32 does not match")
             yield part
-    except zlib.error as error:
+    except (zlib.error, UnicodeError) as error:
         raise damaged(error) from None
     if size < member.size:
         raise damaged(f"it has {size} of its {member.size} bytes")
@@ -44,6 +46,12 @@ def stretch(file: InputFile, descriptor: int, member: Member, start: int, stop: 
         position += len(part)
         if position >= stop:
             return
+
+
+def _decoded(member: Member, stored: Iterator[bytes], piece: int) -> Iterator[bytes]:
+    if member.encoding:
+        return (text.encode("latin-1") for text in codecs.iterdecode(stored, member.encoding))
+    return _inflated(stored, piece) if member.deflated else stored
 
 
 def _inflated(stored: Iterator[bytes], piece: int) -> Iterator[bytes]:

@@ -39,7 +39,7 @@ def quantize(lowered: Lowered, options: Options, file: InputFile, notes: list[st
     outputs = [end._replace(edge=quantizer.finish(end.edge)) for end in lowered.outputs]
     if quantizer.missing:
         raise ConversionError(
-            f"uint8 needs the range of {name_some(quantizer.missing)}; "
+            f"uint8 needs the range of {name_some(list(dict.fromkeys(quantizer.missing)))}; "
             "give it in --ranges FILE, or with a fake-quant node"
         )
     net.ops = needed(quantizer.ops, {end.edge for end in outputs})
@@ -98,13 +98,14 @@ class _Quantizer:
         return op.output
 
     def _own_grid(self, edge: Edge) -> Grid | None:
+        edge = edge.whole or edge
         bounds = (edge.maker and edge.maker.bounds) or (-inf, inf)
         low, high = (min(max(limit, bounds[0]), bounds[1]) for limit in edge.limits or (-inf, inf))
         return grid_for(low, high, self._runtime) if isfinite(high - low) else None
 
     def _required_grid(self, edge: Edge) -> Grid:
         if (grid := self._own_grid(edge)) is None:
-            self.missing.append(edge.name)
+            self.missing.append((edge.whole or edge).name)
         return grid or self._dynamic_grid(edge)
 
     def _dynamic_grid(self, edge: Edge) -> Grid:
@@ -126,11 +127,23 @@ class _Quantizer:
             return self._weight(edge, UINT8, grid, int(is_filter and not self._is_dsp))
         if edge not in self._stepped:
             x = self._floats[edge]
-            grid = x.grid or self._dynamic_grid(edge)
-            arguments = {"data_format": LITERAL, "find_range_every_time": grid.is_dynamic}
-            result = Edge(f"{edge.name}/uint8", edge.shape, grid=grid)
-            self._stepped[edge] = self._emit(Op("Quantize", [x], result, arguments, is_uint8=True))
+            self._stepped[edge] = self._quantized(x, x.grid or self._dynamic_grid(edge))
         return self._stepped[edge]
+
+    def _quantized(self, x: Edge, grid: Grid) -> Edge:
+        arguments = {"data_format": LITERAL, "find_range_every_time": grid.is_dynamic}
+        return self._emit(
+            Op("Quantize", [x], Edge(f"{x.name}/uint8", x.shape, grid=grid), arguments, is_uint8=True)
+        )
+
+    def _without_clipping(self, op: Op) -> Edge:
+        """A fake quantization, where the grid that its input has or gets does the clipping."""
+        x, grid = self._stepped.get(op.inputs[0]), self._required_grid(op.output)
+        if x and x.grid and not x.grid.is_dynamic:
+            (low, high), (least, most) = x.grid.limits, grid.limits
+            if least - grid.scale / 2 <= low and high <= most + grid.scale / 2:
+                return x
+        return self._quantized(self._as_floats(op.inputs[0]), grid)
 
     def _weight(self, edge: Edge, dtype: dtypes.DType, grid: Grid, least: int) -> Edge:
         assert edge.weight
@@ -143,6 +156,10 @@ class _Quantizer:
 
     def add(self, op: Op) -> None:
         if op.is_copy and op.inputs[0] in self._stepped:
+            return
+        # Many of Hexagon's ops find their own grids, so it always clips.
+        if op.is_fake and not (self._is_dsp or op.inputs[0].weight):
+            self._stepped[op.output] = self._without_clipping(op)
             return
         if not (self._is_dsp or self._has_kernel(op)):
             self._floats[op.output] = self._in_floats(op)
@@ -166,7 +183,7 @@ class _Quantizer:
                 self._stepped.pop(op.inputs[0], None)
         is_in_uint8 = all(edge in self._stepped for edge in op.inputs if not edge.weight)
         return {
-            "Concat": is_in_uint8 and not any(edge.weight for edge in op.inputs),
+            "Concat": bool(op.bounds) or (is_in_uint8 and not any(edge.weight for edge in op.inputs)),
             "Eltwise": is_plain_sum(op),
             "Pad": is_in_uint8 and not arguments.get("pad_type") and not arguments.get("constant_value"),
             "Reduce": is_in_uint8 and arguments.get("reduce_type") in (MEAN, MINIMUM, MAXIMUM),
@@ -183,7 +200,8 @@ class _Quantizer:
             return given[0]
         if op.type == "Concat" and not any(grid.is_dynamic for grid in given):
             lows, highs = zip(*(grid.limits for grid in given), strict=True)
-            return self._own_grid(op.output) or grid_for(min(lows), max(highs), self._runtime)
+            op.output.limits = op.output.limits or (min(lows), max(highs))
+            return self._required_grid(op.output)
         finds_its_own = op.type in ("Activation", "Concat") or op.arguments.get("type") in (CLIP, PROD)
         return (
             self._dynamic_grid(op.output)

@@ -28,6 +28,10 @@ def choose_storage(model: Model, options: Options) -> Model:
             raise UsageError("the source's net is quantized, so --dtype and --rule cannot change it")
         if chosen and chosen != _dtype(net.data_type):
             _retype(net, chosen)
+        if chosen == BF16 and (sums := [op.name for op in net.op if op.type == "Reduce"]):
+            model.notes.append(
+                f"warning: MACE adds up {name_some(sums)} in bf16, which is far off beyond a few values"
+            )
         for entry in (entry for entry in net.tensors if entry.data_type in _FLOATS and entry.offset >= 0):
             name = names[entry.offset]
             is_spared = chosen == F16 and _is_for_cpu(net) and not is_large(tensors[name])

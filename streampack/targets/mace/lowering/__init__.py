@@ -54,7 +54,11 @@ def refuse(faults: Faults, runtime: str) -> None:
 def lower(model: Model, options: Options, file: InputFile, ranges: Mapping[str, Limits]) -> Lowered:
     build, steps, inputs, outputs, faults = replay(model, file, TABLE, keeps_limits=options.quantizes)
     net = Net(
-        build, options.runtime or "cpu", is_tensorflow=model.is_channels_last, quantizes=options.quantizes
+        build,
+        options.runtime or "cpu",
+        is_tensorflow=model.is_channels_last,
+        quantizes=options.quantizes,
+        in_bf16=options.dtype == "bf16",
     )
     readers = Counter([*(wire for step in steps for wire in step.inputs), *outputs.values()])
 

@@ -82,12 +82,30 @@ def concatenate(node: Node) -> Placed:
     )
 
 
+def _gathered(net: Net, x: Edge, picks: Sequence[Sequence[int]]) -> Edge:
+    """With these indexes along each axis."""
+    for axis, numbers in enumerate(picks):
+        if list(numbers) != list(range(x.shape[axis])):
+            x = picked(net, x, net.numbers("indexes", numbers, INT32), axis)
+    return x
+
+
+@lowers("Expand Tile")
+def repeat(node: Node) -> Placed:
+    net, sizes = node.net, shape_of(node.result)
+    x = with_shape(net, None, net.placed(node.x), (1,) * (len(sizes) - node.rank) + shape_of(node.x))
+    picks = [
+        [index % old for index in range(sizes[axis])] for axis, old in zip(x.order, x.shape, strict=True)
+    ]
+    return plain(_gathered(net, net.reshaped(x.edge, x.shape), picks), x.order)
+
+
 def sliced(net: Net, x: Edge, parts: Mapping[int, slice]) -> Edge:
     ranges = [range(size)[parts.get(axis, slice(None))] for axis, size in enumerate(x.shape)]
     if ranges == list(map(range, x.shape)):
         return x
     if len(ranges) > 4:
-        raise UnsupportedError("it has more than four axes")
+        return _gathered(net, x, ranges)
     # A stop of -1 would count from the end.
     stops = [part.stop if part.stop >= 0 else -size - 1 for part, size in zip(ranges, x.shape, strict=True)]
     numbers = {
@@ -140,11 +158,13 @@ def pad(node: Node) -> Placed:
     )
     if mode not in _PAD_TYPES or node.rank > 4 or min(pads) < 0:
         raise UnsupportedError("MACE only adds a constant or a reflection, to up to four axes")
-    pairs, missing = [(0, 0)] * 4, 4 - node.rank
-    for index, axis in enumerate(node.setting("axes", 3, range(node.rank))):
-        pairs[missing + x.axis(axis)] = pads[index], pads[len(pads) // 2 + index]
+    axes = enumerate(node.setting("axes", 3, range(node.rank)))
+    margins = {x.axis(axis): (pads[index], pads[len(pads) // 2 + index]) for index, axis in axes}
+    # The gpu only pads the two middle axes, so fewer than four are put there.
+    start = {1: 1, 2: 1, 3: 0 if any(margins.get(2, ())) else 1, 4: 0}[node.rank]
+    pairs = [margins.get(axis - start, (0, 0)) for axis in range(4)]
     edge, value = (
-        net.edge(node.x, x.order, (1,) * missing + x.shape),
+        net.edge(node.x, x.order, ((1,) * start + x.shape + (1, 1))[:4]),
         float(np.ravel(node.setting("value", 2, 0))[0]),
     )
     edge = padded(net, edge, pairs, pad_type=_PAD_TYPES[mode], constant_value=value) if any(pads) else edge

@@ -42,6 +42,14 @@ def _with_scalar(net: Net, kind: int, x: Placed, number: float, *, is_first: boo
     )
 
 
+def squared(net: Net, x: Placed) -> Placed:
+    return x._replace(edge=_pair(net, PROD, x.edge, x.edge))
+
+
+def root(net: Net, x: Placed) -> Placed:
+    return _each(net, "Eltwise", x, **_UNARY["Sqrt"])
+
+
 def copied(net: Net, edge: Edge) -> Edge:
     """Only an image keeps its shape."""
     if net.runtime == "gpu" and len(edge.shape) != 4:
@@ -63,7 +71,7 @@ def _fused(net: Net, x: Placed, op: Op, **arguments: Any) -> Placed:
     return x
 
 
-def clip(net: Net, x: Placed, low: float, high: float) -> Placed:
+def clip(net: Net, x: Placed, low: float, high: float, *, is_fake: bool = False) -> Placed:
     low, high = -inf if low <= -_LARGEST else low, inf if high >= _LARGEST else high
     op = _fusing(net, x)
     if op and op.bounds and low < op.bounds[1] and op.bounds[0] < high:
@@ -72,18 +80,23 @@ def clip(net: Net, x: Placed, low: float, high: float) -> Placed:
     arguments = {"activation": "RELU"} if high == inf else {"activation": "RELUX", "max_limit": float(high)}
     if op and (
         # In uint8 the output's range does the clipping, for any op that has a range of its own.
-        low <= 0 < high and (op.type in _TAKE_ACTIVATIONS or is_plain_sum(op))
+        low <= 0 < high
+        and (op.type in _TAKE_ACTIVATIONS or is_plain_sum(op) or (op.type, net.runtime) == ("Concat", "cpu"))
         if net.quantizes and op.type != "Activation"
         else is_relu and op.type in (*_TAKE_ACTIVATIONS, "Activation")
     ):
         op.bounds = low, high
         return _fused(net, x, op, **(arguments if is_relu else {}))
-    if is_relu:
+    if is_fake and not x.edge.is_shared:
+        x.edge.limits = x.edge.limits or (low, high)
+    if is_relu and not is_fake:
         result = _each(net, "Activation", x, **arguments)
         net.ops[-1].bounds = low, high
         return result
     if -inf < low < high < inf:
-        return _each(net, "Eltwise", x, type=CLIP, coeff=[float(low), float(high)])
+        result = _each(net, "Eltwise", x, type=CLIP, coeff=[float(low), float(high)])
+        net.ops[-1].is_fake = is_fake
+        return result
     x = _with_scalar(net, MAX, x, low) if low > -inf else x
     return _with_scalar(net, MIN, x, high) if high < inf else x
 
@@ -99,7 +112,8 @@ def is_plain_sum(op: Op) -> bool:
 @lowers("Relu Clip")
 def clipping(node: Node) -> Placed:
     bounds = (0, inf) if node.op == "Relu" else (node.setting("min", 1, -inf), node.setting("max", 2, inf))
-    return clip(node.net, node.net.placed(node.x), *(float(np.ravel(bound)[0]) for bound in bounds))
+    low, high = (float(np.ravel(bound)[0]) for bound in bounds)
+    return clip(node.net, node.net.placed(node.x), low, high, is_fake=bool(node.result.limits))
 
 
 def _activate(net: Net, x: Placed, **arguments: Any) -> Placed:
@@ -232,6 +246,11 @@ def _pair(net: Net, kind: int, first: Edge, second: Edge) -> Edge:
     first, second = _for_eltwise(net, first), _for_eltwise(net, second)
     shape = np.broadcast_shapes(first.shape, second.shape)
     if net.runtime == "gpu":
+        if (lone := (shape[0], 1, 1, 1)) != shape and {first.shape, second.shape} == {shape, lone}:
+            # The gpu would take the one value for a vector of channels.
+            column = (shape[0], 1, prod(shape[1:]), 1)
+            both = [net.reshaped(edge, column) if edge.shape == shape else edge for edge in (first, second)]
+            return net.reshaped(net.neutral_op("Eltwise", both, column, type=kind), shape)
         known = {shape, (shape[0], 1, 1, shape[3]), (*shape[:3], 1)}
         if shape not in (first.shape, second.shape) or not known >= {first.shape, second.shape}:
             raise UnsupportedError("the gpu cannot broadcast its inputs")

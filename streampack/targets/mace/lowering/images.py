@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from streampack.passes.building.wires import Array, UnsupportedError
+from streampack.passes.building.wires import Array, UnsupportedError, inverse
 from streampack.targets.mace.lowering.arrays import INT32, picked
 from streampack.targets.mace.lowering.net import CHANNELS_LAST, Node, Placed, lowers, plain, shape_of
 
@@ -11,14 +11,31 @@ _LINEAR_MODES = {"asymmetric": 0, "align_corners": 0, "half_pixel": 1, "pytorch_
 
 @lowers("DepthToSpace SpaceToDepth")
 def shuffle_depth(node: Node) -> Placed:
-    net, mode = node.net, node.attribute("mode", "DCR")
-    if mode != "DCR" and (net.quantizes or node.op == "SpaceToDepth"):
-        raise UnsupportedError(f"MACE lacks its mode {mode}")
-    arguments = {"block_size": node.attribute("blocksize"), **({} if mode == "DCR" else {"mode": mode})}
-    edge = net.image_op(
-        node.op, [net.edge(node.x, CHANNELS_LAST)], shape_of(node.result, CHANNELS_LAST), **arguments
+    net, mode, size = node.net, node.attribute("mode", "DCR"), node.attribute("blocksize")
+    x, shape, spreads = (
+        net.edge(node.x, CHANNELS_LAST),
+        shape_of(node.result, CHANNELS_LAST),
+        node.op == "DepthToSpace",
     )
-    return plain(edge, CHANNELS_LAST)
+    batch, height, width, _ = x.shape if spreads else shape
+    few = min(x.shape[3], shape[3])
+    has_kernel = mode == "DCR" or (spreads and not net.quantizes)
+    if net.runtime == "gpu":
+        has_kernel &= (few < 4 or few % 4 == 0) and (mode == "DCR" or size == 2)
+    if has_kernel:
+        arguments = {"block_size": size, **({} if mode == "DCR" else {"mode": mode})}
+        return plain(net.image_op(node.op, [x], shape, **arguments), CHANNELS_LAST)
+    # The small image's axes, and where they stand in the large one.
+    parts, moves = (
+        ((size, size, few), (0, 1, 3, 2, 4, 5)) if mode == "DCR" else ((few, size, size), (0, 1, 4, 2, 5, 3))
+    )
+    sizes = (batch, height, width, *parts)
+    moved = (
+        net.transposed(x, sizes, moves)
+        if spreads
+        else net.transposed(x, tuple(sizes[axis] for axis in moves), inverse(moves))
+    )
+    return Placed(moved, shape, CHANNELS_LAST)
 
 
 def _nearest(old: int, new: int, mode: str, rounding: str) -> Array:

@@ -32,6 +32,7 @@ class Edge:
     is_integer: bool = False
     is_shared: bool = False  # then nothing may be fused into its maker
     limits: Limits | None = None
+    whole: "Edge | None" = None  # the one that it is a group of, and whose limits it shares
     # In a quantized net: its grid in uint8, and a weight's integers.
     grid: Grid | None = None
     stored: Stepped | None = None
@@ -46,6 +47,7 @@ class Op:
     # Of a clipping activation that it has taken in.
     bounds: Limits | None = None
     is_copy: bool = False  # it only gives an output a buffer of its own
+    is_fake: bool = False  # it is the clipping of a fake quantization
     is_uint8: bool = False
 
 
@@ -74,7 +76,10 @@ def long_axes(shape: Shape, order: Sequence[int]) -> list[int]:
 
 
 class Net:
-    def __init__(self, build: Builder, runtime: str, *, is_tensorflow: bool, quantizes: bool) -> None:
+    def __init__(
+        self, build: Builder, runtime: str, *, is_tensorflow: bool, quantizes: bool, in_bf16: bool
+    ) -> None:
+        self.in_bf16 = in_bf16
         self.build, self.runtime, self.is_tensorflow, self.quantizes = (
             build,
             runtime,
@@ -131,7 +136,7 @@ class Net:
         moves = tuple(back[axis] for axis in order or range(len(back)))
         if long_axes(held, moves) != long_axes(held, sorted(moves)):
             source = edge
-            edge = self._once((edge, held, moves), lambda: self._transposed(source, held, moves))
+            edge = self._once((edge, held, moves), lambda: self.transposed(source, held, moves))
         return self.reshaped(edge, shape_of(wire, order) if shape is None else shape)
 
     def reshaped(self, edge: Edge, shape: Shape) -> Edge:
@@ -145,7 +150,7 @@ class Net:
         result.is_integer, result.is_shared = edge.is_integer, True
         return result
 
-    def _transposed(self, edge: Edge, shape: Shape, moves: Order) -> Edge:
+    def transposed(self, edge: Edge, shape: Shape, moves: Order) -> Edge:
         if edge.is_integer:
             raise UnsupportedError("it transposes integers")
         if len(shape) <= 4:
@@ -159,7 +164,7 @@ class Net:
         for place, axis in enumerate(long_axes(shape, moves)):
             if (found := axes.index(axis)) != place:
                 parts = axes[:place], axes[place:found], [axis], axes[found + 1 :]
-                edge = self._transposed(
+                edge = self.transposed(
                     edge, tuple(prod(shape[at] for at in part) for part in parts), (0, 2, 1, 3)
                 )
                 axes.insert(place, axes.pop(found))

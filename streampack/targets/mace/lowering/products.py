@@ -6,8 +6,9 @@ import numpy as np
 
 from streampack.passes.building.wires import UnsupportedError, Wire
 from streampack.targets.mace.lowering.arrays import with_shape
+from streampack.targets.mace.lowering.elementwise import root, squared
 from streampack.targets.mace.lowering.net import Edge, Node, Placed, lowers, plain, shape_of
-from streampack.targets.mace.lowering.windows import VALID
+from streampack.targets.mace.lowering.windows import AVERAGE, VALID
 
 MEAN, MINIMUM, MAXIMUM, _PRODUCT, _SUM = range(5)
 _REDUCTIONS = {
@@ -15,7 +16,7 @@ _REDUCTIONS = {
     **dict.fromkeys(("ReduceMax", "GlobalMaxPool"), MAXIMUM),
     "ReduceMin": MINIMUM,
     "ReduceProd": _PRODUCT,
-    "ReduceSum": _SUM,
+    **dict.fromkeys(("ReduceSum", "ReduceL2"), _SUM),
 }
 
 
@@ -77,13 +78,20 @@ def _as_convolution(node: Node, left: Wire, right: Wire, bias: list[Edge], is_fl
 
 @lowers(_REDUCTIONS)
 def reduce(node: Node) -> Placed:
-    net, x = node.net, node.net.placed(node.x)
+    x = node.net.placed(node.x)
+    return (
+        root(node.net, _reduced(node, squared(node.net, x))) if node.op == "ReduceL2" else _reduced(node, x)
+    )
+
+
+def _reduced(node: Node, x: Placed) -> Placed:
+    net, kind = node.net, _REDUCTIONS[node.op]
     given = range(2, node.rank) if node.op.startswith("Global") else node.setting("axes", 1)
     if not given and node.attribute("noop_with_empty_axes"):
         return x
     axes = sorted({x.axis(axis) for axis in given or range(node.rank)})
     if all(x.shape[axis] == 1 for axis in axes):
-        return with_shape(net, node.x, x, shape_of(node.result))
+        return with_shape(net, None, x, shape_of(node.result))
     if node.rank > 4:
         raise UnsupportedError("it has more than four axes")
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
@@ -91,9 +99,17 @@ def reduce(node: Node) -> Placed:
     drops = node.rank == 4 and axes == [1, 2] and len(shape_of(node.result)) == 2 and not net.quantizes
     shape = (kept[0], kept[3]) if drops else kept
     edge = net.reshaped(x.edge, x.shape)
-    edge = net.neutral_op(
-        "Reduce", [edge], shape, reduce_type=_REDUCTIONS[node.op], axis=axes, keepdims=not drops
-    )
+    if net.in_bf16 and kind == MEAN and node.rank == 4 and axes == [1, 2]:
+        # Reduce would add up in bf16, and Pooling does not.
+        edge = net.image_op(
+            "Pooling", [edge], kept, pooling_type=AVERAGE, padding=VALID, strides=(1, 1), kernels=x.shape[1:3]
+        )
+    elif net.runtime == "gpu" and node.rank == 4 and 3 in axes and x.shape[3] % 4:
+        # The gpu would count what fills the channels up to four. Without keepdims, the cpu does it.
+        rest = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
+        edge = net.op("Reduce", [edge], rest or (1,), reduce_type=kind, axis=axes, keepdims=0)
+    else:
+        edge = net.neutral_op("Reduce", [edge], shape, reduce_type=kind, axis=axes, keepdims=not drops)
     return with_shape(net, None, Placed(edge, kept, x.order), shape_of(node.result))
 
 

@@ -145,6 +145,8 @@ def convolve(node: Node) -> Placed:
     if covers_input and groups == 1 and not net.quantizes:
         result = net.image_op("FullyConnected", [x, net.weight(filters), *bias], shape)
         return Placed(result, shape_of(node.result, order), order)
+    if net.quantizes and max(window.dilations) > 1 and (groups == 1 or groups != x.shape[3]):
+        raise UnsupportedError("in uint8, MACE only dilates a depthwise convolution")
     x, arguments = _with_padding(net, window, x, shape, 0.0)
     arguments["dilations"] = window.dilations
     if groups == 1:
@@ -201,7 +203,10 @@ def _grouped(
         filters, *bias = (_rows(net, wire, group * outputs, (group + 1) * outputs) for wire in given)
         edges = [channels, net.weight(filters, filter_order(net)), *map(net.weight, bias)]
         parts.append(net.image_op("Conv2D", edges, shape, **arguments))
-    return net.neutral_op("Concat", parts, (*shape[:3], outputs * groups), axis=3)
+    whole = net.neutral_op("Concat", parts, (*shape[:3], outputs * groups), axis=3)
+    for part in parts:
+        part.whole = whole
+    return whole
 
 
 @lowers("ConvTranspose")
