@@ -10,6 +10,8 @@ from streampack.errors import UsageError
 DTYPES = ("keep", "f32", "f16", "bf16", "int8")
 RUNTIMES = ("cpu", "gpu", "dsp")
 MACE_TARGETS = ("mace", "mace-cpp")
+# They lower a graph to ops of their own, whose tensors are others than the source's.
+ADAPTING_TARGETS = (*MACE_TARGETS, "barracuda")
 OVERFLOW_POLICIES = ("error", "clamp", "inf")
 EMBEDDINGS = ("none", "incbin", "array")
 RAW_DTYPES = (

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from streampack.pack import stamps
+
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
 
 
@@ -15,6 +17,12 @@ def missing(reason):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def no_waiting(monkeypatch):
+    """For thousands of builds, each of which would wait until its new source is at rest."""
+    monkeypatch.setattr(stamps, "TICK_NS", 0)
 
 
 @pytest.fixture

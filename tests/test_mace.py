@@ -9,8 +9,7 @@ import pytest
 import tensorflow as tf
 from frozen import freeze, freeze_keras, ops
 from mace_evaluator import arguments, error, evaluate, load, run_as_source
-from onnx import TensorProto, helper
-from support import cli, files, make_model, mlp, random, run, save_model, value
+from support import cli, files, mlp, random, run, save_model, value
 
 import streampack
 from streampack import ConversionError, UsageError
@@ -354,17 +353,6 @@ def test_an_incremental_rebuild_keeps_the_data_files_name_working(tmp_path, out)
     assert cli("verify", out).returncode == 0
     streampack.build(source, out, target="pack")
     assert not [*out.glob("model.pb*"), *out.glob("model.data")]
-
-
-def test_the_size_limit_is_checked_before_any_weight_is_written(tmp_path, out):
-    weight = TensorProto(name="w", data_type=TensorProto.FLOAT, dims=[1 << 15, 1 << 14], data_location=1)
-    weight.external_data.add(key="location", value="w.bin")
-    with (tmp_path / "w.bin").open("wb") as file:
-        file.truncate(2 << 30)
-    model = make_model([helper.make_node("MatMul", ["x", "w"], ["y"])], [weight], [value("x", [1, 1 << 15])])
-    with pytest.raises(ConversionError, match="less than 2 GiB"):
-        streampack.build(save_model(tmp_path / "m.onnx", model), out, target="mace")
-    assert not list(out.glob("*.data"))
 
 
 def test_dead_bytes_never_pass_the_limit(tmp_path, out, monkeypatch):

@@ -1,4 +1,4 @@
-"""Translating a frozen TensorFlow graph of 1.5 GB to ONNX and to MACE."""
+"""Translating a frozen TensorFlow graph of 1.5 GB to ONNX, MACE and Barracuda."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ from conversion import WRITE_ZEROS
 from timing import STREAMPACK, Case, Row, script
 
 
-def _to_mace(target: str, title: str, *flags: str) -> Case:
+def _to(target: str, title: str, *flags: str) -> Case:
     return Case(
         title,
         [STREAMPACK, "build", "model.pb", "-o", "out", "--target", target, *flags, "--json"],
@@ -25,8 +25,9 @@ def make_cases() -> dict[str, Case]:
             [STREAMPACK, "build", "model.pb", "-o", "out", "--target", "onnx", "--json"],
             cached,
         ),
-        "mace": _to_mace("mace", "to MACE"),
-        "mace-cpp": _to_mace("mace-cpp", "to mace-cpp, f16", "--dtype", "f16", "--embed", "incbin"),
+        "mace": _to("mace", "to MACE"),
+        "mace-cpp": _to("mace-cpp", "to mace-cpp, f16", "--dtype", "f16", "--embed", "incbin"),
+        "barracuda": _to("barracuda", "to Barracuda"),
         "tf2onnx": Case("tf2onnx", script("rivals.py", "tf2onnx", "model.pb", "out"), cached),
     }
 
@@ -34,7 +35,7 @@ def make_cases() -> dict[str, Case]:
 def goals(cases: dict[str, Case]) -> list[Row]:
     return [
         ratios.faster(cases, "ours", "tf2onnx", 5),
-        *(ratios.memory(cases, name, 160) for name in ("ours", "mace", "mace-cpp")),
+        *(ratios.memory(cases, name, 160) for name in ("ours", "mace", "mace-cpp", "barracuda")),
     ]
 
 

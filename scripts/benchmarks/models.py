@@ -124,6 +124,24 @@ def write_graphdef(path: Path) -> None:
     path.write_bytes(graph.as_graph_def().SerializeToString())
 
 
+def write_sloika(path: Path) -> None:
+    """Five GRUs of 20 MB each."""
+    import pickle
+    from types import SimpleNamespace as Layer
+
+    size, generator = 916, np.random.default_rng(0)
+
+    def layer(**shapes: tuple[int, ...]) -> Layer:
+        arrays = {name: generator.standard_normal(shape, np.float32) / 30 for name, shape in shapes.items()}
+        return Layer(**{name: Layer(container=Layer(storage=[array])) for name, array in arrays.items()})
+
+    first, last = layer(W=(size, 1, 19), b=(size,)), layer(W=(40, size), b=(40,))
+    first.stride = 2
+    grus = [layer(iW=(3 * size, size), sW=(3 * size, size), b=(3 * size,)) for _ in range(5)]
+    middle = [gru if index % 2 else Layer(sublayers=[gru]) for index, gru in enumerate(grus)]
+    path.write_bytes(pickle.dumps(Layer(sublayers=[first, *middle, last], version=2), 4))
+
+
 def write_embedded(folder: Path) -> None:
     """10 MB and 3 GB, each with what checksum.c has to print."""
     from safetensors.numpy import save_file
@@ -170,6 +188,7 @@ if __name__ == "__main__":
         "write": write_all,
         "write-checkpoints": write_checkpoints,
         "write-graphdef": write_graphdef,
+        "write-sloika": write_sloika,
         "write-embedded": write_embedded,
         "edit": edit,
         "edit-zarr": edit_zarr,

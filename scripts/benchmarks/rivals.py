@@ -62,6 +62,20 @@ def tf2onnx(source: str, folder: Path) -> None:
     convert.main()
 
 
+def hex_by_value(source: str, folder: Path) -> None:
+    """Only the numbers of Flappie's header, each formatted and trimmed on its own."""
+    import pickle
+    import re
+
+    zeros = re.compile("0+p")
+    with (folder / "model.h").open("w") as header:
+        for layer in pickle.loads(Path(source).read_bytes()).sublayers:
+            weights = vars(getattr(layer, "sublayers", [layer])[0]).values()
+            for array in (weight.container.storage[0] for weight in weights if hasattr(weight, "container")):
+                for row in array.reshape(-1, array.shape[-1]).tolist():
+                    header.write(", ".join([zeros.sub("p", value.hex()) for value in row]) + ",\n\t")
+
+
 def zarr_read(source: str, folder: Path) -> None:
     """Only reads: it converts and writes nothing, and keeps one array at a time."""
     import zarr

@@ -16,11 +16,18 @@ from types import ModuleType
 import checkpoints
 import conversion
 import embedding
+import flappie
 import frozen
 
 HERE = Path(__file__).resolve().parent
 NEEDED_SPACE = 24 << 30
-SUITES = {"conversion": conversion, "checkpoints": checkpoints, "tensorflow": frozen, "embedding": embedding}
+SUITES = {
+    "conversion": conversion,
+    "checkpoints": checkpoints,
+    "tensorflow": frozen,
+    "flappie": flappie,
+    "embedding": embedding,
+}
 
 
 def run(suite: ModuleType, rounds: int) -> bool:

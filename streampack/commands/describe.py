@@ -1,6 +1,7 @@
 """The part of a build that moves no weights, which `verify --source` repeats."""
 
 from dataclasses import replace
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from streampack import sources, targets
 from streampack.errors import UsageError, name_some
 from streampack.model.files import InputFile
 from streampack.model.model import Model
-from streampack.options import MACE_TARGETS, Options
+from streampack.options import ADAPTING_TARGETS, MACE_TARGETS, Options
 from streampack.passes.obfuscate import Obfuscator
 from streampack.passes.precision import choose_dtypes
 from streampack.passes.select import drop_graph, select
@@ -40,7 +41,7 @@ def source_checksum(source_graph_digest: bytes, fingerprints: dict[str, bytes]) 
 
 
 def graph_digest(model: Model) -> bytes:
-    graph = model.graph or model.graphdef or model.nets
+    graph = model.any_graph
     return xxh3_128_digest(graph.SerializeToString(deterministic=True) if graph else b"")
 
 
@@ -58,30 +59,25 @@ def with_its_ends(model: Model, options: Options, file: InputFile, *, keeps_grap
         from streampack.passes.cut import cut
 
         return cut(model, options)
-    if is_cut and model.nets:
-        raise UsageError("--input-node and --output-node cannot cut a MACE graph")
+    if is_cut and model.any_graph:
+        raise UsageError("--input-node and --output-node cannot cut a MACE or Barracuda graph")
     if is_cut:
         raise UsageError("--input-node and --output-node need a graph, and this source has only weights")
     return model
 
 
-def as_mace(model: Model, options: Options, file: InputFile) -> Model:
-    """With the tensors of its MACE net, which are others than the source's."""
-    from streampack.targets.mace.adapting import adapt
-
-    return adapt(model, options, file)
+def adapted(model: Model, options: Options, file: InputFile) -> Model:
+    package = "mace" if options.target in MACE_TARGETS else options.target
+    result: Model = import_module(f"streampack.targets.{package}.adapting").adapt(model, options, file)
+    return result
 
 
 def as_stored(model: Model, options: Options, file: InputFile, *, keeps_graph: bool) -> Model:
     """With the tensors that a build starts from. Its globs may be hashed, so they are not used."""
-    if options.target not in MACE_TARGETS:
+    if options.target not in ADAPTING_TARGETS:
         return with_its_ends(model, options, file, keeps_graph=keeps_graph)
     model = with_its_ends(model, options, file, keeps_graph=False)
-    return (
-        as_mace(model, options._replace(rule=()), file)
-        if model.graph or model.graphdef or model.nets
-        else model
-    )
+    return adapted(model, options._replace(rule=()), file) if model.any_graph else model
 
 
 def missing_chunks(model: Model) -> int:
@@ -116,7 +112,7 @@ def describe(entries: list[Path], files: SourceFiles, options: Options) -> Descr
     # Globs choose among the source's own tensors, so a translation comes after them.
     model = with_its_ends(model, options, file, keeps_graph=False)
     left_out, notes = select(model, options)
-    if left_out and (model.graph or model.graphdef or model.nets) and not options.weights_only:
+    if left_out and model.any_graph and not options.weights_only:
         if target.RENDERS_GRAPH:
             raise UsageError(
                 f"the graph needs {name_some(left_out)}, which --include or --exclude leaves out; "
@@ -127,8 +123,10 @@ def describe(entries: list[Path], files: SourceFiles, options: Options) -> Descr
         model = drop_graph(model)
     elif model.nets and target.RENDERS_GRAPH and options.target not in MACE_TARGETS:
         raise UsageError("a MACE graph only goes to --target mace or mace-cpp; --weights-only drops it")
-    if options.target in MACE_TARGETS:
-        model = as_mace(model, options, file)
+    elif model.network and target.RENDERS_GRAPH and options.target != "barracuda":
+        raise UsageError("a Barracuda graph only goes to --target barracuda; --weights-only drops it")
+    if options.target in ADAPTING_TARGETS:
+        model = adapted(model, options, file)
     else:
         if model.graphdef and keeps_graph:
             model = with_its_ends(model, options, file, keeps_graph=True)
@@ -140,5 +138,7 @@ def describe(entries: list[Path], files: SourceFiles, options: Options) -> Descr
     # Last, so that it also covers the names that lowering made, and messages have the user's names.
     obfuscator = Obfuscator(options.obfuscate) if options.obfuscate else None
     if obfuscator and lowered:
-        lowered = obfuscator.nets(lowered) if options.target in MACE_TARGETS else obfuscator.graph(lowered)
+        lowered = (
+            obfuscator.nets if model.nets else obfuscator.network if model.network else obfuscator.graph
+        )(lowered)
     return Description(model, lowered, digest, obfuscator)

@@ -65,7 +65,7 @@ def _hashed(path: Path, workers: Workers, options: Options, translates: bool) ->
     model = sources.read(entry_files(path), files, options)
     if model.refused:
         raise SourceError(next(iter(model.refused.values())))
-    digest = graph_digest(model) if model.graph or model.graphdef or model.nets else b""
+    digest = graph_digest(model) if model.any_graph else b""
     model = as_stored(model, options, files.opened()[0], keeps_graph=translates)
     check_expansion(str(path), model)
     results = workers.run([Job(name, tensor.source.origin) for name, tensor in model.tensors.items()])

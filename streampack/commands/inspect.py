@@ -76,6 +76,10 @@ def _inspect_output(manifest_path: Path) -> Inspection:
         from streampack.model.mace_pb2 import MultiNet
 
         model.nets = MultiNet.FromString(manifest.graph)
+    elif manifests.options_of(manifest)["target"] == "barracuda":
+        from streampack.model.barracuda_pb2 import Network
+
+        model.network = Network.FromString(manifest.graph)
     elif manifest.graph:
         from onnx import ModelProto
 

@@ -10,6 +10,7 @@ from streampack.model.model import Model
 if TYPE_CHECKING:
     from onnx import ModelProto, ValueInfoProto
 
+    from streampack.model.barracuda_pb2 import Network
     from streampack.model.graphdef_pb2 import Graph
     from streampack.model.mace_pb2 import MultiNet
 
@@ -23,6 +24,8 @@ class Outline(TypedDict):
 def outline(model: Model) -> Outline:
     if model.nets:
         return _of_nets(model.nets)
+    if model.network:
+        return _of_network(model.network)
     if model.graphdef:
         return _of_graphdef(model.graphdef)
     return _of_onnx(model.graph) if model.graph else Outline(ops={}, inputs=[], outputs=[])
@@ -52,6 +55,18 @@ def _of_nets(nets: "MultiNet") -> Outline:
         for side in ("input_info", "output_info")
     )
     ops = Counter(op.type for net in nets.net_def for op in net.op)
+    return Outline(ops=dict(ops.most_common()), inputs=inputs, outputs=outputs)
+
+
+def _of_network(network: "Network") -> Outline:
+    from streampack.model.barracuda import TYPE_NAMES
+
+    ops = Counter(TYPE_NAMES.get(layer.type, f"type {layer.type}") for layer in network.layers)
+    inputs = [
+        End(name=given.name, dtype=None, shape=[size if size > 0 else None for size in given.shape])
+        for given in network.inputs
+    ]
+    outputs = [End(name=name, dtype=None, shape=None) for name in network.outputs]
     return Outline(ops=dict(ops.most_common()), inputs=inputs, outputs=outputs)
 
 

@@ -129,7 +129,9 @@ def _manifest(
             for item in items
         ],
         graph=description.lowered_graph,
-        metadata=description.model.metadata if targets.load(options).COPIES_WEIGHTS else None,
+        metadata=description.model.metadata
+        if targets.load(options).COPIES_WEIGHTS and not description.lowered_graph
+        else None,
         source_checksum=source_checksum(
             description.source_graph_digest,
             {item.name: item.fingerprint for item in items if not isinstance(item.tensor, Scales)},

@@ -10,6 +10,7 @@ from streampack.model.tensors import Tensor
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from streampack.model.barracuda_pb2 import Network
     from streampack.model.graphdef_pb2 import Graph
     from streampack.model.mace_pb2 import MultiNet
 
@@ -23,6 +24,8 @@ class Model:
     graphdef: Graph | None = None
     # A MACE graph. The offset of each of its tensors is an index into `tensors`: see model/mace.py.
     nets: MultiNet | None = None
+    # Barracuda's layers. Each dataset has an index into `tensors`.
+    network: Network | None = None
     # Of a graph's 4-D inputs and outputs.
     is_channels_last: bool = False
     # For values of the graph, the least and the largest number that a fake quantization leaves them.
@@ -37,3 +40,7 @@ class Model:
     refused: dict[str, str] = field(default_factory=dict)
     # For each zarr array that lacks chunks, how many. They read as its fill value.
     missing_chunks: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def any_graph(self) -> ModelProto | Graph | MultiNet | Network | None:
+        return self.graph or self.graphdef or self.nets or self.network

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Self
+from typing import NamedTuple, Self
 
 from streampack.model.dtypes import F32, INT8, DType
 from streampack.model.files import InputFile
@@ -88,6 +88,19 @@ class Cast:
     def recipe(self) -> str:
         """Everything besides the source's fingerprint that decides the bytes."""
         return f"cast {_CAST_VERSION} {self.dtype.name} {self.on_overflow}{' truncated' * self.truncates}"
+
+
+class Grid(NamedTuple):
+    """The values that a uint8 tensor can stand for."""
+
+    scale: float
+    zero: int
+    # The runtime finds the real one from each input, and this one is only an estimate.
+    is_dynamic: bool = False
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return -self.zero * self.scale, (255 - self.zero) * self.scale
 
 
 @dataclass(frozen=True, slots=True)

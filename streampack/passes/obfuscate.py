@@ -86,6 +86,28 @@ class Obfuscator:
                 op.input[:], op.output[:] = list(map(self.name, op.input)), list(map(self.name, op.output))
         return nets.SerializeToString(deterministic=True)
 
+    def network(self, serialized: bytes) -> bytes:
+        """Like `graph`, for Barracuda."""
+        from streampack.model.barracuda import TYPES
+        from streampack.model.barracuda_pb2 import Network
+
+        network = Network.FromString(serialized)
+        del network.warnings[:], network.metadata[:]
+        read = {name for layer in network.layers for name in layer.inputs}
+        self._kept.update(network.outputs, (given.name for given in network.inputs))
+        self._kept.update(name for memory in network.memories for name in (memory.input, memory.output))
+        for layer in network.layers:
+            # Programs look up such constants by name, and the worker an LSTM's states.
+            if layer.type == TYPES["Load"] and layer.name not in read:
+                self._kept.update([layer.name], (dataset.name for dataset in layer.datasets))
+            elif layer.type == TYPES["LSTM"]:
+                self._kept.update(layer.inputs[-2:])
+        for layer in network.layers:
+            layer.name, layer.inputs[:] = self.name(layer.name), list(map(self.name, layer.inputs))
+            for dataset in layer.datasets:
+                dataset.name = self.name(dataset.name)
+        return network.SerializeToString(deterministic=True)
+
     def _hash(self, name: str | bytes) -> str:
         text = name.decode(errors="replace") if isinstance(name, bytes) else name
         hashed = keyed_hash(self._key, text)

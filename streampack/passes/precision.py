@@ -75,7 +75,7 @@ def is_large(tensor: Tensor) -> bool:
 
 
 def _wanted(model: Model, options: Options, ruled: dict[str, str]) -> dict[str, dtypes.DType]:
-    only_large = model.graph or model.graphdef or model.nets or options.dtype == "int8"
+    only_large = model.any_graph or options.dtype == "int8"
     wanted, too_small = {}, []
     for name, tensor in model.tensors.items():
         dtype = dtypes.BY_OPTION.get(

@@ -27,7 +27,7 @@ def require_match(option: str, glob: str, model: Model) -> list[str]:
 
 def drop_graph(model: Model) -> Model:
     if model.graph is None:
-        return replace(model, graphdef=None, nets=None)
+        return replace(model, graphdef=None, nets=None, network=None)
     from streampack.model import graph
 
     lost = [slot.name for slot in graph.slots(model.graph) if slot.tensor.string_data]

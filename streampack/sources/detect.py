@@ -33,6 +33,8 @@ def detect(file: InputFile) -> str:
     # The header's length can start with any byte, so this comes first.
     if head[4:9] == b"\0\0\0\0{":
         return "safetensors"
+    if len(head) > 8 and 16 <= int.from_bytes(head[:8], "little") <= 20:
+        return "barracuda"
     if head.startswith(b"\x93NUMPY"):
         return "npy"
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def choose_subtree(model: Model, subtree: str) -> Model:
-    if model.graph or model.graphdef or model.nets:
+    if model.any_graph:
         raise UsageError("--subtree renames tensors, which a graph forbids; use --include")
     names = [*model.tensors, *model.refused]
     # A zarr group is typed with slashes, and npz members can have them.

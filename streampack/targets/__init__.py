@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
 from streampack.errors import UsageError
-from streampack.options import MACE_TARGETS, Options, choose
+from streampack.options import ADAPTING_TARGETS, Options, choose
 
 if TYPE_CHECKING:
     from streampack.model.model import Model
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from streampack.pack.manifest_pb2 import Manifest
 
 # Each is a module of this package.
-TARGETS = ("c", "pack", "onnx", "safetensors", "zarr", *MACE_TARGETS, "flappie")
+TARGETS = ("c", "pack", "onnx", "safetensors", "zarr", *ADAPTING_TARGETS, "flappie")
 _TARGET_OPTIONS = (
     *("embed", "templates", "max_shard_size", "compute"),
     *("runtime", "winograd", "ranges", "truncate_bf16", "net_arg", "text_dump", "id", "scale"),

@@ -27,7 +27,7 @@ def lower(model: Model, options: Options, can_hold: Callable[[DType, tuple[int, 
             f"{options.target} cannot hold {tensor.dtype.name} {list(tensor.shape)}; leave out "
             f"{name_some(unfit)} with --exclude, or use --target pack"
         )
-    if model.graph or model.graphdef:
+    if model.any_graph:
         model.notes[:] = [*drop_graph(model).notes, f"{options.target} holds no graph, so it was dropped"]
     if options.obfuscate and (hidden := [key for key in model.metadata if key != "format"]):
         model.notes.append(f"the metadata {name_some(hidden)} was dropped, since it could give names away")

@@ -1,7 +1,6 @@
 """From steps to a model: dropping those that no output needs, naming the wires, and listing the weights."""
 
-from collections.abc import Iterable, Mapping
-from itertools import count
+from collections.abc import Mapping
 
 from onnx import GraphProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
@@ -9,25 +8,13 @@ from streampack.model import graph
 from streampack.model.files import InputFile
 from streampack.model.layouts import Literal
 from streampack.model.model import Model
+from streampack.model.names import Names
 from streampack.model.tensors import Tensor, View
 from streampack.passes.building.builder import Builder
 from streampack.passes.building.wires import OPSET, Step, Wire
 
 _IR_VERSION = 8
 _LONGEST_INLINE = 128  # integers
-
-
-class Names:
-    def __init__(self, taken: Iterable[str] = (), separator: str = "#") -> None:
-        self._taken, self._separator = set(taken), separator
-        self._repeats: dict[str, count[int]] = {}
-
-    def fresh(self, label: str) -> str:
-        name = label
-        while name in self._taken:
-            name = f"{label}{self._separator}{next(self._repeats.setdefault(label, count(2)))}"
-        self._taken.add(name)
-        return name
 
 
 def view_of(wire: Wire, file: InputFile) -> View:

@@ -22,6 +22,11 @@ from streampack.passes.building.wires import OPSET, Faults, Step, UnsupportedErr
 
 # With fixed shapes, these usually leave nothing to run.
 _OF_SHAPES = graph.op_set("Equal Floor Mod Range Size Where")
+# The opsets from which ONNX infers what the runtimes always did: negative axes, and dropping a window that
+# starts in the padding.
+_INFERRED_FROM = dict.fromkeys(
+    graph.op_set("ArgMax ArgMin Concat Flatten Gather Split Squeeze Unsqueeze"), 11
+) | dict.fromkeys(("AveragePool", "MaxPool"), 22)
 
 
 class Replayed(NamedTuple):
@@ -32,10 +37,20 @@ class Replayed(NamedTuple):
     faults: Faults
 
 
-def replay(model: Model, file: InputFile, supported: Collection[str], *, keeps_limits: bool) -> Replayed:
+def replay(
+    model: Model, file: InputFile, supported: Collection[str], *, keeps_limits: bool = False, batch: int = 1
+) -> Replayed:
     """`supported` are the ops that the caller can lower, for judging those that come after a fault."""
     assert model.graph
-    return _Replay(model, _inlined(model.graph), file, Builder(keeps_limits=keeps_limits)).run(supported)
+    return _Replay(model, _inlined(model.graph), file, Builder(keeps_limits=keeps_limits), batch).run(
+        supported
+    )
+
+
+def open_batches(model: ModelProto) -> list[str]:
+    """The inputs whose first size is left open."""
+    shapes = {info.name: info.type.tensor_type.shape.dim for info in model.graph.input}
+    return [name for name, sizes in shapes.items() if sizes and sizes[0].dim_value <= 0]
 
 
 def _inlined(model: ModelProto) -> ModelProto:
@@ -46,7 +61,8 @@ def _inlined(model: ModelProto) -> ModelProto:
 
 
 class _Replay:
-    def __init__(self, model: Model, proto: ModelProto, file: InputFile, build: Builder) -> None:
+    def __init__(self, model: Model, proto: ModelProto, file: InputFile, build: Builder, batch: int) -> None:
+        self._batch = batch
         self.model, self.body, self.file, self.build = model, proto.graph, file, build
         self._opset = graph.default_opset(proto) or OPSET
         self._wires: dict[str, Wire] = {}
@@ -69,7 +85,7 @@ class _Replay:
         ]
         inputs = {info.name: self._keep(info.name, self._input(info)) for info in given}
         for node in reversed(self._nodes):
-            self.build.label = node.output[0]
+            self.build.label = next(filter(None, node.output))
             is_standard = node.domain in graph.DEFAULT_DOMAINS
             try:
                 if not is_standard or any(map(graph.subgraphs, node.attribute)):
@@ -115,9 +131,7 @@ class _Replay:
             raise UsageError(
                 f"this target needs fixed shapes; give one with --input-node '{info.name}=1,...'"
             )
-        if None in sizes:
-            self.model.notes.append(f"the input {info.name!r} gets a batch of 1; --input-node sets another")
-        return Wire(dtypes.BY_ONNX[kind.elem_type], tuple(size or 1 for size in sizes), info.name)
+        return Wire(dtypes.BY_ONNX[kind.elem_type], tuple(size or self._batch for size in sizes), info.name)
 
     def _add(self, node: NodeProto) -> None:
         names = list(node.output)
@@ -125,9 +139,10 @@ class _Replay:
             names.pop()
         attributes = {item.name: helper.get_attribute_value(item) for item in node.attribute}
         inputs = [self._wires[name] if name else None for name in node.input]
-        # Only from opset 22 does ONNX drop a window that starts in the padding, as the runtimes always did.
-        opset = max(self._opset, 22) if attributes.get("ceil_mode") else self._opset
-        step = Step(node.op_type, names[0], inputs, attributes, opset=opset)
+        opset = max(self._opset, _INFERRED_FROM.get(node.op_type, 0))
+        if node.op_type == "Gemm" and any(wire and len(wire.shape or ()) != 2 for wire in inputs[:2]):
+            raise UnsupportedError("an operand is no matrix")
+        step = Step(node.op_type, self.build.label, inputs, attributes, opset=opset)
         try:
             shortcut = _SHORTCUTS.get(step.op) if len(names) == 1 else None
             result = shortcut and shortcut(self, step, *filter(None, inputs))
@@ -137,7 +152,7 @@ class _Replay:
             if wire.shape is None or None in wire.shape:
                 raise UnsupportedError("the shape of its result depends on values")
             if wire.maker is step:
-                wire.label = name
+                wire.label = name or step.label
             self._keep(name, wire)
 
 

@@ -1,31 +1,13 @@
 """The 256 values that a uint8 tensor can stand for, chosen as MACE chooses them."""
 
 from math import ceil
-from typing import NamedTuple
 
 import numpy as np
 
+from streampack.model.tensors import Grid
+
 _TOP = 255
 _TINY = 1e-6
-
-
-class Grid(NamedTuple):
-    scale: float
-    zero: int
-    # The runtime finds the real one from each input, and this one is only an estimate.
-    is_dynamic: bool = False
-
-    @property
-    def limits(self) -> tuple[float, float]:
-        return -self.zero * self.scale, (_TOP - self.zero) * self.scale
-
-    def fields(self) -> dict[str, float]:
-        return {
-            "scale": self.scale,
-            "zero_point": self.zero,
-            "minval": self.limits[0],
-            "maxval": self.limits[1],
-        }
 
 
 PROBABILITIES = Grid(1 / _TOP, 0)

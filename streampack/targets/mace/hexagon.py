@@ -12,13 +12,14 @@ from streampack.model.dtypes import F32, DType
 from streampack.model.layouts import Literal
 from streampack.model.tensors import View
 from streampack.passes.building.wires import Faults, UnsupportedError
+from streampack.targets.lowering.net import INT32, Edge, Limits, Op, Shape
 from streampack.targets.mace.grids import grid_for
 from streampack.targets.mace.lowering import Lowered, refuse
 from streampack.targets.mace.lowering.elementwise import CLIP, MAX, MIN, PROD, SUB, SUM
-from streampack.targets.mace.lowering.net import LITERAL, Edge, Limits, Op, Shape
+from streampack.targets.mace.lowering.net import LITERAL
 from streampack.targets.mace.lowering.products import MEAN
 from streampack.targets.mace.lowering.windows import AVERAGE, SAME, VALID
-from streampack.targets.mace.quantizing import INT32, UINT8
+from streampack.targets.mace.quantizing import UINT8
 from streampack.targets.mace.writing import Writer
 
 PADDINGS = {"SAME": 1, "VALID": 2}

@@ -17,10 +17,10 @@ from streampack.passes.tensorflow.call import TABLE, Call
 from streampack.passes.tensorflow.ends import Ends, find_ends
 from streampack.passes.tensorflow.flatten import Flat
 from streampack.passes.tensorflow.flatten import Port as Source
+from streampack.targets.lowering.net import INT32, shape_of
 from streampack.targets.mace.hexagon import PADDINGS, Graph, Port, Result, as_image, with_limits
 from streampack.targets.mace.lowering import refuse
-from streampack.targets.mace.lowering.net import shape_of
-from streampack.targets.mace.quantizing import INT32, UINT8
+from streampack.targets.mace.quantizing import UINT8
 from streampack.targets.mace.writing import Writer
 
 

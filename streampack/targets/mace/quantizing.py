@@ -7,19 +7,20 @@ from math import inf, isfinite
 from streampack.errors import ConversionError, name_some
 from streampack.model import dtypes
 from streampack.model.files import InputFile
-from streampack.model.tensors import Stepped
+from streampack.model.tensors import Grid, Stepped
 from streampack.options import Options
 from streampack.passes.building.finishing import view_of
 from streampack.stream.units import Job
 from streampack.stream.workers import Workers
-from streampack.targets.mace.grids import PROBABILITIES, Grid, grid_for
-from streampack.targets.mace.lowering import Lowered, needed
+from streampack.targets.lowering.net import INT32, Edge, Limits, Op, needed
+from streampack.targets.mace.grids import PROBABILITIES, grid_for
+from streampack.targets.mace.lowering import Lowered
 from streampack.targets.mace.lowering.elementwise import CLIP, PROD, is_plain_sum
-from streampack.targets.mace.lowering.net import LITERAL, Edge, Limits, Op
+from streampack.targets.mace.lowering.net import LITERAL
 from streampack.targets.mace.lowering.products import MAXIMUM, MEAN, MINIMUM
 from streampack.targets.mace.lowering.windows import LOWEST
 
-UINT8, INT32 = dtypes.BY_NAME["uint8"], dtypes.BY_NAME["int32"]
+UINT8 = dtypes.BY_NAME["uint8"]
 CONVOLUTIONS = ("Conv2D", "DepthwiseConv2d")
 # Their results have their input's grid.
 _INHERITING = ("DepthToSpace", "Pad", "Pooling", "Reduce", "ResizeBilinear", "SpaceToDepth", "Transpose")

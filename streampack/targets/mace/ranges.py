@@ -4,7 +4,7 @@ from math import isfinite
 from pathlib import Path
 
 from streampack.errors import UsageError, os_errors_as
-from streampack.targets.mace.lowering.net import Limits
+from streampack.targets.lowering.net import Limits
 
 MAX_RANGES_BYTES = 64 << 20
 

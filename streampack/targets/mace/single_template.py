@@ -14,8 +14,8 @@ from jinja2 import Environment, FileSystemLoader
 from streampack.errors import UsageError
 from streampack.model import dtypes, mace
 from streampack.model import mace_pb2 as proto
+from streampack.model.names import Names
 from streampack.pack.manifest_pb2 import Extent, Manifest
-from streampack.passes.building.finishing import Names
 from streampack.stream.checking import read_extent
 from streampack.targets.c.rendering import naming_the_line
 from streampack.targets.c.text import string_literal

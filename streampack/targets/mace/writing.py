@@ -8,14 +8,20 @@ from streampack.model import mace
 from streampack.model import mace_pb2 as proto
 from streampack.model.dtypes import F16
 from streampack.model.files import InputFile
-from streampack.model.tensors import Tensor
+from streampack.model.names import Names
+from streampack.model.tensors import Grid, Tensor
 from streampack.options import Options
 from streampack.pack.ownership import BANNER
-from streampack.passes.building.finishing import Names, view_of
+from streampack.passes.building.finishing import view_of
+from streampack.targets.lowering.net import Edge, Op, Shape
 from streampack.targets.mace.lowering import End, Lowered
-from streampack.targets.mace.lowering.net import CHANNELS_FIRST, LITERAL, ONNX, TENSORFLOW, Edge, Op, Shape
+from streampack.targets.mace.lowering.net import CHANNELS_FIRST, LITERAL, ONNX, TENSORFLOW
 
 _HWIO, _OIHW, _OHWI = 100, 101, 103
+
+
+def _fields(grid: Grid) -> dict[str, float]:
+    return {"scale": grid.scale, "zero_point": grid.zero, "minval": grid.limits[0], "maxval": grid.limits[1]}
 
 
 class Writer:
@@ -107,7 +113,7 @@ class Writer:
             if op.type == "Dequantize":
                 written.output_type.append(proto.DT_FLOAT)
             elif op.is_uint8 and op.output.grid:
-                written.quantize_info.add(**op.output.grid.fields())
+                written.quantize_info.add(**_fields(op.output.grid))
         if not self.tensors:
             # The runtime aborts if it is given a data file, and has no tensor to find there.
             self.weight(lowered.net.numbers("unused", [0]))
@@ -122,7 +128,7 @@ class Writer:
         assert edge.weight
         if not edge.stored or not edge.grid:
             return self.tensor(edge.name, edge.shape or (1,), view_of(edge.weight, self.file))
-        fields = edge.grid.fields()
+        fields = _fields(edge.grid)
         if edge.stored.dtype.bits > 8:
             fields |= {"minval": -edge.grid.scale * 2**31, "maxval": edge.grid.scale * 2**31}
         return self.tensor(edge.name, edge.shape or (1,), edge.stored, quantized=True, **fields)

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from streampack.passes.building.wires import Array, UnsupportedError, Wire
-from streampack.targets.mace.lowering.arrays import INT32, picked
-from streampack.targets.mace.lowering.net import Edge, Net, Node, Op, Placed, lowers, plain, shape_of
+from streampack.passes.building.wires import Array, UnsupportedError
+from streampack.targets.lowering.moving import operands, scalar
+from streampack.targets.lowering.net import INT32, Edge, Op, Placed, plain, shape_of
+from streampack.targets.mace.lowering.net import Net, Node, lowers
 
 SUM, SUB, PROD, DIV, MIN, MAX, NEG, ABS, POW, FLOOR_DIV, CLIP = 0, 1, 2, 3, 4, 5, 6, 7, 9, 11, 12
 _BINARY = {"Add": SUM, "Sub": SUB, "Mul": PROD, "Div": DIV, "Min": MIN, "Max": MAX, "Pow": POW, "Sum": SUM}
@@ -53,7 +54,7 @@ def root(net: Net, x: Placed) -> Placed:
 def copied(net: Net, edge: Edge) -> Edge:
     """Only an image keeps its shape."""
     if net.runtime == "gpu" and len(edge.shape) != 4:
-        return picked(net, net.reshaped(edge, (1, prod(edge.shape))), net.numbers("row", [0], INT32), 0)
+        return net.picked(net.reshaped(edge, (1, prod(edge.shape))), net.numbers("row", [0], INT32), 0)
     copy = _with_scalar(net, PROD, plain(edge), 1).edge
     net.ops[-1].is_copy = True
     return copy
@@ -154,27 +155,6 @@ def unary(node: Node) -> Placed:
     return _each(node.net, "Eltwise", node.net.placed(node.x), **_UNARY[node.op])
 
 
-def _scalar(wire: Wire, node: Node) -> float | None:
-    """Unless it adds axes."""
-    is_scalar = wire.array is not None and wire.array.size == 1
-    keeps_rank = all(shape_of(other) == shape_of(node.result) for other in node.inputs if other is not wire)
-    return float(wire.array.item()) if wire.array is not None and is_scalar and keeps_rank else None
-
-
-def _operands(node: Node) -> tuple[list[Edge], tuple[int, ...]]:
-    """All with the result's rank, in an order that one of them has already."""
-    net, rank = node.net, len(shape_of(node.result))
-    order, edges = net.order_of(node.inputs, rank), []
-    for wire in node.inputs:
-        if not wire.dtype.is_float:
-            raise UnsupportedError("an operand is no floats")
-        missing = rank - len(shape_of(wire))
-        sizes = (1,) * missing + shape_of(wire)
-        own_order = tuple(axis - missing for axis in order if axis >= missing)
-        edges.append(net.edge(wire, own_order, tuple(sizes[axis] for axis in order)))
-    return edges, order
-
-
 def _per_channel(edge: Edge, shape: tuple[int, ...]) -> Array | None:
     is_vector = edge.weight and shape and edge.shape == (1,) * (len(shape) - 1) + shape[-1:]
     return edge.weight.array.ravel() if is_vector and edge.weight and edge.weight.array is not None else None
@@ -216,12 +196,12 @@ def binary(node: Node) -> Placed:
     if node.attribute("axis") is not None:
         raise UnsupportedError("it broadcasts as before opset 7")
     for index, wire in enumerate(node.inputs if len(node.inputs) == 2 else ()):
-        if (number := _scalar(wire, node)) is not None and node.inputs[1 - index] is not wire:
+        if (number := scalar(wire, node)) is not None and node.inputs[1 - index] is not wire:
             x = net.placed(node.inputs[1 - index])
             if kind in (MIN, MAX):
                 return clip(net, x, *((-inf, number) if kind == MIN else (number, inf)))
             return _with_scalar(net, kind, x, number, is_first=index == 0)
-    (result, *others), order = _operands(node)
+    (result, *others), order = operands(node)
     shape = shape_of(node.result, order)
     if (
         kind == SUM
@@ -262,9 +242,9 @@ def _pair(net: Net, kind: int, first: Edge, second: Edge) -> Edge:
 @lowers("PRelu")
 def parametric_relu(node: Node) -> Placed:
     net = node.net
-    if (slope := _scalar(node.inputs[1], node)) is not None:
+    if (slope := scalar(node.inputs[1], node)) is not None:
         return _activate(net, net.placed(node.x), activation="LEAKYRELU", activation_coefficient=slope)
-    (x, slopes), order = _operands(node)
+    (x, slopes), order = operands(node)
     if len(x.shape) == 4 and not net.quantizes and _per_channel(slopes, x.shape) is not None:
         inputs = [x, net.reshaped(slopes, x.shape[3:])]
         return plain(net.neutral_op("Activation", inputs, x.shape, activation="PRELU"), order)

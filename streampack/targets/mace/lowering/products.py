@@ -5,9 +5,10 @@ from math import prod
 import numpy as np
 
 from streampack.passes.building.wires import UnsupportedError, Wire
-from streampack.targets.mace.lowering.arrays import with_shape
+from streampack.targets.lowering.moving import with_shape
+from streampack.targets.lowering.net import Edge, Placed, plain, shape_of
 from streampack.targets.mace.lowering.elementwise import root, squared
-from streampack.targets.mace.lowering.net import Edge, Node, Placed, lowers, plain, shape_of
+from streampack.targets.mace.lowering.net import Node, lowers
 from streampack.targets.mace.lowering.windows import AVERAGE, VALID
 
 MEAN, MINIMUM, MAXIMUM, _PRODUCT, _SUM = range(5)

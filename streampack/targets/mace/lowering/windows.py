@@ -1,78 +1,37 @@
 """Convolutions and pooling."""
 
-from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from streampack.passes.building import weights
-from streampack.passes.building.builder import weight
 from streampack.passes.building.wires import Order, UnsupportedError, Wire
-from streampack.stream.workers import read_whole
-from streampack.targets.mace.lowering.arrays import padded, sliced
-from streampack.targets.mace.lowering.net import ONNX, Edge, Net, Node, Placed, Shape, lowers, shape_of
+from streampack.targets.lowering.moving import sliced
+from streampack.targets.lowering.net import Edge, Placed, Shape, shape_of
+from streampack.targets.lowering.windows import (
+    Window,
+    filter_of,
+    image_of,
+    rewritten,
+    rows_of,
+    same_padding,
+    whole_size,
+    window_of,
+)
+from streampack.targets.mace.lowering.net import ONNX, Net, Node, lowers
+from streampack.targets.mace.lowering.padding import padded
 
 VALID, SAME = 0, 1
 AVERAGE, _MAXIMUM = 1, 2
 LOWEST = float(np.finfo(np.float32).min)
-_LARGEST_REORDERED = 1 << 20  # elements
-
-
-class Window(NamedTuple):
-    """Always in two dimensions: one alone is the width."""
-
-    kernel: Shape
-    strides: Shape
-    dilations: Shape
-    before: Shape
-    after: Shape
-
-    @property
-    def spans(self) -> Shape:
-        return tuple(
-            (length - 1) * dilation + 1 for length, dilation in zip(self.kernel, self.dilations, strict=True)
-        )
-
-
-def _image(shape: Shape) -> Shape:
-    return shape if len(shape) == 4 else (shape[0], 1, *shape[1:])
-
-
-def _start(node: Node) -> tuple[Edge, Shape, Order]:
-    """The input and the result's shape, as images, and the order of the result."""
-    if node.rank not in (3, 4):
-        raise UnsupportedError("it is neither 1-D nor 2-D")
-    order = (0, *range(2, node.rank), 1)
-    return (
-        node.net.edge(node.x, order, _image(shape_of(node.x, order))),
-        _image(shape_of(node.result, order)),
-        order,
-    )
 
 
 def _window(node: Node, kernel: Shape, large: Shape, small: Shape) -> Window:
-    def both(numbers: Any, missing: int) -> Shape:
-        return (missing, missing, *numbers)[-2:]
-
-    pads = node.attribute("pads", [])
-    parts = (kernel, 1), (node.attribute("strides", []), 1), (node.attribute("dilations", []), 1)
-    window = Window(
-        *(both(*part) for part in (*parts, (pads[: len(pads) // 2], 0), (pads[len(pads) // 2 :], 0)))
-    )
-    if (mode := node.attribute("auto_pad", "")).startswith("SAME"):
-        halves = _same(window, large, small)
-        window = window._replace(before=halves[mode != "SAME_UPPER"], after=halves[mode == "SAME_UPPER"])
+    window = window_of(node, kernel, large, small)
     if max(window.dilations) > 1 and (
         node.op != "Conv" or max(window.strides) > 1 or node.net.runtime == "dsp"
     ):
         raise UnsupportedError("MACE only dilates a plain convolution of stride 1, and not on the dsp")
     return window
-
-
-def _same(window: Window, large: Shape, small: Shape) -> tuple[Shape, Shape]:
-    """The smaller and the larger halves of the padding that gives these sizes."""
-    totals = np.maximum((np.array(small[1:3]) - 1) * window.strides + window.spans - large[1:3], 0)
-    return tuple((totals // 2).tolist()), tuple((totals - totals // 2).tolist())
 
 
 def _padding(net: Net, window: Window, x: Shape, result: Shape, *, pools: bool) -> dict[str, Any] | None:
@@ -82,7 +41,7 @@ def _padding(net: Net, window: Window, x: Shape, result: Shape, *, pools: bool) 
     if net.is_tensorflow or net.runtime == "dsp":
         if not before.any() and (wanted == (sizes - window.spans) // window.strides + 1).all():
             return {"padding": VALID}
-        if keeps_size and window.before == _same(window, x, result)[0]:
+        if keeps_size and window.before == same_padding(window, x, result)[0]:
             return {"padding": SAME}
     if net.runtime == "dsp":
         is_centred = keeps_size and (2 * before + 1 == window.spans).all()
@@ -128,17 +87,9 @@ def filter_order(net: Net) -> Order:
     return (2, 3, 1, 0) if net.runtime == "dsp" else (0, 2, 3, 1) if net.quantizes else (0, 1, 2, 3)
 
 
-def _filter(node: Node) -> Wire:
-    given = node.inputs[1]
-    if not given.is_constant:
-        raise UnsupportedError("its filter must be constant; fake-quantized weights need --dtype uint8")
-    sizes = shape_of(given)
-    return given if len(sizes) == 4 else node.net.build.reshape(given, [*sizes[:2], 1, *sizes[2:]])
-
-
 @lowers("Conv")
 def convolve(node: Node) -> Placed:
-    net, (x, shape, order), filters = node.net, _start(node), _filter(node)
+    net, (x, shape, order), filters = node.net, image_of(node), filter_of(node)
     window, groups = _window(node, shape_of(filters)[2:], x.shape, shape), node.attribute("group", 1)
     bias = [net.weight(wire) for wire in node.inputs[2:]]
     covers_input = window.spans == window.kernel == x.shape[1:3] and not any(window.before + window.after)
@@ -170,27 +121,11 @@ def _depthwise(net: Net, filters: Wire, channels: int) -> Edge:
         return net.weight(filters, (2, 3, 1, 0), (*kernel, channels, count // channels))
     if count == channels:
         return net.weight(filters, None, (1, channels, *kernel))
-    if net.runtime == "gpu" or count * prod(kernel) > _LARGEST_REORDERED:
-        raise UnsupportedError("a depth multiplier needs the cpu, and a filter of up to 2^20 values")
-    numbers = filters.array
-    if numbers is None and filters.view:
-        numbers = np.frombuffer(read_whole(filters.label, filters.view), filters.dtype.numpy())
-    reordered = net.build.constant(
-        np.reshape(np.asarray(numbers), (channels, -1, *kernel)).swapaxes(0, 1), filters.dtype
+    if net.runtime == "gpu":
+        raise UnsupportedError("a depth multiplier needs the cpu")
+    return net.weight(
+        rewritten(net, filters, lambda numbers: numbers.reshape(channels, -1, *kernel).swapaxes(0, 1))
     )
-    reordered.label = filters.label
-    return net.weight(reordered)
-
-
-def _rows(net: Net, wire: Wire, start: int, stop: int) -> Wire:
-    if wire.array is not None:
-        part = net.build.constant(wire.array[start:stop], wire.dtype)
-    elif view := wire.view and weights.rows(wire.view, start, stop):
-        part = weight(view, "")
-    else:
-        raise UnsupportedError("its filter cannot be cut into groups")
-    part.label, part.limits = f"{wire.label}/{start}", wire.limits
-    return part
 
 
 def _grouped(
@@ -200,7 +135,7 @@ def _grouped(
     parts, inputs, outputs = [], x.shape[3] // groups, shape[3]
     for group in range(groups):
         channels = sliced(net, x, {3: slice(group * inputs, (group + 1) * inputs)})
-        filters, *bias = (_rows(net, wire, group * outputs, (group + 1) * outputs) for wire in given)
+        filters, *bias = (rows_of(net, wire, group * outputs, (group + 1) * outputs) for wire in given)
         edges = [channels, net.weight(filters, filter_order(net)), *map(net.weight, bias)]
         parts.append(net.image_op("Conv2D", edges, shape, **arguments))
     whole = net.neutral_op("Concat", parts, (*shape[:3], outputs * groups), axis=3)
@@ -211,15 +146,12 @@ def _grouped(
 
 @lowers("ConvTranspose")
 def transposed_convolution(node: Node) -> Placed:
-    net, (x, shape, order), filters = node.net, _start(node), _filter(node)
+    net, (x, shape, order), filters = node.net, image_of(node), filter_of(node)
     window = _window(node, shape_of(filters)[2:], shape, x.shape)
-    whole = (np.array(x.shape[1:3]) - 1) * window.strides + window.kernel
+    whole = np.array(whole_size(node, window, x.shape))
     totals = whole - shape[1:3]
-    is_inferred = node.attribute("output_shape") or (
-        node.attribute("auto_pad", "").startswith("SAME") and any(node.attribute("output_padding", []))
-    )
-    if node.attribute("group", 1) != 1 or net.quantizes or is_inferred or (totals < window.before).any():
-        raise UnsupportedError("MACE has it in floats only, without groups, an output shape or extra padding")
+    if net.quantizes or (totals < window.before).any():
+        raise UnsupportedError("MACE has it in floats only, and without extra padding")
     is_centred = (totals // 2 == window.before).all()
     result = net.image_op(
         "Deconv2D",
@@ -240,7 +172,7 @@ def transposed_convolution(node: Node) -> Placed:
 
 @lowers("AveragePool MaxPool")
 def pool(node: Node) -> Placed:
-    net, (x, shape, order), is_max = node.net, _start(node), node.op == "MaxPool"
+    net, (x, shape, order), is_max = node.net, image_of(node), node.op == "MaxPool"
     window = _window(node, node.attribute("kernel_shape"), x.shape, shape)
     # MACE never counts the padding.
     counts_padding = bool(node.attribute("count_include_pad")) and any(window.before + window.after)

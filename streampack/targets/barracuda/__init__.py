@@ -1,0 +1,109 @@
+"""Target `barracuda`: a .nn file of version 20."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from math import prod
+
+from streampack.errors import ConversionError, UsageError, size_text
+from streampack.model import barracuda
+from streampack.model.barracuda_pb2 import Layer, Network, Pair
+from streampack.model.model import Model
+from streampack.options import Options
+from streampack.pack.commit import GeneratedFile
+from streampack.pack.manifest_pb2 import Manifest
+from streampack.targets import exports
+
+RENDERS_GRAPH = True
+COPIES_WEIGHTS = True
+OPTIONS = ()
+
+MAX_BYTES = (2 << 30) - 1
+
+
+def index_files(options: Options) -> list[str]:
+    if options.weights_only:
+        raise UsageError("--weights-only drops the graph that a .nn file needs; use --target safetensors")
+    if options.rule or options.dtype not in ("keep", "f32", "f16"):
+        raise UsageError("all weights of a .nn file have one type, f32 or f16, so it takes no --rule")
+    return [f"{options.tag}.nn"]
+
+
+def lower(model: Model, options: Options) -> bytes:
+    assert model.network
+    sizes = [tensor.nbytes for tensor in model.tensors.values()]
+    size = sum(sizes[dataset.tensor] for layer in model.network.layers for dataset in layer.datasets)
+    if size > MAX_BYTES:
+        raise ConversionError(
+            f"the weights would take {size_text(size)}, and Barracuda loads less than 2 GiB; "
+            "narrow them with --dtype f16, or cut the graph with --output-node"
+        )
+    return model.network.SerializeToString(deterministic=True)
+
+
+def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
+    network = Network.FromString(manifest.graph)
+    head = _head(network)
+    weights = (manifest.tensors[dataset.tensor] for layer in network.layers for dataset in layer.datasets)
+    tail = b"".join([*map(_text, network.origin), _pairs(network.warnings), _pairs(network.metadata)])
+    # The loader always skips something, even at an aligned place.
+    padding = barracuda.ALIGN - len(head) % barracuda.ALIGN
+    parts: list[exports.Part] = [
+        head,
+        padding,
+        *(manifest.extents[tensor.extent] for tensor in weights),
+        tail,
+    ]
+    return [GeneratedFile(f"{tag}.nn", exports.copy_of(parts), is_index=True)]
+
+
+def _integers(numbers: Sequence[int]) -> bytes:
+    return struct.pack(f"<i{len(numbers)}i", len(numbers), *numbers)
+
+
+def _text(text: str) -> bytes:
+    return struct.pack("<i", len(text.encode("utf-16-le")) // 2) + text.encode()
+
+
+def _list(items: Iterable[bytes]) -> bytes:
+    found = list(items)
+    return struct.pack("<i", len(found)) + b"".join(found)
+
+
+def _pairs(pairs: Iterable[Pair]) -> bytes:
+    return _list(_text(pair.key) + _text(pair.value) for pair in pairs)
+
+
+def _head(network: Network) -> bytes:
+    layers, offset = [], 0
+    for layer in network.layers:
+        datasets = []
+        for dataset in layer.datasets:
+            place = struct.pack("<qii", offset, dataset.item_size, prod(dataset.shape))
+            datasets.append(_text(dataset.name) + _integers(dataset.shape) + place)
+            offset += prod(dataset.shape)
+        layers.append(_layer(layer) + _list(datasets))
+    return b"".join(
+        [
+            struct.pack("<q", barracuda.VERSION),
+            _list(_text(given.name) + _integers(given.shape) for given in network.inputs),
+            _list(map(_text, network.outputs)),
+            _list(
+                _integers(memory.shape) + _text(memory.input) + _text(memory.output)
+                for memory in network.memories
+            ),
+            _list(layers),
+            struct.pack("<i", network.is_half),
+        ]
+    )
+
+
+def _layer(layer: Layer) -> bytes:
+    unused = _integers(())
+    return b"".join(
+        [
+            _text(layer.name) + struct.pack("<ii", layer.type, layer.activation) + 2 * unused,
+            *map(_integers, (layer.pad, layer.stride, layer.pool)),
+            struct.pack("<iff", layer.axis, layer.alpha, layer.beta) + unused,
+            _list(map(_text, layer.inputs)),
+        ]
+    )

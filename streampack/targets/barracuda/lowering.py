@@ -1,0 +1,128 @@
+"""From standard ONNX ops to Barracuda's layers."""
+
+from dataclasses import replace
+
+from streampack.errors import ConversionError
+from streampack.model.barracuda_pb2 import Network
+from streampack.model.files import InputFile
+from streampack.model.graph import default_opset
+from streampack.model.layouts import Literal
+from streampack.model.model import Model
+from streampack.options import Options
+from streampack.passes import tensorflow
+from streampack.passes.building.builder import weight
+from streampack.passes.building.replay import open_batches, replay
+from streampack.passes.building.wires import Order, Step, UnsupportedError, Wire
+from streampack.targets.barracuda import images, pointwise, products
+from streampack.targets.barracuda.net import TABLE, Net
+from streampack.targets.barracuda.writing import write
+from streampack.targets.lowering.net import Edge, Placed, plain, shape_of
+
+# Importing them fills the table.
+_FAMILIES = images, pointwise, products
+# If two unlikely batch sizes give the same layers, no layer depends on that size.
+_PRIMES = 7919, 7927
+# ML-Agents reads these from a TensorFlow policy, although no op does.
+_DESCRIPTIVE = ("version_number", "memory_size", "is_continuous_control", "action_output_shape")
+_FIXED_BATCH = "some layers depend on the batch size, so the model only runs a batch of 1"
+
+
+def lower(model: Model, options: Options, file: InputFile) -> Model:
+    kept = {
+        name: weight(model.tensors[name].source, name)
+        for name in _DESCRIPTIVE
+        if model.graphdef and name in model.tensors
+    }
+    header = _header(model)
+    model = tensorflow.translate(model, options, file) if model.graphdef else model
+    assert model.graph
+    is_free = bool(open_batches(model.graph))
+    result = _with_any_batch(model, file, kept) if is_free else None
+    if result is None:
+        result = _lower(model, file, kept, None)
+        if is_free:
+            header.warnings.add(key="model", value=_FIXED_BATCH)
+            model.notes.append(f"warning: {_FIXED_BATCH}; --input-node sets another")
+    assert result.network
+    result.network.MergeFrom(header)
+    return replace(result, notes=model.notes)
+
+
+def _header(model: Model) -> Network:
+    if model.graphdef:
+        return Network(origin=["TensorFlow", str(model.graphdef.versions.producer), "streampack"])
+    assert model.graph
+    graph = model.graph
+
+    def text(given: str | bytes) -> str:
+        return given.decode(errors="replace") if isinstance(given, bytes) else given
+
+    producer = f"{text(graph.producer_name)} v{text(graph.producer_version)}"
+    network = Network(origin=["ONNX", str(default_opset(graph)), producer])
+    for key, value in {text(entry.key): text(entry.value) for entry in graph.metadata_props}.items():
+        network.metadata.add(key=key, value=value)
+    return network
+
+
+def _with_any_batch(model: Model, file: InputFile, kept: dict[str, Wire]) -> Model | None:
+    try:
+        first, second = (_lower(model, file, kept, batch) for batch in _PRIMES)
+    except ConversionError:
+        return None
+    return first if (first.network, first.tensors) == (second.network, second.tensors) else None
+
+
+def _lower(model: Model, file: InputFile, kept: dict[str, Wire], batch: int | None) -> Model:
+    build, steps, inputs, outputs, faults = replay(model, file, TABLE, batch=batch or 1)
+    net = Net(build, batch)
+
+    def order_at_ends(wire: Wire) -> Order | None:
+        rank = len(shape_of(wire))
+        return (0, *range(2, rank), 1) if rank > 2 and not model.is_channels_last else None
+
+    starts = {name: Edge(name, shape_of(wire, order_at_ends(wire)) or (1,)) for name, wire in inputs.items()}
+    for name, wire in inputs.items():
+        net.values[wire] = (
+            plain(starts[name], order_at_ends(wire)) if wire.shape else Placed(starts[name], (), ())
+        )
+    carrier = next((edge for edge in starts.values() if edge.shape[0] == batch), None)
+
+    def with_batch(wire: Wire | None) -> Wire | None:
+        """A constant that is filled to the size of the batch becomes layers."""
+        layout = wire and wire.view and wire.view.layout
+        if not (
+            wire and carrier and isinstance(layout, Literal) and shape_of(wire).count(carrier.shape[0]) == 1
+        ):
+            return wire
+        numbers = (
+            weight(replace(wire.view, shape=()), "").array
+            if wire.view and len(layout.content) == wire.dtype.nbytes(1)
+            else None
+        )
+        if numbers is None:
+            return wire
+        made = Wire(wire.dtype, wire.shape, wire.label)
+        net.values[made] = plain(net.filled(float(numbers), shape_of(wire), carrier))
+        return made
+
+    def prepare(step: Step) -> None:
+        step.inputs[:] = map(with_batch, step.inputs)
+        if step.op == "Slice" and step.inputs[0]:
+            # Its end is clamped to the batch, which the primes are too large to show.
+            sizes = zip(shape_of(step.inputs[0]), shape_of(step.outputs[0]), strict=True)
+            if any(net.is_free(old) and new not in (old, 1) for old, new in sizes):
+                raise UnsupportedError("it cuts the batch")
+
+    TABLE.run(net, steps, outputs.values(), faults, prepare)
+    if faults:
+        raise ConversionError(
+            f"Barracuda cannot run {'; '.join(faults.listed())}. "
+            "--output-node or --input-node cuts the graph short of them"
+        )
+    ends = {}
+    for name, wire in outputs.items():
+        net.label = name
+        ends[name] = net.edge(with_batch(wire) or wire, order_at_ends(wire))
+    return write(
+        net, starts, ends, {name: net.weight(wire) for name, wire in kept.items() if name not in ends}, file
+    )

@@ -1,0 +1,124 @@
+"""Whatever is lowered to Barracuda's layers computes what its source does. The rest is refused."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from barracuda_evaluator import load, run_as_source
+from lowering_cases import MENU, RandomGraph, built, check_onnx_node_cases, check_tensorflow_cases
+from mace_evaluator import error
+from onnx import helper
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
+from support import make_model, random, run, save_model, value
+
+import streampack
+from streampack.targets.barracuda.lowering import TABLE
+
+pytestmark = pytest.mark.usefixtures("no_waiting")
+RANDOM = {"Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+
+
+def test_tensorflow_ops(tmp_path):
+    def compute(out, feeds, expected):
+        return run_as_source(out / "model.nn", feeds, expected, False)
+
+    lowered = check_tensorflow_cases(tmp_path, compute, target="barracuda")
+    assert len(lowered) > 130
+    assert lowered >= {
+        "Conv2DBackpropInput",
+        "DepthwiseConv2dNative",
+        "OneHot",
+        "StridedSlice",
+        "BatchMatMul",
+    }
+
+
+def test_onnx_node_cases(tmp_path):
+    def compute(out, feeds, expected):
+        return run_as_source(out / "model.nn", feeds, expected, True)
+
+    assert check_onnx_node_cases(tmp_path, compute, TABLE.keys(), target="barracuda") >= TABLE.keys() - RANDOM
+
+
+def test_the_manual_lists_every_op():
+    manual = (Path(__file__).parents[1] / "docs" / "barracuda.md").read_text()
+    assert TABLE.keys() <= set(re.findall(r"\w+", manual.partition("| Family")[2].partition("\n\n")[0]))
+
+
+def test_random_graphs_with_a_batch_of_any_size(tmp_path):
+    free = 0
+    for seed in range(150):
+        graph = RandomGraph(seed, MENU)
+        fixed, shape = graph.model(graph.outputs), graph.shapes["x"]
+        for batch, model in ((shape[0], fixed), (3, graph.model(graph.outputs, "batch"))):
+            source, out, x = (
+                save_model(tmp_path / "m.onnx", model),
+                tmp_path / f"{seed}.{batch}",
+                random(seed, batch, *shape[1:]),
+            )
+            try:
+                expected = run(source, x=x)
+            except (
+                Fail,
+                InvalidArgument,
+                RuntimeException,
+            ):  # some graphs only fit the batch that they were made for
+                continue
+            if built(source, out, target="barracuda") and not load(out / "model.nn")[0].warnings:
+                free += model is not fixed
+                assert (
+                    max(map(error, run_as_source(out / "model.nn", {"x": x}, expected, True), expected))
+                    < 1e-5
+                ), seed
+    assert free > 50
+
+
+@pytest.mark.parametrize("start", ["none", "given", "zeros"])
+def test_two_lstms_over_a_sequence(tmp_path, out, start):
+    weights = {"zero": [0], "size": [8], "one": [1]}
+    nodes = [helper.make_node("Transpose", ["x"], ["y0"], perm=[1, 0, 2])]
+    if start == "given":
+        nodes.append(helper.make_node("Slice", ["y0", "zero", "one", "zero"], ["state"]))
+    elif start == "zeros":
+        nodes += [
+            helper.make_node("Shape", ["x"], ["batch"], end=1),
+            helper.make_node("Concat", ["one", "batch", "size"], ["shape"], axis=0),
+            helper.make_node("ConstantOfShape", ["shape"], ["state"]),
+        ]
+    for n in range(2):
+        weights |= {
+            f"w{n}": random(n, 1, 32, 8),
+            f"r{n}": random(n + 2, 1, 32, 8),
+            f"b{n}": random(n + 4, 1, 64),
+        }
+        inputs = [f"y{n}", f"w{n}", f"r{n}", f"b{n}", *["", "state", "state"] * (start != "none")]
+        nodes.append(helper.make_node("LSTM", inputs, [f"all{n}", "", f"c{n}"], hidden_size=8))
+        nodes.append(helper.make_node("Squeeze", [f"all{n}", "one"], [f"y{n + 1}"]))
+    model = make_model(nodes, weights, [value("x", ["batch", 5, 8])], [value("y2"), value("c0")])
+    source, x = save_model(tmp_path / "m.onnx", model), random(9, 3, 5, 8)
+    assert not streampack.build(source, out, target="barracuda", obfuscate="key").notes
+    assert len(load(out / "model.nn")[0].memories) == 4
+    expected = run(source, x=x)
+    assert max(map(error, run_as_source(out / "model.nn", {"x": x}, expected, True), expected)) < 1e-5
+
+
+def test_sampling(tmp_path, out):
+    nodes = [
+        helper.make_node("RandomNormalLike", ["x"], ["normal"], mean=1.0, scale=2.0),
+        helper.make_node("RandomUniform", [], ["uniform"], low=2.0, high=5.0, shape=[50, 60]),
+        helper.make_node("Multinomial", ["x"], ["chosen"], sample_size=2),
+    ]
+    model = make_model(
+        nodes, {}, [value("x", ["batch", 3])], list(map(value, ["normal", "uniform", "chosen"]))
+    )
+    streampack.build(save_model(tmp_path / "m.onnx", model), out, target="barracuda")
+    x, shapes = (
+        np.log([[0.1, 0.7, 0.2]] * 1500),
+        [np.empty(shape) for shape in ((1500, 3), (50, 60), (1500, 2))],
+    )
+    normal, uniform, chosen = run_as_source(out / "model.nn", {"x": x}, shapes, True)
+    np.testing.assert_allclose(
+        [normal.mean(), normal.std(), uniform.min(), uniform.max()], [1, 2, 2, 5], atol=0.15
+    )
+    np.testing.assert_allclose(np.bincount(chosen.ravel().astype(int)) / 3000, [0.1, 0.7, 0.2], atol=0.05)
