@@ -192,7 +192,6 @@ LAYERS = {
     "DepthToSpace": lambda layer, x: depth_to_space(
         {"block_size": layer.pool[0], "mode": ("DCR", "CRD")[layer.axis]}, image(x)
     ),
-    "Expand": lambda layer, x: x + np.zeros(layer.pool),
     "Flatten": lambda _, x: flat(x),
     "Gather": lambda layer, x, indexes: x.take(indexes.ravel().astype(np.uint32), layer.axis),
     "GlobalAvgPool2D": lambda _, x: x.mean((5, 6), keepdims=True),
@@ -215,6 +214,7 @@ LAYERS = {
     "Sign": lambda _, x: np.sign(x),
     "SpaceToDepth": lambda layer, x: space_to_depth({"block_size": layer.pool[0]}, image(x)),
     "StridedSlice": strided_slice,
+    "Tile": lambda layer, x: np.tile(x, layer.pool),
     "Transpose": transpose,
     "Upsample2D": upsample,
     "Where": lambda _, condition, a, b: np.where(condition, a, b),

@@ -15,6 +15,7 @@ from support import cli, make_model, mlp, random, run, save_model, stored, value
 
 import streampack
 from streampack import ConversionError, SourceError, UsageError
+from streampack.model.barracuda import TYPES
 
 ONNX_SAMPLES = [
     "mlp",
@@ -165,7 +166,7 @@ def test_a_graph_that_depends_on_the_batch_size_says_so(tmp_path, out):
         [random(0, 1, 4)],
         [[None, 4]],
     )
-    report = streampack.build(tmp_path / "model.pb", out, target="barracuda")
+    report = streampack.build(tmp_path / "model.pb", out, target="barracuda", obfuscate="key")
     network, _ = load(out / "model.nn")
     assert network.warnings[0].value in report.notes[0]
     assert network.inputs[0].shape == [1, 1, 1, 4]
@@ -196,9 +197,34 @@ def test_all_faults_are_reported_at_once(tmp_path, out):
     assert not list(out.glob("*.data"))
 
 
+def test_halves_leave_scalars_exact_and_results_in_floats(tmp_path, out):
+    def function(x, ids):
+        rows = tf.gather(random(1, 5, 4), ids - 30519)
+        return tf.math.log(tf.nn.relu(x) + 1e-10) + (random(2, 4) - x) * rows - 1e8 * tf.zeros_like(x)
+
+    arrays = [random(0, 2, 4), np.int32([30521, 30523])]
+    feeds, expected = freeze(tmp_path / "model.pb", function, arrays, [[None, 4], [None]])
+    network, _ = load(path := converted(tmp_path / "model.pb", out, dtype="f16"))
+    assert error(*run_as_source(path, feeds, expected, False), *expected) < 1e-3
+    halves = {layer.name for layer in network.layers if layer.type == TYPES["Load"]}
+    assert [layer.type for layer in network.layers if halves & {*layer.inputs[:1]}] == [TYPES["Gather"]]
+
+
+def test_constants_are_folded_by_their_own_opset(tmp_path, out):
+    nodes = [
+        helper.make_node("Unsqueeze", ["w"], ["a"], axes=[0]),
+        helper.make_node("Clip", ["a"], ["b"], min=-1.0, max=1.0),
+        helper.make_node("Softmax", ["b"], ["c"]),
+        helper.make_node("Add", ["x", "c"], ["y"]),
+    ]
+    model, x = make_model(nodes, {"w": random(0, 3, 4)}, [value("x", [2, 3, 4])], opset=9), random(1, 2, 3, 4)
+    expected = run(source := save_model(tmp_path / "m.onnx", model), x=x)
+    assert error(*run_as_source(converted(source, out), {"x": x}, expected, True), *expected) < 1e-6
+
+
 def test_halves_must_hold_the_indexes(tmp_path, out):
     model = make_model(
-        [helper.make_node("Gather", ["x", "at"], ["y"], axis=1)], {"at": [2049]}, [value("x", [1, 3000])]
+        [helper.make_node("Gather", ["x", "at"], ["y"], axis=1)], {"at": [0, 2049]}, [value("x", [1, 3000])]
     )
     with pytest.raises(ConversionError, match="cannot hold the indexes"):
         converted(save_model(tmp_path / "m.onnx", model), out, dtype="f16")

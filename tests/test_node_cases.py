@@ -11,7 +11,6 @@ from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import streampack
-from streampack.pack import stamps
 
 NEWEST_IR = 13  # that ONNX Runtime reads
 # Its results are random.
@@ -95,9 +94,9 @@ def cases(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("compute", "tolerance"), [(None, 0), ("f16", 5e-3)])
+@pytest.mark.usefixtures("no_waiting")
 def test_each_case_loads_and_agrees(cases, out, monkeypatch, compute, tolerance):
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
-    monkeypatch.setattr(stamps, "TICK_NS", 0)
     failures, counts = {}, Counter()
     for name, (model, path, feeds, (outputs, expected)) in cases.items():
         try:

@@ -44,6 +44,8 @@ class Console:
 
 @contextmanager
 def _printing() -> Iterator[None]:
+    if sys.stdout is None:
+        raise OutputError("cannot print the result: the standard output is closed")
     try:
         yield
         sys.stdout.flush()

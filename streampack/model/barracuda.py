@@ -7,6 +7,7 @@ from streampack.model.barracuda_pb2 import Layer
 
 VERSION = 20
 ALIGN = 16
+FIXED_BATCH = "some layers depend on the batch size, so the model only runs a batch of 1"
 ITEM_SIZE = 4  # also for halves, as in Barracuda's own files
 
 # Each run of names counts up from its key.

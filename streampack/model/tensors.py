@@ -65,12 +65,9 @@ class View:
 
 
 @dataclass(frozen=True, slots=True)
-class Cast:
+class _Retyped:
     source: View
     dtype: DType
-    on_overflow: str
-    # From f32 to bf16 by dropping bits, as MACE does.
-    truncates: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -83,6 +80,13 @@ class Cast:
     @property
     def nbytes(self) -> int:
         return self.dtype.nbytes(self.count)
+
+
+@dataclass(frozen=True, slots=True)
+class Cast(_Retyped):
+    on_overflow: str
+    # From f32 to bf16 by dropping bits, as MACE does.
+    truncates: bool = False
 
     @property
     def recipe(self) -> str:
@@ -104,26 +108,12 @@ class Grid(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Stepped:
+class Stepped(_Retyped):
     """Each value over `scale`, rounded, plus `zero`; from `least` up to the largest integer of the dtype."""
 
-    source: View
-    dtype: DType
     scale: float
     zero: int
     least: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.source.shape
-
-    @property
-    def count(self) -> int:
-        return self.source.count
-
-    @property
-    def nbytes(self) -> int:
-        return self.dtype.nbytes(self.count)
 
     @property
     def recipe(self) -> str:

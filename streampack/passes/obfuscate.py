@@ -88,11 +88,13 @@ class Obfuscator:
 
     def network(self, serialized: bytes) -> bytes:
         """Like `graph`, for Barracuda."""
-        from streampack.model.barracuda import TYPES
+        from streampack.model.barracuda import FIXED_BATCH, TYPES
         from streampack.model.barracuda_pb2 import Network
 
         network = Network.FromString(serialized)
+        ours = [warning for warning in network.warnings if warning.value == FIXED_BATCH]
         del network.warnings[:], network.metadata[:]
+        network.warnings.extend(ours)
         read = {name for layer in network.layers for name in layer.inputs}
         self._kept.update(network.outputs, (given.name for given in network.inputs))
         self._kept.update(name for memory in network.memories for name in (memory.input, memory.output))

@@ -3,7 +3,7 @@
 from math import prod
 
 import numpy as np
-from onnx import NodeProto, checker, defs, helper, numpy_helper, shape_inference
+from onnx import NodeProto, ValueInfoProto, checker, defs, helper, numpy_helper, shape_inference
 
 from streampack.model import dtypes, graph
 from streampack.passes.building.wires import UNKNOWN, Array, Step, UnsupportedError, Wire, is_small
@@ -41,7 +41,13 @@ def add_results(step: Step, count: int) -> None:
         sizes = tuple(axis.dim_value if axis.HasField("dim_value") else None for axis in found.shape.dim)
         shape = sizes if found.HasField("shape") else None
         step.outputs.append(Wire(dtypes.BY_ONNX[found.elem_type], shape, step.label, step))
-    if step.op not in _RANDOM and all(is_small(wire.shape) for wire in (*inputs.values(), *step.outputs)):
+    # The evaluator lacks the flattening that these did before opset 13.
+    is_old_softmax = step.op in ("Hardmax", "LogSoftmax", "Softmax") and step.opset < 13
+    if (
+        step.op not in _RANDOM
+        and not is_old_softmax
+        and all(is_small(wire.shape) for wire in (*inputs.values(), *step.outputs))
+    ):
         _evaluate(step, node, inputs)
 
 
@@ -103,8 +109,11 @@ def learn(wire: Wire, numbers: Array) -> None:
 def _run(step: Step, node: NodeProto, feeds: dict[str, Array] | dict[str, Array | None]) -> list[Array]:
     from onnx.reference import ReferenceEvaluator
 
+    # For a lone node, the evaluator would ignore the opset.
+    inputs, outputs = ([ValueInfoProto(name=name) for name in names] for names in (feeds, node.output))
+    body = helper.make_graph([node], "folded", inputs, outputs)
     try:
         with np.errstate(all="ignore"):
-            return list(map(np.asarray, ReferenceEvaluator(node, opsets={"": step.opset}).run(None, feeds)))
+            return list(map(np.asarray, ReferenceEvaluator(body, opsets={"": step.opset}).run(None, feeds)))
     except Exception as error:  # each op fails in its own way
         raise UnsupportedError(f"its constant inputs are not valid ({error!s:.100})") from None

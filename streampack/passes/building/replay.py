@@ -47,10 +47,10 @@ def replay(
     )
 
 
-def open_batches(model: ModelProto) -> list[str]:
-    """The inputs whose first size is left open."""
+def open_batches(model: ModelProto) -> dict[str, str]:
+    """The inputs whose first size is left open, each with the name of that size."""
     shapes = {info.name: info.type.tensor_type.shape.dim for info in model.graph.input}
-    return [name for name, sizes in shapes.items() if sizes and sizes[0].dim_value <= 0]
+    return {name: sizes[0].dim_param for name, sizes in shapes.items() if sizes and sizes[0].dim_value <= 0}
 
 
 def _inlined(model: ModelProto) -> ModelProto:
@@ -282,6 +282,19 @@ def _batch_norm(replay: _Replay, step: Step, x: Wire, *vectors: Wire) -> Wire | 
     return step.outputs[0]
 
 
+def _layer_norm(replay: _Replay, step: Step, x: Wire, scale: Wire, *offset: Wire) -> Wire:
+    build, rank = replay.build, len(x.shape or ())
+    # Only the result may have the node's name, since --ranges goes by that.
+    build.label, axes = f"{step.label}/part", list(range(rank)[step.attributes.get("axis", -1) :])
+    centred = build("Sub", x, build("ReduceMean", x, axes))
+    epsilon = build.constant(step.attributes.get("epsilon", 1e-5), x.dtype)
+    spread = build("Sqrt", build("Add", build("ReduceMean", build("Mul", centred, centred), axes), epsilon))
+    result = build("Mul", build("Div", centred, spread), scale)
+    result = build("Add", result, *offset) if offset else result
+    result.label = step.label
+    return result
+
+
 def _plain_gemm(replay: _Replay, step: Step, *inputs: Wire) -> Wire | None:
     """So that what follows can be folded into it."""
     if step.op == "MatMul" and all(len(wire.shape or ()) == 2 and wire.dtype.is_float for wire in inputs):
@@ -298,6 +311,7 @@ _SHORTCUTS: dict[str, Callable[..., Wire | None]] = {
     "Cast": _cast,
     "Constant": _constant,
     "DequantizeLinear": _dequantize,
+    "LayerNormalization": _layer_norm,
     "MatMul": _plain_gemm,
     "QuantizeLinear": _quantize,
     "Shape": _shape,

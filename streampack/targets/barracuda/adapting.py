@@ -13,6 +13,7 @@ from streampack.model.model import Model
 from streampack.model.tensors import Cast
 from streampack.options import Options
 from streampack.stream.workers import read_whole
+from streampack.targets.barracuda.halves import fits_halves
 
 _LONGEST_INDEXES = 1 << 20
 
@@ -39,7 +40,7 @@ def adapt(model: Model, options: Options, file: InputFile) -> Model:
 
 
 def _check_indexes(network: Network, model: Model) -> None:
-    """They are stored as floats too, and above 2,048 a half lacks the odd numbers."""
+    """They are stored as floats too."""
     named = list(model.tensors.items())
     indexes = {name for layer in network.layers if layer.type == TYPES["Gather"] for name in layer.inputs[1:]}
     for layer in network.layers:
@@ -48,7 +49,5 @@ def _check_indexes(network: Network, model: Model) -> None:
         )
         for name, tensor in (named[dataset.tensor] for dataset in layer.datasets[-1:] if holds_indexes):
             content = read_whole(name, tensor.source) if tensor.count <= _LONGEST_INDEXES else None
-            numbers = np.frombuffer(content or b"", tensor.dtype.numpy())
-            with np.errstate(over="ignore"):
-                if content is None or not np.array_equal(numbers, numbers.astype(np.float16)):
-                    raise ConversionError(f"f16 cannot hold the indexes in {name!r}; use --dtype f32")
+            if content is None or not fits_halves(np.frombuffer(content, tensor.dtype.numpy())):
+                raise ConversionError(f"f16 cannot hold the indexes in {name!r}; use --dtype f32")

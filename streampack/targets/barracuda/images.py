@@ -7,7 +7,7 @@ import numpy as np
 
 from streampack.passes.building.wires import Array, UnsupportedError, Wire
 from streampack.targets.barracuda.net import Net, Node, lowers
-from streampack.targets.lowering.moving import gathered, sliced
+from streampack.targets.lowering.moving import gathered, padding_of, sliced
 from streampack.targets.lowering.net import CHANNELS_LAST, Edge, Placed, Shape, plain, shape_of
 from streampack.targets.lowering.resizing import resizing_of
 from streampack.targets.lowering.windows import (
@@ -141,18 +141,11 @@ def normalize(node: Node) -> Placed:
 
 @lowers("Pad")
 def pad(node: Node) -> Placed:
-    net, x, mode, pads = (
-        node.net,
-        node.net.placed(node.x),
-        node.attribute("mode", "constant"),
-        node.setting("pads", 1),
-    )
-    if mode not in _PADS or min(pads) < 0:
-        raise UnsupportedError("it wraps around, or cuts")
-    axes = enumerate(node.setting("axes", 3, range(node.rank)))
-    margins = {x.axis(axis): (pads[index], pads[len(pads) // 2 + index]) for index, axis in axes}
-    margins = {axis: pair for axis, pair in margins.items() if any(pair)}
-    how, sizes = (_PADS[mode], float(np.ravel(node.setting("value", 2, 0))[0])), list(x.shape)
+    net, x, mode = node.net, node.net.placed(node.x), node.attribute("mode", "constant")
+    if mode not in _PADS:
+        raise UnsupportedError("it wraps around")
+    margins, value = padding_of(node, x)
+    how, sizes = (_PADS[mode], value), list(x.shape)
     edge = net.reshaped(x.edge, x.shape) if node.rank == 4 else x.edge
     if node.rank == 4 and margins and 0 not in margins:
         before, after = zip(*(margins.get(axis, (0, 0)) for axis in (1, 2, 3)), strict=True)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from streampack.errors import ConversionError
+from streampack.model.barracuda import FIXED_BATCH
 from streampack.model.barracuda_pb2 import Network
 from streampack.model.files import InputFile
 from streampack.model.graph import default_opset
@@ -14,9 +15,10 @@ from streampack.passes.building.builder import weight
 from streampack.passes.building.replay import open_batches, replay
 from streampack.passes.building.wires import Order, Step, UnsupportedError, Wire
 from streampack.targets.barracuda import images, pointwise, products
+from streampack.targets.barracuda.halves import compute_in_floats
 from streampack.targets.barracuda.net import TABLE, Net
 from streampack.targets.barracuda.writing import write
-from streampack.targets.lowering.net import Edge, Placed, plain, shape_of
+from streampack.targets.lowering.net import Edge, Placed, needed, plain, shape_of
 
 # Importing them fills the table.
 _FAMILIES = images, pointwise, products
@@ -24,7 +26,6 @@ _FAMILIES = images, pointwise, products
 _PRIMES = 7919, 7927
 # ML-Agents reads these from a TensorFlow policy, although no op does.
 _DESCRIPTIVE = ("version_number", "memory_size", "is_continuous_control", "action_output_shape")
-_FIXED_BATCH = "some layers depend on the batch size, so the model only runs a batch of 1"
 
 
 def lower(model: Model, options: Options, file: InputFile) -> Model:
@@ -37,12 +38,12 @@ def lower(model: Model, options: Options, file: InputFile) -> Model:
     model = tensorflow.translate(model, options, file) if model.graphdef else model
     assert model.graph
     is_free = bool(open_batches(model.graph))
-    result = _with_any_batch(model, file, kept) if is_free else None
+    result = _with_any_batch(model, options, file, kept) if is_free else None
     if result is None:
-        result = _lower(model, file, kept, None)
+        result = _lower(model, options, file, kept, None)
         if is_free:
-            header.warnings.add(key="model", value=_FIXED_BATCH)
-            model.notes.append(f"warning: {_FIXED_BATCH}; --input-node sets another")
+            header.warnings.add(key="model", value=FIXED_BATCH)
+            model.notes.append(f"warning: {FIXED_BATCH}; --input-node sets another")
     assert result.network
     result.network.MergeFrom(header)
     return replace(result, notes=model.notes)
@@ -64,15 +65,17 @@ def _header(model: Model) -> Network:
     return network
 
 
-def _with_any_batch(model: Model, file: InputFile, kept: dict[str, Wire]) -> Model | None:
+def _with_any_batch(model: Model, options: Options, file: InputFile, kept: dict[str, Wire]) -> Model | None:
     try:
-        first, second = (_lower(model, file, kept, batch) for batch in _PRIMES)
+        first, second = (_lower(model, options, file, kept, batch) for batch in _PRIMES)
     except ConversionError:
         return None
     return first if (first.network, first.tensors) == (second.network, second.tensors) else None
 
 
-def _lower(model: Model, file: InputFile, kept: dict[str, Wire], batch: int | None) -> Model:
+def _lower(
+    model: Model, options: Options, file: InputFile, kept: dict[str, Wire], batch: int | None
+) -> Model:
     build, steps, inputs, outputs, faults = replay(model, file, TABLE, batch=batch or 1)
     net = Net(build, batch)
 
@@ -85,7 +88,9 @@ def _lower(model: Model, file: InputFile, kept: dict[str, Wire], batch: int | No
         net.values[wire] = (
             plain(starts[name], order_at_ends(wire)) if wire.shape else Placed(starts[name], (), ())
         )
-    carrier = next((edge for edge in starts.values() if edge.shape[0] == batch), None)
+    assert model.graph
+    has_one_batch = len({*open_batches(model.graph).values()}) == 1
+    carrier = next((edge for edge in starts.values() if edge.shape[0] == batch and has_one_batch), None)
 
     def with_batch(wire: Wire | None) -> Wire | None:
         """A constant that is filled to the size of the batch becomes layers."""
@@ -123,6 +128,9 @@ def _lower(model: Model, file: InputFile, kept: dict[str, Wire], batch: int | No
     for name, wire in outputs.items():
         net.label = name
         ends[name] = net.edge(with_batch(wire) or wire, order_at_ends(wire))
+    if options.dtype == "f16" and starts:
+        net.ops = needed(net.ops, {*ends.values(), *net.recurrent()})
+        compute_in_floats(net, next(iter(starts.values())))
     return write(
         net, starts, ends, {name: net.weight(wire) for name, wire in kept.items() if name not in ends}, file
     )

@@ -31,6 +31,12 @@ class Net(shared.Net):
         # Of each LSTM: the state as it leaves it, and the layer that reads that.
         self.memories: list[tuple[Edge, Edge]] = []
 
+    def recurrent(self) -> set[Edge]:
+        """An LSTM sets its memories even where nothing reads its result."""
+        return {
+            edge for memory, last in self.memories if memory.maker for edge in (memory.maker.output, last)
+        }
+
     def is_free(self, size: int) -> bool:
         return self._batch is not None and size % self._batch == 0
 
@@ -101,17 +107,21 @@ class Net(shared.Net):
     def joined(self, edges: Sequence[Edge], shape: Shape, axis: int) -> Edge:
         return self.op("Concat", edges, shape, axis=slot(edges[0], axis))
 
+    def zeros(self, x: Edge, count: int) -> Edge:
+        """Floats, one for each of the first rows of x, whatever its values."""
+        first = self.strided(x, [range(count), *[range(1)] * (len(x.shape) - 1)])
+        assert first
+        return self.pointwise("Less", first, first)
+
     def filled(self, number: float, shape: Shape, carrier: Edge) -> Edge:
         """A constant with the batch as one of its sizes, which it takes from the first axis of `carrier`."""
         axis = shape.index(carrier.shape[0])
-        first = self.strided(carrier, [range(carrier.shape[0]), *[range(1)] * (len(carrier.shape) - 1)])
-        assert first
-        column = self.activation("Clip", first, alpha=number, beta=number)
+        column = self.activation("Clip", self.zeros(carrier, carrier.shape[0]), alpha=number, beta=number)
         column = self.reshaped(
             column, tuple(size if place == axis else 1 for place, size in enumerate(shape))
         )
         return self.op(
-            "Expand",
+            "Tile",
             [column],
             shape,
             pool=slotted([1 if place == axis else size for place, size in enumerate(shape)]),

@@ -42,11 +42,8 @@ def write(
             writer.load(edge, name)
         elif writer.named.setdefault(_origin(edge), name) != name:
             copies[name] = edge
-    # An LSTM sets its memories even where nothing reads its result.
-    recurrent = {
-        edge for memory, last in net.memories if memory.maker for edge in (memory.maker.output, last)
-    }
-    for op in needed(net.ops, {*outputs.values(), *recurrent}):
+
+    for op in needed(net.ops, {*outputs.values(), *net.recurrent()}):
         if op.type != ALIAS:
             # The first operand is never a dataset.
             stored = [edge for edge in op.inputs[1:] if edge.weight and op.type in WITH_DATASETS]

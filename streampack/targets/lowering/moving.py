@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from streampack.passes.building.wires import UnsupportedError, Wire, inverse
 from streampack.targets.lowering.net import (
     CHANNELS_LAST,
@@ -156,4 +158,15 @@ def gather(node: Node[Any]) -> Placed:
         plain(edge, order)
         if indexes.array.ndim == 1
         else Placed(edge, shape_of(node.result), tuple(range(len(shape_of(node.result)))))
+    )
+
+
+def padding_of(node: Node[Any], x: Placed) -> tuple[dict[int, tuple[int, int]], float]:
+    """For a Pad: what it adds before and after each axis of x that it changes, and its constant."""
+    pads, axes = node.setting("pads", 1), enumerate(node.setting("axes", 3, range(node.rank)))
+    if min(pads) < 0:
+        raise UnsupportedError("it also cuts")
+    margins = {x.axis(axis): (pads[index], pads[len(pads) // 2 + index]) for index, axis in axes}
+    return {axis: pair for axis, pair in margins.items() if any(pair)}, float(
+        np.ravel(node.setting("value", 2, 0))[0]
     )
