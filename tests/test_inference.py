@@ -75,8 +75,13 @@ def check(source, out, runtime, all_feeds, tolerance, **options):
     if options["embed"] != "none":
         shutil.rmtree(out)
     output = onnx.load(reference / "model.onnx", load_external_data=False).graph.output[0].name
+    settings = onnxruntime.SessionOptions()
+    settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")  # as infer.c does
+    session = onnxruntime.InferenceSession(
+        reference / "model.onnx" if "dtype" in options else source, settings
+    )
     for feeds in all_feeds:
-        expected = run(reference / "model.onnx" if "dtype" in options else source, **feeds)[0].ravel()
+        expected = session.run(None, feeds)[0].ravel()
         # Only the same release gives the same bits.
         np.testing.assert_array_equal(infer(same_release, out, output, feeds), expected)
         assert np.linalg.norm(infer(program, out, output, feeds) - expected) <= tolerance * np.linalg.norm(

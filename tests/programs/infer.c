@@ -52,6 +52,8 @@ int main(int argc, char **argv)
     ort = OrtGetApiBase()->GetApi(ORT_API_VERSION);
     check(ort->CreateEnv(ORT_LOGGING_LEVEL_ERROR, "infer", &env));
     check(ort->CreateSessionOptions(&options));
+    /* Otherwise each release rounds the activations of an int8 MatMul in its own way. */
+    check(ort->AddSessionConfigEntry(options, "session.qdq_matmulnbits_accuracy_level", "1"));
     check(model_ort_session(ort, env, options, argv[1], &session));
     for (index = 4; index < argc; index += 2, count++) {
         names[count] = argv[index];
