@@ -49,7 +49,7 @@ def onnxruntime_float16(source: str, folder: Path) -> None:
 def onnxruntime_int8(source: str, folder: Path) -> None:
     from onnxruntime.quantization import quantize_dynamic
 
-    quantize_dynamic(source, folder / "model.onnx", per_channel=True, use_external_data_format=True)
+    quantize_dynamic(source, folder / "int8.onnx", per_channel=True, use_external_data_format=True)
 
 
 def tf2onnx(source: str, folder: Path) -> None:
