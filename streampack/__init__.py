@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from streampack.errors import (
+    ClusterError,
     ConversionError,
     FolderBusyError,
     OutputError,
@@ -30,6 +31,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BuildReport",
+    "ClusterError",
     "Compaction",
     "ConversionError",
     "Difference",

@@ -28,6 +28,10 @@ class FolderBusyError(OutputError):
     """Another process holds the output folder's lock."""
 
 
+class ClusterError(StreampackError):
+    """The scheduler cannot be reached, or its workers cannot do the work."""
+
+
 class PackError(StreampackError):
     """An output folder is missing, damaged, or from a newer release."""
 

@@ -98,6 +98,7 @@ class Options(NamedTuple):
     text_dump: bool = False
     id: str = ""
     scale: bool = False
+    scheduler: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], others: Collection[str] = ()) -> Self:
@@ -322,6 +323,13 @@ def _jobs(option: str, value: object) -> int:
     return int(str(value))
 
 
+def _address(option: str, value: object) -> str | None:
+    """An empty one lets a flag switch off what the config file asks for."""
+    if not isinstance(value, str) or not re.fullmatch(r"(\w+://\S+|\S+:\d+)?", value.strip()):
+        raise UsageError(f"{option}: {value!r} is not an address, such as tcp://head:8786")
+    return value.strip() or None
+
+
 _PARSERS: dict[str, Any] = {
     "target": lambda _, value: str(value).strip().lower(),  # the table of targets checks the name
     "dtype": lambda option, value: choose(option, value, (*DTYPES, "uint8")),
@@ -336,6 +344,7 @@ _PARSERS: dict[str, Any] = {
     "obfuscate": _key,
     "name_map": _path,
     "jobs": _jobs,
+    "scheduler": _address,
     "max_memory": _memory,
     "subtree": _subtree,
     # f32 lets a flag switch off what the config file asks for.

@@ -53,5 +53,5 @@ def assert_whole_and_tidy(folder, expected):
     assert from_python(folder) == (from_onnx(folder) or from_c(folder)) == expected
     verification = streampack.verify(folder)
     assert (verification.problems, verification.notes) == ([], [])
-    # The generated files, the manifest, the data file, .streampack and the stamps in it.
-    assert len(list(folder.rglob("*"))) == verification.files + 4
+    # The generated files, the manifest, the data file, .streampack and the stamps and memos in it.
+    assert len(list(folder.rglob("*"))) == verification.files + 5

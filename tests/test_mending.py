@@ -55,7 +55,17 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("changed", [False, True])
 @pytest.mark.parametrize(
-    "pattern", ["*.manifest", "*.data", ".streampack/stamps", "model.c", "tensor_*", "op_*", "model.onnx"]
+    "pattern",
+    [
+        "*.manifest",
+        "*.data",
+        ".streampack/stamps",
+        ".streampack/memos",
+        "model.c",
+        "tensor_*",
+        "op_*",
+        "model.onnx",
+    ],
 )
 def test_verify_names_damage_and_the_next_build_mends_it(tmp_path, out, pattern, damage, changed):
     target = "onnx" if pattern == "model.onnx" else "c"
@@ -65,7 +75,7 @@ def test_verify_names_damage_and_the_next_build_mends_it(tmp_path, out, pattern,
 
     verification = streampack.verify(out)
     assert any(str(victim) in line for line in verification.problems + verification.notes)
-    assert verification.ok == ((victim.name, damage) == ("stamps", "deleted"))
+    assert verification.ok == (victim.name in ("stamps", "memos") and damage == "deleted")
     build(tmp_path, out, EDITED if changed else None, target=target)
     assert_whole_and_tidy(out, cast(EDITED if changed else MODEL, np.float16))
 

@@ -157,7 +157,9 @@ def test_the_commit_order(tmp_path, out, monkeypatch):
             "model.manifest": "manifest",
             "out": "folder",
         }
-        other = "data" if name.endswith(".data") else name if name in ("stamps", "m.onnx") else "index"
+        other = (
+            "data" if name.endswith(".data") else name if name in ("stamps", "memos", "m.onnx") else "index"
+        )
         return next((kind for prefix, kind in kinds.items() if name.startswith(prefix)), other)
 
     record("open", lambda descriptor, path, *_: names.update({descriptor: kind(path)}))
@@ -173,7 +175,7 @@ def test_the_commit_order(tmp_path, out, monkeypatch):
         *("rename shard", "sync folder"),
         *("rename index", "sync folder"),
         *("remove shard", "sync folder"),
-        "rename stamps",
+        *("rename memos", "rename stamps"),
     ]
 
 

@@ -147,6 +147,7 @@ def _add_build_arguments(build: ArgumentParser) -> None:
     add = build.add_argument_group("how it runs").add_argument
     add("--jobs", metavar="N", help="worker threads (default: the usable cores)")
     add("--max-memory", metavar="SIZE", help="for weight buffers (default: 64M)")
+    add("--scheduler", metavar="ADDRESS", help="do the work on this dask cluster, which shares the files")
     add("--no-mmap", action="store_true", help="read the source by position, not through mappings")
     add("--no-compact", action="store_true", help="keep appending, however many bytes are dead")
     add("--dry-run", action="store_true", help="say what would be done, and write nothing")

@@ -1,5 +1,6 @@
 """Running a command, and choosing the exit code."""
 
+import gc
 import os
 import signal
 import sys
@@ -37,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _prepare_process() -> None:
     # We never multiply matrices, and OpenBLAS's idle threads slow numpy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A model's description lives to the end, so looking for garbage in it only takes time.
+    gc.set_threshold(200_000)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     exit_on_bus_error()
 

@@ -1,6 +1,8 @@
 """Telling which tensors were added, removed, renamed and changed between two models."""
 
 from collections import deque
+from collections.abc import Iterable
+from operator import attrgetter
 from typing import NamedTuple, Self
 
 from streampack.commands.reports import Change, Difference, Rename
@@ -18,10 +20,30 @@ class Contents(NamedTuple):
     graph_checksum: bytes  # empty without a graph
 
     @classmethod
-    def stored(cls, manifest: Manifest) -> Self:
-        extents = {tensor.name: manifest.extents[tensor.extent] for tensor in manifest.tensors}
+    def stored(cls, manifest: Manifest, rows: Iterable[tuple[str, int]] | None = None) -> Self:
+        """Of all its tensors, or of these names and their extents."""
+        extents = {name: manifest.extents[at] for name, at in (_rows(manifest) if rows is None else rows)}
         entries = {name: Entry(at.checksum, at.dtype, tuple(at.shape)) for name, at in extents.items()}
         return cls(entries, manifest.source_graph_checksum)
+
+
+def _rows(manifest: Manifest) -> Iterable[tuple[str, int]]:
+    return map(attrgetter("name", "extent"), manifest.tensors)
+
+
+def compare_builds(before: Manifest, after: Manifest) -> Difference:
+    if before.data_file != after.data_file or after.commits[: len(before.commits)] != before.commits[:]:
+        return compare(Contents.stored(before), Contents.stored(after))
+    # After an append the extents keep their numbers, so most tensors need no closer look.
+    old, moved = dict(_rows(before)), []
+    for name, extent in _rows(after):
+        if old.get(name) == extent:
+            del old[name]
+        else:
+            moved.append((name, extent))
+    difference = compare(Contents.stored(before, old.items()), Contents.stored(after, moved))
+    difference.unchanged += len(after.tensors) - len(moved)
+    return difference
 
 
 def compare(before: Contents, after: Contents) -> Difference:

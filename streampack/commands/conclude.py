@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from streampack.commands import side_files
 from streampack.commands.build import Request
-from streampack.commands.comparison import Contents, compare
+from streampack.commands.comparison import compare_builds
 from streampack.commands.describe import Description, missing_chunks
 from streampack.commands.explain import explain
 from streampack.commands.reporting.figures import statistics_of
@@ -17,7 +17,7 @@ from streampack.pack.commit import Changes
 from streampack.pack.folder import listing
 from streampack.pack.manifest import options_of
 from streampack.pack.manifest_pb2 import Manifest
-from streampack.stream.planning import Item
+from streampack.stream.items import Item
 
 
 class Finished(NamedTuple):
@@ -55,9 +55,7 @@ def conclude(
         seconds=0,
         dry_run=options.dry_run,
         stale=bool(changes.written),
-        difference=compare(Contents.stored(reused), Contents.stored(manifest))
-        if reused and changes.written
-        else None,
+        difference=compare_builds(reused, manifest) if reused and changes.written else None,
         reasons=explain(items, description, reused, changes, options) if options.explain else [],
         skipped=description.model.skipped,
         missing_chunks=missing_chunks(description.model),

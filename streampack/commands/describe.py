@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from xxhash import xxh3_128, xxh3_128_digest
+from xxhash import xxh3_128_digest
 
 from streampack import sources, targets
 from streampack.errors import UsageError, name_some
@@ -34,10 +34,8 @@ class Description(NamedTuple):
 
 def source_checksum(source_graph_digest: bytes, fingerprints: dict[str, bytes]) -> bytes:
     """The identity of the source's content, whatever its files' layout and the output's dtypes."""
-    digest = xxh3_128(source_graph_digest)
-    for name in sorted(fingerprints):
-        digest.update(xxh3_128_digest(name.encode()) + fingerprints[name])
-    return digest.digest()
+    rows = [xxh3_128_digest(name.encode()) + fingerprints[name] for name in sorted(fingerprints)]
+    return xxh3_128_digest(b"".join([source_graph_digest, *rows]))
 
 
 def graph_digest(model: Model) -> bytes:

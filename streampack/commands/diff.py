@@ -18,7 +18,7 @@ from streampack.sources.files import SourceFiles
 from streampack.sources.limits import check_expansion
 from streampack.sources.locate import entry_files
 from streampack.stream.checking import StoredPack
-from streampack.stream.units import Job
+from streampack.stream.spans import Job
 from streampack.stream.workers import Progress, Workers
 
 

@@ -6,7 +6,7 @@ from streampack.commands.reports import Reason
 from streampack.options import Options
 from streampack.pack.commit import Changes
 from streampack.pack.manifest_pb2 import Manifest, Tensor
-from streampack.stream.planning import Item
+from streampack.stream.items import Item
 
 
 def explain(

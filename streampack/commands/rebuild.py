@@ -16,12 +16,13 @@ from streampack.pack.commit import Transaction
 from streampack.pack.datafile import DamagedDataError, DataWriter
 from streampack.pack.journal import Journal
 from streampack.pack.manifest import file_names
-from streampack.pack.manifest_pb2 import Manifest, Tensor
+from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.ownership import Ownership, survey
 from streampack.pack.stamps import Stamps
 from streampack.sources.files import SourceFiles
 from streampack.sources.locate import entry_files
-from streampack.stream.planning import Item, identify, store
+from streampack.stream.items import TOPIC, Item, remember
+from streampack.stream.planning import identify, store
 from streampack.stream.resume import Checkpoints
 from streampack.stream.reuse import intact_pack, reason_to_compact
 from streampack.stream.workers import Workers
@@ -55,7 +56,7 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
         raise OutputError(f"the copy would become part of the source {folder}; choose another output folder")
     tensors, notes = description.model.tensors, description.model.notes
 
-    with Workers(options, request.progress, None if options.dry_run else folder) as workers:
+    with _workers(request, files) as workers:
         old = intact_pack(owned, stamps, workers, notes) if options.incremental else None
         inputs = [
             new_stamps.setup,
@@ -72,6 +73,7 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
 
             with Transaction(owned, data, journal) as transaction:
                 store(items, data, old, checkpoints, measure=bool(options.report))
+                remember(items, files.memo)
                 data.seal()
                 manifest = _manifest(description, items, data, owned, options)
                 manifest.templates.update(overrides)
@@ -89,6 +91,16 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
         _save_stamps(new_stamps, folder, manifest, files, notes)
     finished = Finished(description, items, manifest, changes, owned.previous, old.manifest if old else None)
     return conclude(request, finished, workers.bytes_read, checkpoints.bytes_resumed, data.appended)
+
+
+def _workers(request: Request, files: SourceFiles) -> Workers:
+    options, cluster = request.options, None
+    folder = None if options.dry_run else request.folder
+    if options.scheduler:
+        from streampack.stream.cluster.client import Cluster
+
+        cluster = Cluster(options, files.opened(), folder)
+    return Workers(options, request.progress, folder, cluster)
 
 
 def _refuse_early(owned: Ownership, index_files: list[str], files: SourceFiles) -> None:
@@ -111,23 +123,10 @@ def _check_unchanged(source: Path, entries: list[Path], files: SourceFiles) -> N
 def _manifest(
     description: Description, items: list[Item], data: DataWriter, owned: Ownership, options: Options
 ) -> Manifest:
-    rows = {item.name: row for row, item in enumerate(items)}
-    return Manifest(
+    heading = Manifest(
         options=json.dumps(options.for_output()),
         data_file=data.final_name(options.tag, owned.previous),
         obfuscated=description.obfuscator is not None,
-        commits=data.commits,
-        extents=data.extents,
-        tensors=[
-            Tensor(
-                name=description.stored_name(item.name),
-                extent=item.extent,
-                fingerprint=item.fingerprint,
-                scales=rows[item.name + SCALE_SUFFIX] if isinstance(item.tensor, Quantized) else None,
-                scale_axis=item.tensor.axis if isinstance(item.tensor, Quantized) else None,
-            )
-            for item in items
-        ],
         graph=description.lowered_graph,
         metadata=description.model.metadata
         if targets.load(options).COPIES_WEIGHTS and not description.lowered_graph
@@ -138,6 +137,15 @@ def _manifest(
         ),
         source_graph_checksum=description.source_graph_digest if description.lowered_graph else None,
     )
+    manifest = data.manifest
+    manifest.MergeFrom(heading)
+    rows = {item.name: row for row, item in enumerate(items) if isinstance(item.tensor, Scales)}
+    add, stored_name = manifest.tensors.add, description.stored_name
+    for item in items:
+        row = add(name=stored_name(item.name), extent=item.extent, fingerprint=item.known.fingerprint)
+        if isinstance(item.tensor, Quantized):
+            row.scales, row.scale_axis = rows[item.name + SCALE_SUFFIX], item.tensor.axis
+    return manifest
 
 
 def _save_stamps(
@@ -149,7 +157,7 @@ def _save_stamps(
     memos = files.memos()
     if manifest.obfuscated:
         # The other topics hold headers, and so names.
-        memos = {path: (stamp, {"tensors": memo.get("tensors", {})}) for path, (stamp, memo) in memos.items()}
+        memos = {path: (stamp, {TOPIC: memo.get(TOPIC, "{}")}) for path, (stamp, memo) in memos.items()}
     try:
         stamps.with_outputs(folder, file_names(manifest)).save(folder, memos)
     except OSError as error:

@@ -13,7 +13,7 @@ from streampack.model.tensors import Cast, Quantized, Scales, Tensor
 from streampack.options import OVERFLOW_POLICIES, Options
 from streampack.pack import manifest as manifests
 from streampack.pack import stamps
-from streampack.pack.folder import as_path, locked, stamps_path
+from streampack.pack.folder import as_path, locked, memos_path, stamps_path
 from streampack.pack.manifest_pb2 import Extent, Manifest
 from streampack.pack.ownership import checksum_of
 from streampack.sources.files import SourceFiles
@@ -21,7 +21,7 @@ from streampack.sources.limits import check_expansion
 from streampack.sources.locate import entry_files
 from streampack.stream.checking import StoredPack
 from streampack.stream.fingerprints import key_of
-from streampack.stream.units import Job
+from streampack.stream.spans import Job
 from streampack.stream.workers import Progress, Workers
 
 
@@ -62,10 +62,10 @@ def _verify(
             problems = [str(error)]
         problems += _file_problems(folder, manifest)
         known = stamps.Stamps.load(folder)
-        if stamps.is_damaged(folder):
-            problems.append(f"{stamps_path(folder)} is damaged; the next build replaces it")
-        elif not stamps_path(folder).exists():
-            notes.append(f"{stamps_path(folder)} is missing; the next build reads everything again")
+        if damaged := stamps.damaged_files(folder):
+            problems += [f"{path} is damaged; the next build replaces it" for path in damaged]
+        elif lost := [path for path in (stamps_path(folder), memos_path(folder)) if not path.exists()]:
+            notes.append(f"{lost[0]} is missing; the next build reads everything again")
         elif problems and all(known.output_unchanged(folder, name) for name in known.outputs):
             stamps.distrust(folder)
         if source is not None and manifest.obfuscated:

@@ -1,4 +1,7 @@
-"""Lazy tensors: where the bytes lie, and what to do to them. Plain, picklable values."""
+"""Lazy tensors: where the bytes lie, and what to do to them. Plain, picklable values.
+
+None is ever changed. Those that exist for each tensor are not frozen, which would make them slow to create.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +22,7 @@ _INT8_VERSION = 1
 SCALE_SUFFIX = ".scale"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class View:
     """A tensor in a file: little-endian in C order at `offset`, unless it has a `layout`."""
 
@@ -64,7 +67,7 @@ class View:
         return ""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class _Retyped:
     source: View
     dtype: DType
@@ -82,7 +85,7 @@ class _Retyped:
         return self.dtype.nbytes(self.count)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Cast(_Retyped):
     on_overflow: str
     # From f32 to bf16 by dropping bits, as MACE does.
@@ -107,7 +110,7 @@ class Grid(NamedTuple):
         return -self.zero * self.scale, (255 - self.zero) * self.scale
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Stepped(_Retyped):
     """Each value over `scale`, rounded, plus `zero`; from `least` up to the largest integer of the dtype."""
 

@@ -214,7 +214,7 @@ class Transaction:
 
 
 def _same_build(previous: Manifest | None, manifest: Manifest) -> bool:
-    if previous is None:
+    if previous is None or previous.commits[-1] != manifest.commits[-1]:
         return False
     settled = Manifest()
     settled.CopyFrom(previous)

@@ -13,7 +13,7 @@ from streampack.errors import OutputError, PackError, os_errors_as, size_text
 from streampack.model.dtypes import DType
 from streampack.pack.folder import temporary_path, write_at
 from streampack.pack.journal import Journal
-from streampack.pack.manifest_pb2 import Commit, Extent, Manifest
+from streampack.pack.manifest_pb2 import Commit, Manifest
 
 _MAGIC = b"SPACKEND"
 _MARK = struct.Struct("<8sQ16s")
@@ -62,8 +62,9 @@ class DataWriter:
         self.is_new = base is None
         self.path = folder / base.data_file if base else temporary_path(folder, "data")
         self.dry_run = journal.dry_run
-        self.extents = list(base.extents) if base else []
-        self.commits = list(base.commits) if base else []
+        # The start of the next manifest. Inside one message, an extent takes a fraction of the memory.
+        self.manifest = Manifest(extents=base.extents, commits=base.commits) if base else Manifest()
+        self.extents, self.commits = self.manifest.extents, self.manifest.commits
         self._first_new = len(self.extents)
         self._align = align
         unfinished = journal.unfinished_start(self.path)
@@ -71,6 +72,7 @@ class DataWriter:
         self._found_size = self.path.stat().st_size if base or self.is_resumed else 0
         # Other bytes after the last commit stay: a reader may know them from a manifest that we lost.
         self._start = self._end = self._found_size if unfinished is None else unfinished
+        self._lent = 0
         self._descriptor: int | None = None
         journal.write_to(self.path, self._start)
 
@@ -87,12 +89,12 @@ class DataWriter:
         self._open()
         align = max(self._align, dtype.bits // 8)
         offset = -(-self._end // align) * align
-        extent = Extent(offset=offset, length=dtype.shape_nbytes(shape), dtype=dtype.name, shape=shape)
-        self.extents.append(extent)
+        length = dtype.shape_nbytes(shape)
+        self.extents.add(offset=offset, length=length, dtype=dtype.name, shape=shape)
         if self._end < self._found_size and self._descriptor is not None:
             # The journal does not vouch for padding.
             write_at(self._descriptor, memoryview(bytes(offset - self._end)), self._end)
-        self._end = offset + extent.length
+        self._end = offset + length
         return len(self.extents) - 1
 
     def check_space(self) -> None:
@@ -107,13 +109,23 @@ class DataWriter:
                 f"and {size_text(disk.free)} is free; the previous build stays until the new one is whole"
             )
 
+    def lend(self) -> None:
+        """Make the reserved extents part of the file for good, before other machines write to them.
+
+        One of those may still write after this build has failed, so the next build has to append behind them.
+        """
+        if self._descriptor is not None and self._end > os.fstat(self._descriptor).st_size:
+            os.ftruncate(self._descriptor, self._end)
+            self._lent = self._end
+            self.sync()
+
     def seal(self) -> None:
         """End the commit with its mark, unless it adds nothing."""
-        added = self.extents[self._first_new :]
+        added = range(self._first_new, len(self.extents))
         if not added and not self.is_new:
             return
         digest = xxh3_128(self.commits[-1].digest if self.commits else b"")
-        for extent in added:
+        for extent in map(self.extents.__getitem__, added):
             digest.update(struct.pack("<QQ", extent.offset, extent.length) + extent.checksum)
         commit = Commit(start=self._start, end=self._end + MARK_SIZE, digest=digest.digest())
         self._open()
@@ -140,7 +152,7 @@ class DataWriter:
         if self._descriptor is not None:
             if not keep and not self.is_new:
                 with suppress(OSError):
-                    os.ftruncate(self._descriptor, self._found_size)
+                    os.ftruncate(self._descriptor, max(self._found_size, self._lent))
             os.close(self._descriptor)
             self._descriptor = None
 

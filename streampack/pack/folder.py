@@ -41,6 +41,10 @@ def stamps_path(folder: Path) -> Path:
     return folder / CACHE_FOLDER / "stamps"
 
 
+def memos_path(folder: Path) -> Path:
+    return folder / CACHE_FOLDER / "memos"
+
+
 def journal_path(folder: Path) -> Path:
     return folder / CACHE_FOLDER / "journal"
 
@@ -71,24 +75,28 @@ def write_at(descriptor: int, content: memoryview, offset: int) -> None:
         content, offset = content[written:], offset + written
 
 
-def write_file(path: Path, content: bytes, *, append: bool = False) -> None:
+def write_file(path: Path, *parts: bytes, append: bool = False) -> None:
     """Create the file, or with `append` add to it. Never overwrites."""
     descriptor = os.open(path, os.O_WRONLY | (0 if append else os.O_CREAT | os.O_EXCL), 0o666)
     try:
-        write_at(descriptor, memoryview(content), os.fstat(descriptor).st_size)
+        for part in parts:
+            write_at(descriptor, memoryview(part), os.fstat(descriptor).st_size)
     finally:
         os.close(descriptor)
 
 
 def start_writeback(descriptor: int, start: int, end: int, *, keep_cached: bool = False) -> None:
     """Let the disk work while we go on, and keep the output from crowding out the page cache."""
-    if hasattr(os, "posix_fadvise"):
-        # The advice starts writing dirty pages and drops clean ones, so it reaches back over both kinds.
+    # The advice starts writing dirty pages and drops clean ones, so it reaches back over both kinds.
+    drop_cached(descriptor, start, end)
+    if not keep_cached:
+        earlier = max(0, start - 8 * (end - start))
+        drop_cached(descriptor, earlier, earlier + end - start)
+
+
+def drop_cached(descriptor: int, start: int, end: int) -> None:
+    if start < end and hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
-        if not keep_cached:
-            os.posix_fadvise(
-                descriptor, max(0, start - 8 * (end - start)), end - start, os.POSIX_FADV_DONTNEED
-            )
 
 
 def sync(path: Path) -> None:

@@ -93,7 +93,8 @@ def survey(folder: Path, tag: str, index_files: Iterable[str], stamps: Stamps) -
     data_files = (name for name in present if is_data_name(name, tag))
     names = {name for name in data_files if name in stamped or last_commit_digest(folder / name)}
     try:
-        previous = manifests.load(manifest_path) if manifest_path.is_file() else None
+        is_stamped = stamps.output_unchanged(folder, manifest_path.name)
+        previous = manifests.load(manifest_path, is_stamped=is_stamped) if manifest_path.is_file() else None
     except manifests.DamagedManifestError:
         previous = None
 

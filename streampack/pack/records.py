@@ -4,8 +4,12 @@ import json
 from binascii import crc32
 
 
+def as_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), check_circular=False)
+
+
 def encode(value: object) -> bytes:
-    text = json.dumps(value, separators=(",", ":")).encode()
+    text = as_json(value).encode()
     return b"%08x %s\n" % (crc32(text), text)
 
 

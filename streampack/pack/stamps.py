@@ -1,14 +1,15 @@
 """The stamp file, which lets a build skip files that have not changed. Losing it only costs time.
 
-It has two records. The first alone decides that there is nothing to do, so that check parses the
-same for any number of tensors. The second holds the memos.
+It alone decides that there is nothing to do. The memos, which grow with the number of tensors, have a file
+of their own: the number of source files, and then a record for each.
 """
 
 import json
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -19,13 +20,14 @@ from streampack.pack.folder import (
     is_temporary,
     journal_path,
     listing,
+    memos_path,
     stamps_path,
     temporary_path,
     write_file,
 )
 
-# What was learnt from one source file's bytes, as JSON values by topic.
-Memo = dict[str, Any]
+# What was learnt from one source file's bytes, by topic. As JSON text, which takes a fifth of the memory.
+Memo = dict[str, str]
 
 
 class Stamps(NamedTuple):
@@ -39,13 +41,15 @@ class Stamps(NamedTuple):
     tensors: int = 0
     data_file: str = ""
     missing_chunks: int = 0
+    memo_file: list[int] | None = None
 
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Empty if the file is missing or damaged."""
         try:
-            return cls(**_read_record(folder, 0))
-        except TypeError:  # another release's fields
+            (fields,) = _read_records(stamps_path(folder))
+            return cls(**fields)
+        except (TypeError, ValueError):  # or it has another release's fields
             return cls()
 
     def names_only(self) -> "Stamps":
@@ -60,6 +64,7 @@ class Stamps(NamedTuple):
             self.entries == entries
             and all(_matches(Stamp.of_source(path), stamp) for path, stamp in self.sources.items())
             and all(self.output_unchanged(folder, name) for name in self.outputs)
+            and self._has_memos(folder)
             # These are signs of a killed build.
             and not journal_path(folder).exists()
             and not any(
@@ -68,9 +73,12 @@ class Stamps(NamedTuple):
             )
         )
 
+    def _has_memos(self, folder: Path) -> bool:
+        return _matches(Stamp.at(memos_path(folder)), self.memo_file)
+
     def memos(self, folder: Path) -> dict[str, tuple[Stamp, Memo]]:
-        stored = _read_record(folder, 1) if self.sources else {}
-        return {path: (Stamp(*stamp), memo) for path, (stamp, memo) in stored.items()}
+        stored = (_read_memos(folder) or []) if self._has_memos(folder) else []
+        return {path: (Stamp(*stamp), memo) for path, stamp, memo in stored}
 
     def with_outputs(self, folder: Path, names: Iterable[str]) -> Self:
         stamps = {name: Stamp.at(folder / name) for name in names}
@@ -80,22 +88,31 @@ class Stamps(NamedTuple):
         return self._replace(outputs={name: list(stamp or ()) for name, stamp in stamps.items()})
 
     def save(self, folder: Path, memos: dict[str, tuple[Stamp, Memo]]) -> None:
-        content = records.encode(self._asdict()) + records.encode(memos)
-        path = stamps_path(folder)
-        if path.is_file() and path.read_bytes() == content:
-            return
-        path.parent.mkdir(exist_ok=True)
-        temporary = temporary_path(folder, "stamps")
-        try:
-            write_file(temporary, content)
-            os.replace(temporary, path)
-        except BaseException:
-            temporary.unlink(missing_ok=True)
-            raise
+        lines = [records.encode([path, *memo]) for path, memo in memos.items()]
+        _replace(folder, memos_path(folder), [records.encode(len(lines)), *lines])
+        stamps = self._replace(memo_file=list(Stamp.at(memos_path(folder)) or ()))
+        _replace(folder, stamps_path(folder), [records.encode(stamps._asdict())])
 
 
-def is_damaged(folder: Path) -> bool:
-    return os.path.lexists(stamps_path(folder)) and not _read_record(folder, 0)
+def _replace(folder: Path, path: Path, lines: list[bytes]) -> None:
+    if path.is_file():
+        with path.open("rb") as file:
+            if all(old == new for old, new in zip_longest(file, lines)):
+                return
+    path.parent.mkdir(exist_ok=True)
+    temporary = temporary_path(folder, path.name)
+    try:
+        write_file(temporary, *lines)
+        os.replace(temporary, path)
+    except BaseException:
+        temporary.unlink(missing_ok=True)
+        raise
+
+
+def damaged_files(folder: Path) -> list[Path]:
+    stamps, memos = stamps_path(folder), memos_path(folder)
+    found = [stamps] if os.path.lexists(stamps) and not Stamps.load(folder).setup else []
+    return [*found, memos] if os.path.lexists(memos) and _read_memos(folder) is None else found
 
 
 def distrust(folder: Path) -> None:
@@ -108,10 +125,14 @@ def _matches(found: Stamp | None, recorded: list[int] | None) -> bool:
     return recorded is not None and found == tuple(recorded)
 
 
-def _read_record(folder: Path, index: int) -> dict[str, Any]:
-    try:
-        with stamps_path(folder).open("rb") as file:
-            texts = [records.checked_json(line) for line in file]
-    except OSError:
-        return {}
-    return dict(json.loads(texts[index] or "")) if len(texts) == 2 and all(texts) else {}
+def _read_memos(folder: Path) -> list[Any] | None:
+    """None if the file is missing or damaged."""
+    found = list(_read_records(memos_path(folder)))
+    return found[1:] if found[:1] == [len(found) - 1] and None not in found else None
+
+
+def _read_records(path: Path) -> Iterator[Any]:
+    """None for a damaged one."""
+    with suppress(OSError), path.open("rb") as file:
+        for line in file:
+            yield json.loads(records.checked_json(line) or "null")

@@ -19,7 +19,8 @@ def choose_dtypes(model: Model, options: Options, left_out: Collection[str], *, 
     """Also drops the tensors that are `left_out`: a rule that matches only those is no typing error."""
     model = replace(model, notes=list(model.notes))
     ruled = apply_rules(model, options)
-    model.tensors = {name: tensor for name, tensor in model.tensors.items() if name not in left_out}
+    if left_out:
+        model.tensors = {name: tensor for name, tensor in model.tensors.items() if name not in left_out}
     wanted = _wanted(model, options, ruled)
     if model.graph and wanted:
         from streampack.passes.pinning import pinned
@@ -79,7 +80,7 @@ def _wanted(model: Model, options: Options, ruled: dict[str, str]) -> dict[str, 
     wanted, too_small = {}, []
     for name, tensor in model.tensors.items():
         dtype = dtypes.BY_OPTION.get(
-            ruled.get(name, options.dtype if is_large(tensor) or not only_large else "keep")
+            ruled.get(name, options.dtype if not only_large or is_large(tensor) else "keep")
         )
         if options.compute and name not in ruled and (tensor.dtype, dtype) == (dtypes.F32, dtypes.F16):
             continue  # the ops that read it decide

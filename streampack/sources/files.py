@@ -2,15 +2,17 @@
 
 import ctypes
 import errno
+import json
 import os
 import stat
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePath, PureWindowsPath
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from streampack.errors import SourceError, os_errors_as
 from streampack.model.files import TICK_NS, ArrayFolder, InputFile, Stamp, StampsByPath, array_parts
+from streampack.pack import records
 from streampack.pack.stamps import Memo
 
 T = TypeVar("T")
@@ -89,9 +91,9 @@ class SourceFiles:
     def remembered(self, file: InputFile, topic: str, read: Callable[[InputFile], T]) -> T:
         """`read(file)`, which gives JSON values, unless an earlier build did that to the same bytes."""
         memo = self._memos[file]
-        if topic not in memo:
-            memo[topic] = read(file)
-        value: T = memo[topic]
+        if topic in memo:
+            return cast(T, json.loads(memo[topic]))
+        memo[topic] = records.as_json(value := read(file))
         return value
 
     def opened(self) -> list[InputFile]:

@@ -31,18 +31,20 @@ def read_folder(entries: Sequence[InputFile], files: SourceFiles, options: Optio
 
 
 def read_index(index: InputFile, files: SourceFiles, options: Options) -> Model:
-    locations = files.remembered(index, "index", _read_weight_map)
-    shards = {
-        location: files.open_beside(index, location, "a shard")
-        for location in sorted(set(locations.values()))
-    }
+    listed = files.remembered(index, "index", _read_weight_map)
+    shards = {location: files.open_beside(index, location, "a shard") for location in sorted(listed)}
     model, homes = _read_shards(list(dict.fromkeys(shards.values())), files, options)
     advice = "the index and the shards come from different saves"
-    for name, location in locations.items():
-        if homes.get(name) != shards[location] and name not in model.skipped:
-            raise SourceError(f"{index.path} puts tensor {name!r} in {location}, which lacks it; {advice}")
-    if unlisted := [name for name in homes if name not in locations]:
-        raise SourceError(f"{index.path} does not list {name_some(unlisted)}, found in its shards; {advice}")
+    for location, names in listed.items():
+        for name in names:
+            if homes.pop(name, None) != shards[location] and name not in model.skipped:
+                raise SourceError(
+                    f"{index.path} puts tensor {name!r} in {location}, which lacks it; {advice}"
+                )
+    if homes:
+        raise SourceError(
+            f"{index.path} does not list {name_some(list(homes))}, found in its shards; {advice}"
+        )
     return model
 
 
@@ -59,12 +61,14 @@ def _read_shards(
             part = pytorch.read(shard, files, options)
         else:
             part = safetensors.read(shard, files, options)
-        for name in (*part.tensors, *part.refused):
-            if homes.setdefault(name, shard) != shard:
+        names = dict.fromkeys((*part.tensors, *part.refused), shard)
+        for name in filter(homes.__contains__, names):
+            if homes[name] != shard:
                 raise SourceError(
                     f"tensor {name!r} is in both {homes[name].path} and {shard.path}; "
                     "name the one file or index that you want"
                 )
+        homes |= names
         model.tensors |= part.tensors
         model.refused |= part.refused
         model.skipped |= part.skipped
@@ -74,7 +78,8 @@ def _read_shards(
     return model, homes
 
 
-def _read_weight_map(index: InputFile) -> dict[str, str]:
+def _read_weight_map(index: InputFile) -> dict[str, list[str]]:
+    """The names in each shard."""
     if index.size > safetensors.MAX_JSON_BYTES:
         raise SourceError(f"{index.path}: an index of {index.size} bytes is above the limit of 100 MB")
     weight_map = safetensors.parse_object(index, index.head(index.size), "index").get("weight_map")
@@ -82,4 +87,7 @@ def _read_weight_map(index: InputFile) -> dict[str, str]:
         raise SourceError(
             f"{index.path}: unknown format; it is JSON, but has no weight_map of tensors to shards"
         )
-    return weight_map
+    listed: dict[str, list[str]] = {}
+    for name, location in weight_map.items():
+        listed.setdefault(location, []).append(name)
+    return listed

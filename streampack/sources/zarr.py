@@ -1,6 +1,7 @@
 """zarr stores, v2 and v3. Each array is one input, whose stamp is made of those of its chunk files."""
 
 from dataclasses import astuple
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -26,10 +27,7 @@ def read(entries: list[Path], files: SourceFiles, options: Options) -> Model:
             path.parent, compressed=files.remembered(document, "compressed", _is_compressed)
         )
         name = ".".join(path.parent.relative_to(root).parts) or lone_name(folder.path)
-        memo = files.memo(folder)
-        if "array" not in memo:
-            memo["array"] = _survey(document, folder, options)
-        found = memo["array"]
+        found = files.remembered(folder, "array", partial(_survey, document, options=options))
         if "refused" in found:
             refuse(model, folder.path, name, found["refused"])
         elif found["missing"] and options.strict_chunks:

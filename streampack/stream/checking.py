@@ -3,6 +3,9 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from operator import attrgetter
 from pathlib import Path
 from typing import Self
 
@@ -16,7 +19,7 @@ from streampack.pack.datafile import MARK_SIZE, DamagedDataError, mark, open_che
 from streampack.pack.manifest_pb2 import Extent, Manifest
 from streampack.stream.fingerprints import start_fingerprint
 from streampack.stream.reading import chunks
-from streampack.stream.units import Job
+from streampack.stream.spans import Job
 from streampack.stream.workers import Workers
 
 
@@ -36,6 +39,11 @@ class StoredPack:
     @property
     def identity(self) -> str:
         return xxh3_128_hexdigest(self.manifest.SerializeToString(deterministic=True))
+
+    @cached_property
+    def numbers(self) -> dict[bytes | None, int]:
+        """Of the extents, by key."""
+        return dict(zip(map(attrgetter("key"), self.manifest.extents), count()))
 
     def view(self, extent: Extent) -> View:
         return View(dtypes.BY_NAME[extent.dtype], tuple(extent.shape), self.file, extent.offset)

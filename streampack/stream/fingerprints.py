@@ -1,5 +1,7 @@
 """Fingerprints, keys and probes: the hashes that decide what is reused."""
 
+from functools import lru_cache
+
 from xxhash import xxh3_128, xxh3_128_digest
 
 from streampack.model.tensors import Tensor
@@ -14,7 +16,16 @@ SAMPLE = 256
 
 def start_fingerprint(tensor: Tensor) -> xxh3_128:
     """A hasher that still needs the digest of each chunk, in order."""
-    return xxh3_128(f"{tensor.dtype.name}[{','.join(map(str, tensor.shape))}]".encode())
+    return xxh3_128(_heading(tensor.dtype.name, tensor.shape))
+
+
+def fingerprint_of(tensor: Tensor, chunk_digests: bytes | bytearray) -> bytes:
+    return xxh3_128_digest(_heading(tensor.dtype.name, tensor.shape) + chunk_digests)
+
+
+@lru_cache(maxsize=1024)
+def _heading(dtype: str, shape: tuple[int, ...]) -> bytes:
+    return f"{dtype}[{','.join(map(str, shape))}]".encode()
 
 
 def elements_in(chunk_digests: bytes | bytearray, tensor: Tensor) -> int:
@@ -25,5 +36,5 @@ def elements_in(chunk_digests: bytes | bytearray, tensor: Tensor) -> int:
 def key_of(tensor: Tensor, source_digest: bytes) -> bytes:
     """The key, given the source's fingerprint; the probe, given its sample's digest."""
     view = tensor.source
-    derivation = f"{view.dtype.name} {view.layout} " if view.origin is not view else ""
+    derivation = f"{view.dtype.name} {view.layout} " if view.layout and view.origin is not view else ""
     return xxh3_128_digest((derivation + tensor.recipe).encode() + source_digest)

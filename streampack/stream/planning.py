@@ -6,56 +6,21 @@ certainly new, so it is hashed and converted in the same pass. Only the others a
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from copy import deepcopy
-from dataclasses import dataclass
+from operator import attrgetter
 from typing import TypeVar
 
 from streampack.model.figures import Figures
 from streampack.model.files import InputFile
-from streampack.model.tensors import SCALE_SUFFIX, Scales, Tensor
+from streampack.model.tensors import Scales, Tensor
 from streampack.pack.datafile import DamagedDataError, DataWriter
 from streampack.pack.manifest_pb2 import Extent, Manifest, Statistics
 from streampack.pack.stamps import Memo
 from streampack.stream.checking import StoredPack
-from streampack.stream.fingerprints import SAMPLE, key_of
+from streampack.stream.fingerprints import SAMPLE
+from streampack.stream.items import Item, recall
 from streampack.stream.resume import Checkpoints
-from streampack.stream.units import Job
+from streampack.stream.spans import Job
 from streampack.stream.workers import Digests, Workers
-
-
-@dataclass(slots=True)
-class Item:
-    """A tensor on its way into the pack."""
-
-    name: str
-    tensor: Tensor
-    # The hex digests of the source's sample and fingerprint. Part of its file's memo.
-    known: list[str]
-    extent: int = -1
-    converted: bool = False
-
-    @property
-    def label(self) -> str:
-        """The name that the user knows."""
-        return self.name.removesuffix(SCALE_SUFFIX) if isinstance(self.tensor, Scales) else self.name
-
-    @property
-    def is_derived(self) -> bool:
-        """Then converting it does not show its fingerprint."""
-        return self.tensor.source.origin is not self.tensor.source
-
-    @property
-    def probe(self) -> bytes:
-        return key_of(self.tensor, bytes.fromhex(self.known[0]))
-
-    @property
-    def fingerprint(self) -> bytes:
-        return bytes.fromhex(self.known[1])
-
-    @property
-    def key(self) -> bytes | None:
-        return key_of(self.tensor, self.fingerprint) if self.known[1] else None
-
 
 Probed = TypeVar("Probed", Item, Extent)
 
@@ -67,16 +32,12 @@ def identify(
     workers: Checkpoints,
 ) -> list[Item]:
     """Learn enough to tell the stored tensors from the new ones. Writes nothing."""
-    items = []
-    for name, tensor in tensors.items():
-        view = tensor.source.origin
-        items.append(
-            Item(name, tensor, memo_of(view.file).setdefault("tensors", {}).setdefault(view.place, ["", ""]))
-        )
-    _sample(items, workers.plain)
-    probes = {extent.probe for extent in stored}
+    items = recall(tensors, memo_of)
+    unknown = [item for item in items if item.key is None]
+    _sample(unknown, workers.plain)
+    probes = set(map(attrgetter("probe"), stored)) if unknown else ()
     # Beside an extent without a probe, no tensor is certainly new.
-    _hash([item for item in items if item.probe in probes or b"" in probes or item.is_derived], workers)
+    _hash([item for item in unknown if item.probe in probes or b"" in probes or item.is_derived], workers)
     return items
 
 
@@ -84,15 +45,15 @@ def store(
     items: list[Item], data: DataWriter, old: StoredPack | None, workers: Checkpoints, *, measure: bool
 ) -> None:
     """Give each item an extent. The layout depends on the tensors alone, not on what was known before."""
-    placed = {extent.key: index for index, extent in enumerate(data.extents)}
-    copyable = {extent.key: extent for extent in old.manifest.extents} if old else {}
+    stored = old.numbers if old else {}
+    placed = {} if data.is_new else dict(stored)
     first, lookalikes = _split_lookalikes(item for item in items if item.key not in placed)
 
     def fill(new: list[Item]) -> None:
         jobs, originals = [], []
         for item in new:
             item.extent = data.reserve(item.tensor.dtype, item.tensor.shape)
-            original = copyable.get(item.key or b"")
+            original = old.manifest.extents[stored[item.key]] if old and item.key in stored else None
             tensor = old.view(original) if old and original else item.tensor
             jobs.append(
                 Job(item.label, tensor, data.extents[item.extent].offset, measure=measure and not original)
@@ -106,10 +67,10 @@ def store(
             else:
                 _check_copy(job, original, digests)
             extent = data.extents[item.extent]
-            extent.key, extent.probe = key_of(item.tensor, item.fingerprint), item.probe
+            extent.key, extent.probe = item.key or b"", item.probe
             extent.checksum = digests.checksum
             _keep_statistics(extent, original, digests.figures)
-            placed[extent.key] = item.extent
+            placed[item.key] = item.extent
 
     fill(first)
     _hash(lookalikes, workers)
@@ -119,7 +80,7 @@ def store(
             distinct.setdefault(item.key, item)
     fill(list(distinct.values()))
     for item in items:
-        item.extent = placed[key_of(item.tensor, item.fingerprint)]
+        item.extent = placed[item.key]
     if measure:
         _measure_the_rest(items, data, workers.plain)
 
@@ -128,7 +89,7 @@ def _learn_fingerprint(item: Item, digests: Digests) -> None:
     if digests.fingerprint and not item.is_derived:
         if item.key and digests.fingerprint != item.fingerprint:
             raise item.tensor.source.file.changed()
-        item.known[1] = digests.fingerprint.hex()
+        item.known.fingerprint = digests.fingerprint
 
 
 def _keep_statistics(extent: Extent, original: Extent | None, figures: Figures | None) -> None:
@@ -148,8 +109,6 @@ def _measure_the_rest(items: list[Item], data: DataWriter, workers: Workers) -> 
     results = workers.run([Job(item.label, item.tensor, measure=True) for item in lacking.values()])
     for item, digests in zip(lacking.values(), results, strict=True):
         _learn_fingerprint(item, digests)
-        # A copy: the previous manifest has to show that this changed.
-        data.extents[item.extent] = deepcopy(data.extents[item.extent])
         _keep_statistics(data.extents[item.extent], None, digests.figures)
 
 
@@ -181,7 +140,11 @@ def _split_lookalikes(things: Iterable[Probed]) -> tuple[list[Probed], list[Prob
 
 
 def _write(jobs: list[Job], data: DataWriter, workers: Checkpoints) -> list[Digests]:
+    if not jobs:
+        return []
     data.check_space()
+    if workers.plain.executor.IS_REMOTE:
+        data.lend()
     return workers.run(jobs, None if data.dry_run else data.path)
 
 
@@ -194,10 +157,10 @@ def _check_copy(job: Job, original: Extent, digests: Digests) -> None:
 
 
 def _sample(items: list[Item], workers: Workers) -> None:
-    unknown = _sharing_nothing(item for item in items if not item.known[0])
+    unknown = _sharing_nothing(item for item in items if not item.known.sample)
     jobs = [Job(item.name, item.tensor.source.origin, first=SAMPLE, is_sample=True) for item in unknown]
     for item, digests in zip(unknown, workers.run(jobs), strict=True):
-        item.known[0] = digests.fingerprint.hex()
+        item.known.sample = digests.fingerprint
 
 
 def _sharing_nothing(items: Iterable[Item]) -> list[Item]:
@@ -209,4 +172,4 @@ def _hash(items: list[Item], workers: Checkpoints) -> None:
     unknown = _sharing_nothing(item for item in items if item.key is None)
     results = workers.run([Job(item.name, item.tensor.source.origin) for item in unknown])
     for item, digests in zip(unknown, results, strict=True):
-        item.known[1] = digests.fingerprint.hex()
+        item.known.fingerprint = digests.fingerprint

@@ -60,7 +60,7 @@ def _decoded(
 
 
 def _recut(pieces: Iterator[memoryview], size: int) -> Iterator[memoryview]:
-    carried, count = _thread_buffer(size), 0
+    carried, count = thread_buffer(size), 0
     for piece in pieces:
         while len(piece):
             if count == 0 and len(piece) >= size:
@@ -85,14 +85,14 @@ def _plain_chunks(view: View, descriptor: int, start: int, stop: int, mapped: bo
         for first, last in ranges:
             yield window[nbytes(first - start) : nbytes(last - start)]
     else:
-        buffer = _thread_buffer(nbytes(min(CHUNK, stop - start)))
+        buffer = thread_buffer(nbytes(min(CHUNK, stop - start)))
         for first, last in ranges:
             chunk = buffer[: nbytes(last - first)]
             view.file.read_into(descriptor, chunk, offset + nbytes(first - start))
             yield chunk
 
 
-def _thread_buffer(size: int) -> memoryview:
+def thread_buffer(size: int) -> memoryview:
     """Kept for the thread's next span: fresh memory costs a fault for each page."""
     if len(getattr(_THREAD, "buffer", b"")) <= size:
         # A mapping starts on a page, which the system copies to fastest.

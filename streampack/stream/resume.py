@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
@@ -11,8 +12,9 @@ from streampack.model.files import InputFile, Stamp
 from streampack.model.tensors import Scales, View
 from streampack.pack.folder import sync
 from streampack.pack.journal import Entry, Journal, Work
-from streampack.stream.fingerprints import CHUNK, DIGEST_SIZE, elements_in, start_fingerprint
-from streampack.stream.units import ChunkDigests, Destination, Job, Outcome, Span
+from streampack.stream.fingerprints import CHUNK, DIGEST_SIZE, elements_in, fingerprint_of
+from streampack.stream.spans import ChunkDigests, Job, Outcome, Span
+from streampack.stream.units import Destination
 from streampack.stream.workers import Digests, Workers
 
 # Bytes between checkpoints. Each waits for the one before, so the workers never run far ahead of
@@ -34,7 +36,8 @@ class Checkpoints:
         """`is_trusted` says whether any change to a source file would show in its stamp."""
         self.plain = workers
         self._journal = journal
-        self._is_trusted = is_trusted
+        self._is_trusted = cache(is_trusted)
+        self._absolute = cache(os.path.abspath)
         self._keep_cached = keep_cached
         self.bytes_resumed = 0
 
@@ -72,11 +75,19 @@ class Checkpoints:
     def _entry(self, job: Job, position: int, digests: ChunkDigests) -> Entry:
         output = "" if job.offset is None else digests.output.hex()
         trusted = self._is_trusted(job.tensor.source.file)
-        return Entry(_identity(job), position, digests.source.hex(), output, trusted, output_trusted=True)
+        return Entry(
+            self._identity(job), position, digests.source.hex(), output, trusted, output_trusted=True
+        )
+
+    def _identity(self, job: Job) -> str:
+        view = job.tensor.source
+        text = f"{self._absolute(view.file.path)!r} {view.place} {job.tensor.recipe} {job.offset}"
+        return xxh3_128_hexdigest(text.encode())
 
     def _finished_parts(self, jobs: Sequence[Job], data_file: Path | None) -> list[ChunkDigests]:
-        known = self._journal.work
-        works = [(known and known.get(_identity(job))) or Work() for job in jobs]
+        if not (known := self._journal.work):
+            return [ChunkDigests(b"", b"")] * len(jobs)
+        works = [known.get(self._identity(job)) or Work() for job in jobs]
         stamp = Stamp.at(data_file) if data_file else None
         # The index of a job, whether it is the source, and the part that should have these digests.
         doubts: list[tuple[int, bool, Job, bytearray]] = []
@@ -97,9 +108,7 @@ class Checkpoints:
 
         found = self.plain.run([part for _, _, part, _ in doubts])
         for (index, is_source, part, digests), result in zip(doubts, found, strict=True):
-            expected = start_fingerprint(part.tensor)
-            expected.update(digests)
-            if result.fingerprint != expected.digest():
+            if result.fingerprint != fingerprint_of(part.tensor, digests):
                 if is_source:  # then the layout may differ too
                     raise part.tensor.source.file.changed()
                 works[index] = Work()
@@ -107,9 +116,3 @@ class Checkpoints:
             if not isinstance(job.tensor, Scales):
                 self.bytes_resumed += job.tensor.source.dtype.nbytes(elements_in(work.source, job.tensor))
         return [ChunkDigests(bytes(work.source), bytes(work.output or work.source)) for work in works]
-
-
-def _identity(job: Job) -> str:
-    view = job.tensor.source
-    place = os.path.abspath(view.file.path), view.place
-    return xxh3_128_hexdigest(repr((place, job.tensor.recipe, job.offset)).encode())

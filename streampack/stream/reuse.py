@@ -11,7 +11,7 @@ from streampack.pack.journal import Journal
 from streampack.pack.ownership import Ownership
 from streampack.pack.stamps import Stamps
 from streampack.stream.checking import StoredPack
-from streampack.stream.planning import Item
+from streampack.stream.items import Item
 from streampack.stream.workers import Workers
 
 DEAD_ALLOWANCE = 256 << 20
@@ -45,24 +45,27 @@ def reason_to_compact(old: StoredPack, items: list[Item], options: Options, jour
     def padded(length: int) -> int:
         return -(-length // options.align) * options.align
 
-    stored = {extent.key: extent.length for extent in old.manifest.extents}
-    reused = {item.key: padded(item.tensor.nbytes) for item in items if item.key in stored}
+    stored = old.numbers
+    numbers = [stored.get(item.key, -1) for item in items]
+    missing = [item for item, number in zip(items, numbers, strict=True) if number < 0]
+    reused = set(numbers) - {-1}
+    live = sum([padded(old.manifest.extents[number].length) for number in reused])
     # Excluded tensors must not ship as dead bytes.
     if any(before[name] != now[name] for name in ("include", "exclude")) and len(reused) < len(stored):
         return "the tensor selection changed"
-    new = {item.probe: padded(item.tensor.nbytes) for item in items if item.key not in stored}
+    new = {item.probe: padded(item.tensor.nbytes) for item in missing}
     if new and not can_append(Path(old.file.path)):
         return "the data file is linked or read-only"
     size = journal.unfinished_start(Path(old.file.path)) or old.file.size
     # Lookalikes share a probe, and may each need an extent.
-    growth = sum(padded(item.tensor.nbytes) for item in items if item.key not in stored) + options.align
+    growth = sum(padded(item.tensor.nbytes) for item in missing) + options.align
     if (
         options.target in MACE_TARGETS
         and size + growth + MARK_SIZE > MAX_MACE_BYTES
-        and size > sum(reused.values()) + MARK_SIZE
+        and size > live + MARK_SIZE
     ):
         return "dead bytes would pass MACE's limit"
-    dead = size - MARK_SIZE - sum(reused.values())
-    if not options.no_compact and dead > max(sum(reused.values()) + sum(new.values()), DEAD_ALLOWANCE):
+    dead = size - MARK_SIZE - live
+    if not options.no_compact and dead > max(live + sum(new.values()), DEAD_ALLOWANCE):
         return "dead bytes outweigh live ones"
     return None

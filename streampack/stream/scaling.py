@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from streampack.model.dtypes import F32
 from streampack.model.tensors import Quantized, Scales, View
+from streampack.stream.executors import Executor
 from streampack.stream.fingerprints import CHUNK
 from streampack.stream.scratch import new_scratch
-from streampack.stream.units import Job, Outcome, Span
+from streampack.stream.spans import Job, Outcome, Span
 
 if TYPE_CHECKING:
     from streampack.stream.workers import Digests
@@ -32,9 +33,14 @@ class Scaler:
         due: Sequence[Job],
         folder: Path | None,
         run: "Callable[[Sequence[Job], Callable[[Span, Outcome], None]], list[Digests]]",
+        executor: Executor,
     ) -> None:
         """`due` are the jobs with work left, in the order in which they will ask."""
         self._folder, self._run = folder, run
+        self._is_shared = executor.IS_REMOTE
+        # A cluster has more workers to keep busy, and no one page cache.
+        in_flight = executor.width(0) * executor.WINDOWS_PER_UNIT * executor.window
+        self._group_bytes = max(_GROUP_BYTES, 4 * in_flight) if executor.IS_REMOTE else _GROUP_BYTES
         self._waiting = (job for job in due if isinstance(job.tensor, Quantized | Scales))
         self._found: dict[Scales, Found] = {}
         self._next = next(self._waiting, None)
@@ -50,7 +56,7 @@ class Scaler:
         size = 0
         while self._next and isinstance(tensor := self._next.tensor, Quantized | Scales):
             if tensor.scales not in group:
-                if size >= _GROUP_BYTES:
+                if size >= self._group_bytes:
                     break
                 group[tensor.scales] = self._next.name
                 size += tensor.source.nbytes
@@ -63,7 +69,10 @@ class Scaler:
         from streampack.model.channels import scales_of
 
         scratch = new_scratch(
-            self._folder, next(iter(group.values())), sum(scales.nbytes for scales in group)
+            self._folder,
+            next(iter(group.values())),
+            sum(scales.nbytes for scales in group),
+            shared=self._is_shared,
         )
         jobs = [Job(name, scales.source, maxima_axis=scales.axis) for scales, name in group.items()]
         offsets = dict(
@@ -85,4 +94,5 @@ class Scaler:
                 )
                 scratch.write(scales_of(name, scales, largest).data, offset)
             found[scales] = Found(View(F32, scales.shape, scratch, start), digests.fingerprint)
+        scratch.publish()
         return found

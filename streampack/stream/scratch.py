@@ -4,18 +4,22 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from streampack.errors import OutputError, os_errors_as, size_text
 from streampack.model.files import InputFile, Stamp
-from streampack.pack.folder import TEMPORARY_PREFIX, write_at
+from streampack.pack.folder import TEMPORARY_PREFIX, temporary_path, write_at
 
 
 class Scratch(InputFile):
-    """Has no name, so no kill can leave it behind. Its last reference closes it."""
+    """Unless other machines read it, it has no name, so no kill can leave it behind.
+
+    Its last reference closes it.
+    """
 
     descriptor: int
+    location: str | None
 
     @contextmanager
     def open(self) -> Iterator[int]:
@@ -26,11 +30,19 @@ class Scratch(InputFile):
         with self.open() as descriptor:
             write_at(descriptor, content.cast("B"), offset)
 
+    def publish(self) -> None:
+        if self.location:
+            with self.open() as descriptor:
+                os.fsync(descriptor)
+
     def __del__(self) -> None:
         os.close(self.descriptor)
+        if self.location:
+            with suppress(OSError):
+                os.unlink(self.location)
 
 
-def new_scratch(folder: Path | None, name: str, size: int) -> Scratch:
+def new_scratch(folder: Path | None, name: str, size: int, *, shared: bool = False) -> Scratch:
     """`size` zeros, for the tensor `name`. Without a folder, in the system's temporary one."""
     place = folder or tempfile.gettempdir()
     with os_errors_as(OutputError, f"cannot create a scratch file in {place}"):
@@ -40,9 +52,14 @@ def new_scratch(folder: Path | None, name: str, size: int) -> Scratch:
                 f"not enough space in {place}: reading {name!r} takes a scratch file of {size_text(size)}, "
                 f"and {size_text(disk.free)} is free" + ("" if folder else "; TMPDIR chooses another folder")
             )
-        with tempfile.TemporaryFile(dir=place, prefix=TEMPORARY_PREFIX) as file:
+        location = str(temporary_path(folder.absolute(), os.urandom(16).hex())) if shared and folder else None
+        with (
+            open(location, "x+b")
+            if location
+            else tempfile.TemporaryFile(dir=place, prefix=TEMPORARY_PREFIX) as file
+        ):
             file.truncate(size)
             stamp, descriptor = Stamp.of(os.fstat(file.fileno())), os.dup(file.fileno())
     scratch = Scratch(f"a scratch file in {place}", stamp)
-    scratch.descriptor = descriptor
+    scratch.descriptor, scratch.location = descriptor, location
     return scratch

@@ -17,7 +17,7 @@ from streampack.model.tensors import View
 from streampack.stream.decoding import boxes, members
 from streampack.stream.fingerprints import CHUNK
 from streampack.stream.scratch import Scratch, new_scratch
-from streampack.stream.units import Access, Job, Span
+from streampack.stream.spans import Access, Job, Span
 
 # A member up to this size is streamed as one span: short enough for Ctrl-C and for a checkpoint.
 LARGEST_STREAMED = 128 << 20

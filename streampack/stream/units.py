@@ -4,54 +4,23 @@ Units and their results are plain, picklable values, so any executor can run the
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from xxhash import xxh3_128_digest
 
-from streampack.errors import OutputError, os_errors_as
-from streampack.model.figures import Figures
-from streampack.model.tensors import Cast, Quantized, Stepped, Tensor, View
+from streampack.errors import ConversionError, OutputError, os_errors_as
+from streampack.model.tensors import Cast, Quantized, Stepped
 from streampack.pack.folder import start_writeback, write_at
+from streampack.stream.bundles import Write, bundled, run_bundle
 from streampack.stream.fingerprints import CHUNK
 from streampack.stream.reading import chunks
+from streampack.stream.spans import ChunkDigests, Outcome, Span
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-
-class Job(NamedTuple):
-    name: str  # for messages
-    tensor: Tensor
-    offset: int | None = None  # in the data file; None only hashes
-    first: int | None = None  # only this many elements
-    is_sample: bool = False
-    measure: bool = False
-    maxima_axis: int | None = None  # also find the largest magnitude at each index of this axis
-
-    @property
-    def count_due(self) -> int:
-        return self.tensor.count if self.first is None else min(self.first, self.tensor.count)
-
-
-class Access(NamedTuple):
-    """How a job's source is read."""
-
-    view: View  # the source, or its copy in a scratch file
-    slab: tuple[int, ...] | None = None  # see decoding/gathering.py
-    floor: int = 0  # the bytes that reading any part of it takes
-    scales: View | None = None  # for a quantized tensor
-
-
-class Span(NamedTuple):
-    """Elements `start` to `stop` of a job. `start` is on a chunk boundary."""
-
-    job: Job
-    access: Access
-    start: int
-    stop: int
 
 
 class Destination(NamedTuple):
@@ -67,17 +36,6 @@ class Unit(NamedTuple):
     mapped: bool
 
 
-class ChunkDigests(NamedTuple):
-    source: bytes
-    output: bytes
-
-
-class Outcome(NamedTuple):
-    digests: ChunkDigests
-    figures: list[Figures]  # of each chunk, so that their sum does not depend on the spans
-    maxima: "list[tuple[int, NDArray[Any]]]"  # runs of channels, each with its first
-
-
 class Converter(Protocol):
     def __call__(self, chunk: memoryview) -> memoryview: ...
 
@@ -85,15 +43,29 @@ class Converter(Protocol):
 
 
 def run_unit(unit: Unit) -> list[Outcome]:
+    with writer(unit.destination) as write:
+        return run_spans(unit, write)
+
+
+def run_spans(unit: Unit, write: Write) -> list[Outcome]:
     results = []
-    with _writer(unit.destination) as write:
-        for file, spans in groupby(unit.spans, key=lambda span: span.access.view.file):
-            with file.open() as descriptor:
-                results += [_run_span(span, descriptor, write, unit.mapped) for span in spans]
+    for file, spans in groupby(unit.spans, key=lambda span: span.access.view.file):
+        with file.open() as descriptor:
+            for bundle in bundled(spans):
+                results += _run_together(bundle, descriptor, write, unit.mapped)
     return results
 
 
-def _run_span(span: Span, source: int, write: Callable[[memoryview, int], None], mapped: bool) -> Outcome:
+def _run_together(spans: list[Span], source: int, write: Write, mapped: bool) -> list[Outcome]:
+    if len(spans) > 1:
+        # One by one, the error names the right tensor.
+        with suppress(ConversionError):
+            convert = converter(spans[0]._replace(stop=sum(span.stop for span in spans)))
+            return run_bundle(spans, source, convert, write)
+    return [_run_span(span, source, write, mapped) for span in spans]
+
+
+def _run_span(span: Span, source: int, write: Write, mapped: bool) -> Outcome:
     job, view = span.job, span.access.view
     convert = converter(span)
     source_digests, output_digests, figures = [], [], []
@@ -136,7 +108,7 @@ def converter(span: Span) -> Converter | None:
 
 
 @contextmanager
-def _writer(destination: Destination | None) -> Iterator[Callable[[memoryview, int], None]]:
+def writer(destination: Destination | None, *, writes_back: bool = True) -> Iterator[Write]:
     if destination is None:
         yield lambda chunk, offset: None
         return
@@ -154,7 +126,7 @@ def _writer(destination: Destination | None) -> Iterator[Callable[[memoryview, i
 
     try:
         yield write
-        if written:
+        if written and writes_back:
             start_writeback(descriptor, written[0][0], written[-1][1], keep_cached=destination.keep_cached)
     finally:
         os.close(descriptor)

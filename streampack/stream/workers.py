@@ -1,8 +1,9 @@
-"""Cutting jobs into units, running them on worker threads, and joining their digests."""
+"""Cutting jobs into units, running them, and joining their digests."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing
 from functools import reduce
 from itertools import chain
 from pathlib import Path
@@ -10,30 +11,19 @@ from typing import Any, NamedTuple, Self
 
 from streampack.model.figures import Figures
 from streampack.model.tensors import Cast, Quantized, Scales, Tensor, View
-from streampack.options import MIN_MEMORY, Options
-from streampack.stream.fingerprints import CHUNK, elements_in, start_fingerprint
+from streampack.options import Options
+from streampack.stream.executors import Executor, Task
+from streampack.stream.fingerprints import CHUNK, elements_in, fingerprint_of
 from streampack.stream.reading import chunks
 from streampack.stream.scaling import Scaler
 from streampack.stream.scratch import Scratch
+from streampack.stream.spans import Access, ChunkDigests, Job, Outcome, Span
 from streampack.stream.staging import Stager, cut
-from streampack.stream.units import (
-    Access,
-    ChunkDigests,
-    Destination,
-    Job,
-    Outcome,
-    Span,
-    Unit,
-    converter,
-    run_unit,
-)
+from streampack.stream.units import Destination, Unit, converter
 
 # Called with the source bytes done so far, and those known to be due.
 Progress = Callable[[int, int], None]
 
-_LARGEST_WINDOW = 16 << 20
-# What a worker holds besides its window: a few copies of one chunk.
-_SCRATCH = 4 << 20
 _MOST_SPANS = 256
 _MOST_SCRATCH_FILES = 8
 
@@ -47,16 +37,18 @@ class Digests(NamedTuple):
 
 class Workers:
     def __init__(
-        self, options: Options, progress: Progress | None = None, scratch_folder: Path | None = None
+        self,
+        options: Options,
+        progress: Progress | None = None,
+        scratch_folder: Path | None = None,
+        executor: Executor | None = None,
     ) -> None:
         """Without a folder, scratch files go to the system's temporary one."""
         self._scratch_folder = scratch_folder
-        self._max_memory = options.max_memory
-        self._threads = max(1, min(options.jobs, options.max_memory // (2 * _SCRATCH)))
-        self._window = min(_LARGEST_WINDOW, max(MIN_MEMORY, options.max_memory // self._threads - _SCRATCH))
+        self.executor = executor or Executor(options)
+        self._window = self.executor.window
         self._mapped = not options.no_mmap
         self._progress = progress or (lambda done, due: None)
-        self._executor = ThreadPoolExecutor(self._threads, "streampack")
         self._bytes_due = 0
         self.bytes_read = 0
 
@@ -64,7 +56,7 @@ class Workers:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._executor.shutdown()
+        self.executor.close()
 
     def run(
         self,
@@ -73,12 +65,15 @@ class Workers:
         destination: Destination | None = None,
         done: Sequence[ChunkDigests] = (),
     ) -> list[Digests]:
-        """The digests of each job. When this returns or raises, no worker is still writing.
+        """The digests of each job. When this returns or raises, no thread is still writing.
 
         `done` has, for each job, the digests of first chunks that need no doing.
         """
         done = done or [ChunkDigests(b"", b"")] * len(jobs)
-        starts = [elements_in(part.source, job.tensor) for job, part in zip(jobs, done, strict=True)]
+        starts = [
+            elements_in(part.source, job.tensor) if part.source else 0
+            for job, part in zip(jobs, done, strict=True)
+        ]
         self._bytes_due += sum(
             _size(job, start, job.count_due) for job, start in zip(jobs, starts, strict=True)
         )
@@ -89,30 +84,23 @@ class Workers:
             for spans in self._batches(self._spans(jobs, starts, scaled))
         )
         results: list[Digests] = []
-        pending: deque[tuple[Unit, Future[list[Outcome]]]] = deque()
-        try:
-            for span, outcome in self._in_order(units, pending):
+        with self.executor.writing(destination), closing(self._in_order(units)) as outcomes:
+            for span, outcome in outcomes:
                 tensor, index = span.job.tensor, len(results)
                 if span.start == starts[index]:
-                    source, output, figures = (
-                        start_fingerprint(tensor.source),
-                        start_fingerprint(tensor),
-                        Figures(),
-                    )
-                    source.update(done[index].source)
-                    output.update(done[index].output)
-                source.update(outcome.digests.source)
-                output.update(outcome.digests.output)
-                figures = reduce(Figures.plus, outcome.figures, figures)
+                    source, output = map(bytearray, done[index])
+                    figures = Figures() if span.job.measure and not span.start else None
+                source += outcome.digests.source
+                output += outcome.digests.output
+                figures = figures and reduce(Figures.plus, outcome.figures, figures)
                 if span.stop == span.job.count_due:
-                    fingerprint = scaled.get(tensor, b"") if isinstance(tensor, Scales) else source.digest()
-                    measured = figures if span.job.measure and not starts[index] else None
-                    results.append(
-                        Digests(fingerprint, output.digest(), 0 < span.start == span.stop, measured)
-                    )
+                    if isinstance(tensor, Scales):
+                        fingerprint = scaled.get(tensor, b"")
+                    else:
+                        fingerprint = fingerprint_of(tensor.source, source)
+                    checksum = fingerprint if tensor is tensor.source else fingerprint_of(tensor, output)
+                    results.append(Digests(fingerprint, checksum, 0 < span.start == span.stop, figures))
                 on_span(span, outcome)
-        finally:
-            _abandon(future for _, future in pending)
         return results
 
     def count_copied(self, done: int, due: int) -> None:
@@ -124,10 +112,10 @@ class Workers:
     ) -> Iterator[Span]:
         due = [job for job, start in zip(jobs, starts, strict=True) if start < job.count_due]
         stager = Stager(due, self._window, self._scratch_folder, self._run_all)
-        scaler = Scaler(due, self._scratch_folder, self.run)
+        scaler = Scaler(due, self._scratch_folder, self.run, self.executor)
         for job, start in zip(jobs, starts, strict=True):
-            tensor = job.tensor
-            if start == job.count_due:
+            tensor, count = job.tensor, job.count_due
+            if start == count:
                 yield Span(job, Access(tensor.source), start, start)  # which gives the job a result
             elif isinstance(tensor, Scales):
                 scales, scaled[tensor] = scaler.scales_for(tensor)
@@ -138,19 +126,21 @@ class Workers:
                     span._replace(access=span.access._replace(scales=scales))
                     for span in stager.spans(job, start)
                 )
+            elif count <= CHUNK and tensor.source.layout is None:
+                yield Span(job, Access(tensor.source), start, count)
             else:
                 yield from stager.spans(job, start)
 
     def _batches(self, spans: Iterable[Span]) -> Iterator[list[Span]]:
         """Up to a window of source bytes each: part of a large tensor, or many small ones."""
         batch: list[Span] = []
-        size = 0
+        size, windows = 0, self.executor.WINDOWS_PER_UNIT
         for span in spans:
             view = span.access.view
             cost = max(view.dtype.nbytes(span.stop - span.start), span.access.floor)
             if isinstance(view.file, Scratch) and not isinstance(span.job.tensor, Scales):
-                cost = max(cost, self._window // _MOST_SCRATCH_FILES)
-            if batch and (size + cost > self._window or len(batch) == _MOST_SPANS):
+                cost = max(cost, windows * self._window // _MOST_SCRATCH_FILES)
+            if batch and (size + cost > windows * self._window or len(batch) == windows * _MOST_SPANS):
                 yield batch
                 batch, size = [], 0
             batch.append(span)
@@ -158,37 +148,35 @@ class Workers:
         if batch:
             yield batch
 
-    def _width(self, floor: int) -> int:
-        """How many units may be under way, if each holds this many bytes that it cannot split."""
-        return 2 * self._threads if floor <= self._window else max(1, self._max_memory // floor)
-
     def _run_all(self, tasks: Iterable[Callable[[], None]], floor: int) -> None:
         pending: deque[Future[None]] = deque()
         try:
             for task in tasks:
-                if len(pending) == self._width(floor):
+                if len(pending) == self.executor.local_width(floor):
                     pending.popleft().result()
                     self._progress(self.bytes_read, self._bytes_due)
-                pending.append(self._executor.submit(task))
+                pending.append(self.executor.threads.submit(task))
             while pending:
                 pending.popleft().result()
         finally:
             _abandon(pending)
 
-    def _in_order(
-        self, units: Iterator[Unit], pending: deque[tuple[Unit, Future[list[Outcome]]]]
-    ) -> Iterator[tuple[Span, Outcome]]:
-        for following in chain(units, [None]):
-            floor = max(span.access.floor for span in following.spans) if following else 0
-            while len(pending) >= (self._width(floor) if following else 1):
-                unit, future = pending[0]
-                yield from zip(unit.spans, future.result(), strict=True)
-                pending.popleft()
-                if not unit.spans[0].job.is_sample:
-                    self.bytes_read += sum(_size(job, start, stop) for job, _, start, stop in unit.spans)
-                    self._progress(self.bytes_read, self._bytes_due)
-            if following:
-                pending.append((following, self._executor.submit(run_unit, following)))
+    def _in_order(self, units: Iterator[Unit]) -> Generator[tuple[Span, Outcome], None, None]:
+        pending: deque[tuple[Unit, Task]] = deque()
+        try:
+            for following in chain(units, [None]):
+                floor = max(span.access.floor for span in following.spans) if following else 0
+                while len(pending) >= (self.executor.width(floor) if following else 1):
+                    unit, task = pending[0]
+                    yield from zip(unit.spans, task.result(), strict=True)
+                    pending.popleft()
+                    if not unit.spans[0].job.is_sample:
+                        self.bytes_read += sum(_size(job, start, stop) for job, _, start, stop in unit.spans)
+                        self._progress(self.bytes_read, self._bytes_due)
+                if following:
+                    pending.append((following, self.executor.submit(following)))
+        finally:
+            _abandon(task for _, task in pending)
 
 
 def _size(job: Job, start: int, stop: int) -> int:
@@ -197,7 +185,7 @@ def _size(job: Job, start: int, stop: int) -> int:
     )
 
 
-def _abandon(futures: Iterable[Future[Any]]) -> None:
+def _abandon(futures: Iterable[Future[Any] | Task]) -> None:
     for future in [future for future in futures if not future.cancel()]:
         future.exception()
 

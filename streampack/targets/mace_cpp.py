@@ -13,7 +13,7 @@ from streampack.targets import mace as files
 from streampack.targets.c import text
 from streampack.targets.c.ops import cut_ops
 from streampack.targets.c.rendering import Renderer
-from streampack.targets.c.tensors import render_shard, tensor_shards
+from streampack.targets.c.tensors import render_shard, rows_of, tensor_shards
 
 RENDERS_GRAPH = True
 COPIES_WEIGHTS = False
@@ -35,7 +35,7 @@ def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
     embed, align = c.embedding(options_of(manifest))
     render = Renderer({}, tag, "mace-cpp", embed=embed, align=align)
     tensors = tensor_shards(manifest, render, embed, align)
-    rows = {member.number: (shard.name, row) for shard in tensors for row, member in enumerate(shard.members)}
+    rows = rows_of(tensors)
     nets, indexes = files.bind(manifest), MultiNet.FromString(manifest.graph)
     places = [
         None if tensor.offset == mace.NO_DATA else rows[manifest.tensors[tensor.offset].extent]

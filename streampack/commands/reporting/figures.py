@@ -7,7 +7,7 @@ from math import isfinite
 from streampack.commands.reports import ExtentState, Statistics, TensorStatistics
 from streampack.model.tensors import Quantized, Scales
 from streampack.pack.manifest_pb2 import Extent, Manifest
-from streampack.stream.planning import Item
+from streampack.stream.items import Item
 
 
 def statistics_of(manifest: Manifest, items: Sequence[Item]) -> Statistics:

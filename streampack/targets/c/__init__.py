@@ -12,7 +12,7 @@ from streampack.pack.manifest import options_of
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.targets.c import text
 from streampack.targets.c.rendering import Renderer
-from streampack.targets.c.tensors import TensorShard, render_shard, tensor_shards
+from streampack.targets.c.tensors import TensorShard, render_shard, rows_of, tensor_shards
 
 RENDERS_GRAPH = True
 COPIES_WEIGHTS = False
@@ -68,8 +68,6 @@ def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
     op_files, graph_variables = _graph(manifest, tensors if embed != "none" else None, render)
     shard_files = [*op_files, *(shard.file for shard in tensors)]
 
-    rows = {member.number: (shard.name, row) for shard in tensors for row, member in enumerate(shard.members)}
-    names = [tensor.name.encode() for tensor in manifest.tensors]
     variables = {
         "dtypes": dtypes.ALL,
         "data_file": manifest.data_file,
@@ -77,14 +75,7 @@ def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
         "mark": mark(manifest.commits[-1]),
         "marks": {shard.name: mark(shard.commit) for shard in tensors},
         "source_checksum": manifest.source_checksum.hex(),
-        "tensors": [
-            (name, *rows[tensor.extent]) for name, tensor in zip(names, manifest.tensors, strict=True)
-        ],
-        "scales": [
-            (tensor.scales + 1, tensor.scale_axis) if tensor.HasField("scales") else (0, 0)
-            for tensor in manifest.tensors
-        ],
-        "by_name": sorted(range(len(names)), key=names.__getitem__),
+        **_name_table(manifest, tensors),
         "tensor_shards": {shard.name: shard.size for shard in tensors},
         "sources": [f"{tag}.c", *(file.name for file in shard_files)],
         **graph_variables,
@@ -94,6 +85,16 @@ def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
         GeneratedFile(name, render(template, **variables), is_index=True)
         for name, template in templates.items()
     ]
+
+
+def _name_table(manifest: Manifest, shards: list[TensorShard]) -> dict[str, Any]:
+    rows = rows_of(shards)
+    names, tensors, scales = [], [], []
+    for tensor in manifest.tensors:
+        names.append(name := tensor.name.encode())
+        tensors.append((name, *rows[tensor.extent]))
+        scales.append((tensor.scales + 1, tensor.scale_axis) if tensor.HasField("scales") else (0, 0))
+    return {"tensors": tensors, "scales": scales, "by_name": sorted(range(len(names)), key=names.__getitem__)}
 
 
 def _graph(

@@ -1,5 +1,6 @@
 """Rendering the C and C++ templates, and those of --templates in their place."""
 
+import io
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -9,6 +10,7 @@ from typing import Any
 from jinja2 import ChoiceLoader, Environment, FileSystemLoader, FunctionLoader, PrefixLoader, StrictUndefined
 from jinja2.exceptions import TemplateNotFound
 from jinja2.sandbox import SandboxedEnvironment
+from xxhash import xxh3_128_digest
 
 from streampack.errors import UsageError
 from streampack.model.files import Stamp
@@ -24,13 +26,26 @@ class Renderer:
             tuple(map(Stamp.at, template_files())), tuple(sorted(overrides.items())), target
         )
         self._common = {"tag": tag, "TAG": tag.upper(), "banner": BANNER, **common}
+        self._overrides = overrides
         for name in overrides:
             with naming_the_line(name):
                 self._environment.get_template(name)
 
+    def built_in_identity(self, *names: str) -> bytes | None:
+        """Stands for these templates and the variables that all get. None if one is the user's."""
+        if any(f"{name}.j2" in self._overrides for name in names):
+            return None
+        loader = self._environment.loader
+        assert loader
+        texts = [loader.get_source(self._environment, f"{name}.j2")[0] for name in names]
+        return xxh3_128_digest(repr((texts, self._common)).encode())
+
     def __call__(self, name: str, **variables: Any) -> bytes:
         with naming_the_line(f"{name}.j2"):
-            return self._environment.get_template(f"{name}.j2").render(variables, **self._common).encode()
+            # Joining would hold every piece at once, and a table has a dozen for each row.
+            text = io.TextIOWrapper(io.BytesIO(), "utf-8", newline="")
+            text.writelines(self._environment.get_template(f"{name}.j2").generate(variables, **self._common))
+            return text.detach().getvalue()
 
 
 @contextmanager
@@ -65,6 +80,6 @@ def _environment(
         keep_trailing_newline=True,
     )
     environment.filters.update(
-        c_string=text.string_literal, c_lines=text.string_lines, c_numbers=text.number_lines
+        c_string=text.string_literal, c_lines=text.string_lines, c_numbers=text.number_lines, zip=zip
     )
     return environment

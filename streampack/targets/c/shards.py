@@ -1,10 +1,13 @@
 """Grouping the live extents into shards, so that a changed tensor leaves one shard and joins one."""
 
+from itertools import groupby
 from typing import NamedTuple
 
 from streampack.pack.manifest_pb2 import Extent, Manifest
 
 _TENSORS_PER_SHARD = 32
+_MOST_KEYED = 4096  # tensors
+_LEAST_PER_STRETCH, _MOST_STRETCHES = 512, 256
 EMBEDDED_BYTES_PER_SHARD = 16 << 20
 _EMBEDDED_TENSORS_PER_SHARD = 256
 
@@ -15,7 +18,22 @@ class Member(NamedTuple):
     position: int  # among the shard's embedded bytes
 
 
-def by_key(manifest: Manifest) -> list[list[Member]]:
+def group(manifest: Manifest, embed: str, align: int) -> list[list[Member]]:
+    if embed != "none":
+        return _by_size(manifest, align)
+    return _by_key(manifest) if len(manifest.tensors) <= _MOST_KEYED else _by_number(manifest)
+
+
+def _by_number(manifest: Manifest) -> list[list[Member]]:
+    """Neighbours change together. By key, one changed source file would reach nearly every shard."""
+    live = sorted({tensor.extent for tensor in manifest.tensors})
+    size = max(_LEAST_PER_STRETCH, 1 << (len(manifest.tensors) // _MOST_STRETCHES).bit_length())
+    extents = manifest.extents
+    stretches = groupby(live, lambda index: index // size)
+    return [[Member(index, extents[index], 0) for index in stretch] for _, stretch in stretches]
+
+
+def _by_key(manifest: Manifest) -> list[list[Member]]:
     """Linear hashing: when the model grows by a shard, only one of the others is split."""
     count = max(1, -(-len(manifest.tensors) // _TENSORS_PER_SHARD))
     span = 1 << (count - 1).bit_length()
@@ -30,7 +48,7 @@ def by_key(manifest: Manifest) -> list[list[Member]]:
     return [group for group in groups if group]
 
 
-def by_size(manifest: Manifest, align: int) -> list[list[Member]]:
+def _by_size(manifest: Manifest, align: int) -> list[list[Member]]:
     """Stretches of the data file. Dead extents count too, so an append moves no boundary."""
     live = {tensor.extent for tensor in manifest.tensors}
     groups: list[list[Member]] = [[]]

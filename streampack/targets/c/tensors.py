@@ -35,8 +35,24 @@ def render_shard(render: Renderer, kind: str, **variables: Any) -> tuple[str, by
 
 
 def tensor_shards(manifest: Manifest, render: Renderer, embed: str, align: int) -> list[TensorShard]:
-    groups = shards.by_key(manifest) if embed == "none" else shards.by_size(manifest, align)
-    found = [_tensor_shard(members, manifest, render, embed) for members in groups]
+    identity = render.built_in_identity(f"tensor.{render.suffix}", "_incbin")
+    found = []
+    for members in shards.group(manifest, embed, align):
+        size = members[-1].position + members[-1].extent.length if embed != "none" else 0
+        last = manifest.extents[max(member.number for member in members)].offset
+        commit = manifest.commits[bisect_right(manifest.commits, last, key=lambda commit: commit.end)]
+        place = {"data_file": manifest.data_file, "mark_offset": commit.end - MARK_SIZE}
+        content: bytes | Copy
+        if embed == "array":
+            name, content = _with_literals(members, render, size)
+        elif identity:
+            name, content = _when_needed(
+                members, render, identity, size=size, **place if embed == "incbin" else {}
+            )
+        else:
+            name, content = render_shard(render, "tensor", extents=_extents(members), size=size, **place)
+        file = GeneratedFile(f"{name}.{render.suffix}", content, is_index=False)
+        found.append(TensorShard(name, members, size, commit, file))
     if len({shard.name for shard in found}) < len(found):
         raise UsageError(
             "tensor.c.j2 gives the same text for different shards; it must print each extent's key"
@@ -44,16 +60,16 @@ def tensor_shards(manifest: Manifest, render: Renderer, embed: str, align: int) 
     return sorted(found)
 
 
-def _tensor_shard(
-    members: list[shards.Member], manifest: Manifest, render: Renderer, embed: str
-) -> TensorShard:
-    size = members[-1].position + members[-1].extent.length if embed != "none" else 0
-    last = max(extent.offset for _, extent, _ in members)
-    commit = manifest.commits[bisect_right(manifest.commits, last, key=lambda commit: commit.end)]
-    extents = [
+def rows_of(found: list[TensorShard]) -> dict[int, tuple[str, int]]:
+    """For each live extent, its shard and its row there."""
+    return {member.number: (shard.name, row) for shard in found for row, member in enumerate(shard.members)}
+
+
+def _extents(members: list[shards.Member]) -> list[dict[str, Any]]:
+    return [
         {
             "dtype": extent.dtype,
-            "shape": list(extent.shape),
+            "shape": extent.shape[:],
             "key": extent.key.hex(),
             "offset": extent.offset,
             "length": extent.length,
@@ -61,24 +77,30 @@ def _tensor_shard(
         }
         for _, extent, position in members
     ]
-    if embed != "array":
-        name, content = render_shard(
-            render,
-            "tensor",
-            extents=extents,
-            size=size,
-            data_file=manifest.data_file,
-            mark_offset=commit.end - MARK_SIZE,
-        )
-        return TensorShard(
-            name, members, size, commit, GeneratedFile(f"{name}.{render.suffix}", content, is_index=False)
-        )
 
+
+def _when_needed(
+    members: list[shards.Member], render: Renderer, identity: bytes, **variables: Any
+) -> tuple[str, Copy]:
+    """Named by all that decides its text, so that one which is in the folder already is never rendered."""
+    # A key stands for the dtype and the shape too.
+    places = b"".join([b"%s %d " % (extent.key, extent.offset) for _, extent, _ in members])
+    name = f"tensor_{xxh3_64_hexdigest(identity + repr(variables).encode() + places)}"
+
+    def text(_: Path) -> Iterator[bytes]:
+        yield render(f"tensor.{render.suffix}", shard=name, extents=_extents(members), **variables)
+
+    return name, Copy(text, 0)
+
+
+def _with_literals(members: list[shards.Member], render: Renderer, size: int) -> tuple[str, Copy]:
     from streampack.targets.c.arrays import ROW, literal_lines
 
     # The keys stand for the bytes, whatever the template prints.
     rows = _ROWS + "".join(extent.key.hex() for _, extent, _ in members)
-    name, content = render_shard(render, "tensor", extents=extents, size=size, rows=rows, row_size=ROW)
+    name, content = render_shard(
+        render, "tensor", extents=_extents(members), size=size, rows=rows, row_size=ROW
+    )
     if content.count(rows.encode()) != 1:
         raise UsageError("with --embed array, tensor.c.j2 must print {{ rows }} once, as it is")
     head, tail = content.split(rows.encode())
@@ -88,10 +110,4 @@ def _tensor_shard(
         yield from literal_lines(members, data)
         yield tail
 
-    return TensorShard(
-        name,
-        members,
-        size,
-        commit,
-        GeneratedFile(f"{name}.{render.suffix}", Copy(stream, 4 * size), is_index=False),
-    )
+    return name, Copy(stream, 4 * size)

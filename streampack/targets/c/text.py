@@ -46,7 +46,7 @@ def check_tag(tag: str) -> None:
 
 def string_literal(content: bytes | str) -> str:
     encoded = content.encode() if isinstance(content, str) else content
-    return '"' + "".join(map(_ESCAPES.__getitem__, encoded)) + '"'
+    return f'"{encoded.decode("latin-1").translate(_ESCAPES)}"'
 
 
 def string_lines(content: bytes | str) -> str:

@@ -10,7 +10,7 @@ from streampack.model.files import InputFile
 from streampack.model.tensors import Grid, Stepped
 from streampack.options import Options
 from streampack.passes.building.finishing import view_of
-from streampack.stream.units import Job
+from streampack.stream.spans import Job
 from streampack.stream.workers import Workers
 from streampack.targets.lowering.net import INT32, Edge, Limits, Op, needed
 from streampack.targets.mace.grids import PROBABILITIES, grid_for

@@ -1,0 +1,1 @@
+"""--scheduler: the same units of work, on a dask.distributed cluster that shares our file system."""
