@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import ratios
-from conversion import WRITE_ZEROS, build
+from conversion import build, floor
 from timing import Case, Row, script
 
 
@@ -17,7 +17,7 @@ def make_cases() -> dict[str, Case]:
         subprocess.run(script("models.py", "edit-zarr", "edited.zarr"), check=True)
 
     return {
-        "floor": Case("writing and syncing 2 GiB of zeros", ["sh", "-c", WRITE_ZEROS.replace("128", "256")]),
+        "floor": floor("model.safetensors", 2 << 30, "the floor of an export, which writes 2 GiB"),
         "safetensors": ours("from safetensors", "model.safetensors"),
         "pytorch": ours("from PyTorch", "model.pt"),
         "transposed": ours("from one transposed tensor", "transposed.pt"),

@@ -12,13 +12,15 @@ from timing import STREAMPACK, Case, Resumed, Row, Stopped, Watched, script
 
 QUIET_PERIOD = 0.3
 SHARD = "sharded/model-00003-of-00008.safetensors"
-# As many bytes as every converter has to write: it shows how much of a time is the disk's.
-WRITE_ZEROS = "mkdir out && dd if=/dev/zero of=out/zeros bs=8M count=128 conv=fsync status=none"
 QUICK_REPEATS = 5  # runs of a tenth of a second are noisier, and cheap to repeat
 
 
 def build(source: str, output: str = "out", *options: str) -> list[str]:
     return [STREAMPACK, "build", source, "-o", output, "--dtype", "f16", "--json", *options]
+
+
+def floor(source: str, written: int, title: str = "the floor") -> Case:
+    return Case(title, script("floor.py", source, str(written)), (source,))
 
 
 def make_cases() -> dict[str, Case]:
@@ -41,7 +43,7 @@ def make_cases() -> dict[str, Case]:
     weights, graph, huge = ("model.safetensors",), ("model.onnx.data",), ("huge.safetensors",)
     return {
         "cp": Case("cp + sync", ["sh", "-c", "mkdir out && cp model.safetensors out && sync out/*"], weights),
-        "floor": Case("writing and syncing 1 GiB of zeros", ["sh", "-c", WRITE_ZEROS]),
+        "floor": floor("model.safetensors", 1 << 30),
         "torch": rival("safetensors + torch", "safetensors_torch", "model.safetensors", weights),
         "ir": rival("streaming onnx-ir script", "onnx_ir_streaming", "model.onnx", graph),
         "ort": rival("onnxruntime's float16 converter", "onnxruntime_float16", "model.onnx", graph),
@@ -108,7 +110,8 @@ def goals(cases: dict[str, Case]) -> list[Row]:
     allowed = os.path.getsize(SHARD) * 17 / 16
     read = max(report["bytes_read"] for report in cases["sharded"].reports)
     return [
-        at_most("full", "cp", 0.8),
+        at_most("full", "cp", 0.6),
+        at_most("full", "floor", 1.3),
         faster("full", "torch", 4),
         faster("onnx", "ir", 2.5),
         faster("onnx", "ort", 6),

@@ -27,7 +27,7 @@ def weight(index: int) -> np.ndarray:
     return np.random.default_rng(index).standard_normal((WIDTH, WIDTH), np.float32) / np.float32(WIDTH**0.5)
 
 
-def write_safetensors(path: Path, shapes: dict[str, tuple[int, int]], blocks: Iterable[int]) -> None:
+def write_safetensors(path: Path, shapes: dict[str, tuple[int, int]], blocks: Iterable[np.ndarray]) -> None:
     header, offset = {}, 0
     for name, (rows, columns) in shapes.items():
         header[name] = {
@@ -40,12 +40,11 @@ def write_safetensors(path: Path, shapes: dict[str, tuple[int, int]], blocks: It
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for index in blocks:
-            file.write(weight(index))
+        file.writelines(blocks)
 
 
 def write_layers(path: Path, layers: range) -> None:
-    write_safetensors(path, {f"w{index}": (WIDTH, WIDTH) for index in layers}, layers)
+    write_safetensors(path, {f"w{index}": (WIDTH, WIDTH) for index in layers}, map(weight, layers))
 
 
 def write_sharded(folder: Path) -> None:
@@ -89,7 +88,7 @@ def write_all(folder: Path) -> None:
         folder / "inline.onnx", [numpy_helper.from_array(weight(i), f"w{i}") for i in range(INLINE_TENSORS)]
     )
     huge = folder / "huge.safetensors"
-    write_safetensors(huge, {"w": (HUGE_TENSORS * WIDTH, WIDTH)}, range(HUGE_TENSORS))
+    write_safetensors(huge, {"w": (HUGE_TENSORS * WIDTH, WIDTH)}, map(weight, range(HUGE_TENSORS)))
     header = huge.stat().st_size - HUGE_TENSORS * TENSOR_BYTES
     write_onnx(folder / "huge.onnx", [external("w", HUGE_TENSORS * WIDTH, huge.name, header)])
 

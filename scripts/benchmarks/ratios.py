@@ -14,7 +14,7 @@ def _ratios(top: Case, bottom: Case) -> list[float]:
 
 def at_most(cases: Cases, ours: str, theirs: str, limit: float) -> Row:
     found = _ratios(cases[ours], cases[theirs])
-    goal = f"at most {limit}x {cases[theirs].title}"
+    goal = f"at most {limit:.3g}x {cases[theirs].title}"
     return cases[ours].title, goal, "{:.2f}x, {:.2f}x".format(*found), max(found) <= limit
 
 

@@ -18,15 +18,21 @@ import conversion
 import embedding
 import flappie
 import frozen
+import large
+import scale
+import spread
 
 HERE = Path(__file__).resolve().parent
-NEEDED_SPACE = 24 << 30
+NEEDED_SPACE = 36 << 30
 SUITES = {
     "conversion": conversion,
     "checkpoints": checkpoints,
     "tensorflow": frozen,
     "flappie": flappie,
     "embedding": embedding,
+    "scale": scale,
+    "large": large,
+    "cluster": spread,
 }
 
 

@@ -32,12 +32,14 @@ class Case:
     repeats: int = 1
     seconds: list[float] = field(default_factory=list)
     peak_mib: float = 0
+    disk_bytes: int = 0  # read, at most
     reports: list[dict] = field(default_factory=list)
 
     def measure(self) -> None:
         shutil.rmtree("out", ignore_errors=True)
         self.prepare()
-        for path in self.cached:
+        # Twice: the system soon drops pages that were read only once.
+        for path in self.cached * 2:
             subprocess.run(
                 ["find", path, "-type", "f", "-exec", "cat", "{}", "+"], stdout=subprocess.DEVNULL, check=True
             )
@@ -62,6 +64,7 @@ class Case:
         if os.waitstatus_to_exitcode(status) != expected:
             sys.exit(f"{self.title} failed: {self.command}")
         self.peak_mib = max(self.peak_mib, usage.ru_maxrss / 1024)
+        self.disk_bytes = max(self.disk_bytes, usage.ru_inblock * 512)
 
 
 def wait_for_output(process: subprocess.Popen, share: float) -> None:
