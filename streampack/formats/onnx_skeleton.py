@@ -29,6 +29,7 @@ class Skeleton:
     def __init__(self, scanner: Scanner) -> None:
         # Each tensor carries its payload's index through the parser, under a key that no file has.
         self._ticket = os.urandom(8).hex()
+        self._ticket_key = length_field(1, self._ticket.encode())
         stripper = Stripper(scanner, Schema(CHILDREN, (RAW_DATA,), NUMBER_FIELDS, self._encode_ticket))
         self._payloads = stripper.payloads
         try:
@@ -37,13 +38,11 @@ class Skeleton:
             raise WireError("it is not a valid ModelProto") from None
 
     def _encode_ticket(self, index: int) -> bytes:
-        return length_field(
-            _EXTERNAL_DATA, length_field(1, self._ticket.encode()) + length_field(2, b"%d" % index)
-        )
+        return length_field(_EXTERNAL_DATA, self._ticket_key + length_field(2, b"%d" % index))
 
     def take_payload(self, tensor: TensorProto) -> Payload:
         entries = tensor.external_data
-        tickets = [entry.value for entry in entries if entry.key == self._ticket]
+        tickets = [entry.value for entry in entries[:] if entry.key == self._ticket]
         if len(tickets) != 1:
             raise WireError(f"tensor {tensor.name!r} is incomplete or defined twice")
         del entries[-1]

@@ -27,7 +27,7 @@ class Schema(NamedTuple):
     ticket: Callable[[int], bytes]
 
 
-@dataclass
+@dataclass(slots=True)
 class Payload:
     """Where one tensor's values lie in the file."""
 
@@ -51,7 +51,8 @@ class Stripper:
         self._scanner, self._schema = scanner, schema
         self.payloads: list[Payload] = []
         self._copied = 0
-        self.skeleton = self._message(next(iter(schema.children)), 0, scanner.size, 0)
+        stripped = self._message(next(iter(schema.children)), 0, scanner.size, 0)
+        self.skeleton = self._copy(0, scanner.size) if stripped is None else stripped
 
     def _copy(self, start: int, end: int) -> bytes:
         self._copied += end - start
@@ -59,22 +60,20 @@ class Stripper:
             raise WireError("apart from its weights it holds more than the limit of 1 GiB")
         return self._scanner.bytes_at(start, end)
 
-    def _message(self, kind: str, start: int, end: int, depth: int) -> bytes:
+    def _message(self, kind: str, start: int, end: int, depth: int) -> bytes | None:
+        """None if it holds no tensor, and so stays as it is."""
         if kind == "tensor":
             return self._tensor(start, end)
         if depth > _MAX_DEPTH:
             raise WireError(f"its graphs nest deeper than the limit of {_MAX_DEPTH // 3}")
         children = self._schema.children[kind]
-        parts = []
-        for number, wire_type, head, value_start, value_end in self._scanner.fields(start, end):
-            if wire_type == LENGTH and number in children:
-                parts.append(self._copy(start, head))
-                parts.append(
-                    length_field(number, self._message(children[number], value_start, value_end, depth + 1))
-                )
+        content = bytearray()
+        for number, head, value_start, value_end in self._scanner.delimited(start, end, children):
+            if (child := self._message(children[number], value_start, value_end, depth + 1)) is not None:
+                content += self._copy(start, head)
+                content += length_field(number, child)
                 start = value_end
-        parts.append(self._copy(start, end))
-        return b"".join(parts)
+        return bytes(content + self._copy(start, end)) if content else None
 
     def _tensor(self, start: int, end: int) -> bytes:
         payload = Payload(start, stripped=False)

@@ -1,7 +1,7 @@
 """The protobuf wire format, scanned without loading what is skipped."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 from streampack.model.layouts import Run
@@ -28,6 +28,8 @@ class Field(NamedTuple):
 
 
 def varint(value: int) -> bytes:
+    if value <= 0x7F:
+        return bytes((value,))
     encoded = bytearray()
     while value > 0x7F:
         encoded.append(value & 0x7F | 0x80)
@@ -63,6 +65,31 @@ class Scanner:
             field = self.field_at(start, end)
             yield field
             start = field.end
+
+    def delimited(self, start: int, end: int, numbers: Container[int]) -> Iterator[tuple[int, int, int, int]]:
+        """The number, head, start and end of these fields, if they have a length. It checks as `fields` does.
+
+        Nearly all fields of a graph are short, and this passes them without a call.
+        """
+        base, block = self._base, self._block
+        safe = base + len(block) - 1 if start >= base else 0
+        while start < end:
+            if start < safe:
+                tag, byte = block[start - base], block[start - base + 1]
+                if 8 <= tag < 0x80 and byte < 0x80:
+                    if tag & 7 == LENGTH and (stop := start + 2 + byte) <= end:
+                        if tag >> 3 in numbers:
+                            yield tag >> 3, start, start + 2, stop
+                        start = stop
+                        continue
+                    if tag & 7 == VARINT and start + 2 <= end:
+                        start += 2
+                        continue
+            number, kind, head, value_start, start = self.field_at(start, end)
+            base, block = self._base, self._block
+            safe = base + len(block) - 1
+            if kind == LENGTH and number in numbers:
+                yield number, head, value_start, start
 
     def field_at(self, head: int, limit: int) -> Field:
         block_end = self._base + len(self._block)

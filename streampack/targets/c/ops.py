@@ -1,13 +1,19 @@
 """Splitting a serialized graph into ops, which hold no names, and the wiring around them."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
 from streampack.formats.onnx_skeleton import CHILDREN
-from streampack.formats.wire import LENGTH, Scanner
+from streampack.formats.wire import Scanner
 
 _OP_TYPE, _ATTRIBUTE, _DOMAIN = 4, 5, 7
+_OP_FIELDS = frozenset((_OP_TYPE, _ATTRIBUTE, _DOMAIN))
+_TOWARDS_NODES = {
+    kind: {number: child for number, child in children.items() if child not in ("tensor", "sparse")}
+    for kind, children in CHILDREN.items()
+}
 
 _WINDOW = 4  # ops whose hash decides a cut
 _ODDS = 128
@@ -24,39 +30,39 @@ class SplitGraph(NamedTuple):
 
 def split_graph(model: bytes) -> SplitGraph:
     scanner = Scanner.of_bytes(model)
-    ranges: list[list[int]] = []
-    ops: list[bytearray] = []
+    # Where the wiring and the ops take turns. The first stretch is wiring.
+    turns = [0]
+    ops: list[bytes] = []
+    plain_fields: set[bytes] = set()
 
     def visit(kind: str, start: int, end: int) -> None:
-        children = CHILDREN[kind]
-        if kind == "node":
-            ops.append(bytearray())
-        for field in scanner.fields(start, end):
-            if field.kind != LENGTH:
-                continue
-            if kind == "node" and (
-                field.number in (_OP_TYPE, _DOMAIN)
-                or (field.number == _ATTRIBUTE and is_plain(field.start, field.end))
-            ):
-                ops[-1] += model[field.head : field.end]
-                if ranges and ranges[-1][1] == field.head:
-                    ranges[-1][1] = field.end
-                else:
-                    ranges.append([field.head, field.end])
-            elif children.get(field.number, "tensor") != "tensor":
-                visit(children[field.number], field.start, field.end)
+        children = _TOWARDS_NODES[kind]
+        for number, _, child_start, child_end in scanner.delimited(start, end, children):
+            if children[number] == "node":
+                visit_node(child_start, child_end)
+            else:
+                visit(children[number], child_start, child_end)
 
-    def is_plain(start: int, end: int) -> bool:
-        # Tensors and subgraphs hold names and offsets.
-        return not any(field.number in CHILDREN["attribute"] for field in scanner.fields(start, end))
+    def visit_node(start: int, end: int) -> None:
+        ops.append(b"")
+        for number, head, value_start, value_end in scanner.delimited(start, end, _OP_FIELDS):
+            field = model[head:value_end]
+            if number == _ATTRIBUTE and field not in plain_fields:
+                # Tensors and subgraphs hold names and offsets.
+                if any(scanner.delimited(value_start, value_end, CHILDREN["attribute"])):
+                    visit("attribute", value_start, value_end)
+                    continue
+                plain_fields.add(field)
+            ops[-1] += field
+            if turns[-1] == head:
+                turns[-1] = value_end
+            else:
+                turns.extend((head, value_end))
 
     visit("model", 0, len(model))
-    wiring, steps, position = [], [], 0
-    for start, end in (*ranges, (len(model), len(model))):
-        wiring.append(model[position:start])
-        steps += [start - position, end - start]
-        position = end
-    return SplitGraph(b"".join(wiring), steps, [bytes(op) for op in ops if op])
+    turns += [len(model), len(model)]
+    wiring = b"".join([model[start:end] for start, end in zip(turns[::2], turns[1::2], strict=False)])
+    return SplitGraph(wiring, [end - start for start, end in pairwise(turns)], list(filter(None, ops)))
 
 
 def cut_ops(ops: list[bytes]) -> list[bytes]:
