@@ -87,6 +87,14 @@ class Scope:
     def all_values(self) -> Iterator[Value]:
         return (value for scope in self.all_scopes() for value in scope.values.values())
 
+    def release(self) -> None:
+        """Undo the cycles, so that a large graph's memory is free before the next pass needs it."""
+        for scope in list(self.all_scopes()):
+            for value in scope.values.values():
+                value.readers.clear()
+                value.maker = None
+            scope.values, scope.ops, scope.inputs, scope.outputs = {}, [], [], []
+
 
 def resolve(model: ModelProto) -> Scope:
     """The main graph and its subgraphs. Calls of local functions are ops without a signature."""
@@ -110,14 +118,14 @@ def _resolve(body: GraphProto, outer: Scope | None, opset: int, passed: list[Val
             node,
             node.op_type if is_standard else f"{node.domain}.{node.op_type}",
             _signature(node.op_type, opset) if is_standard else None,
-            [scope.find(name) if name else None for name in node.input],
-            [scope.values[name] if name else None for name in node.output],
+            [scope.find(name) if name else None for name in node.input[:]],
+            [scope.values[name] if name else None for name in node.output[:]],
         )
         for index, read in enumerate(op.inputs):
             if read:
                 read.readers.append((op, index))
         handed_on = op.inputs if op.kind in ("Loop", "Scan") else []
-        for attribute in node.attribute:
+        for attribute in node.attribute[:]:
             op.subgraphs += [_resolve(inner, scope, opset, handed_on) for inner in graph.subgraphs(attribute)]
         _infer(op, declared)
         scope.ops.append(op)
@@ -130,10 +138,12 @@ def _resolve(body: GraphProto, outer: Scope | None, opset: int, passed: list[Val
 def _in_order(body: GraphProto) -> list[NodeProto]:
     """The format asks for this order, but runtimes do not."""
     nodes = list(body.node)
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    needs = [[makers[name] for name in graph.values_read(node) if name in makers] for node in nodes]
-    if all(need < index for index, needed in enumerate(needs) for need in needed):
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output[:] if name}
+    if all(
+        makers.get(name, -1) < index for index, node in enumerate(nodes) for name in graph.values_read(node)
+    ):
         return nodes
+    needs = [[makers[name] for name in graph.values_read(node) if name in makers] for node in nodes]
     try:
         return [nodes[index] for index in TopologicalSorter(dict(enumerate(needs))).static_order()]
     except CycleError:

@@ -2,18 +2,24 @@
 
 A placeholder is a TensorProto with external data whose location is a tensor's name in the model.
 So a graph is always a small, ordinary ModelProto that ONNX's own tools can work on.
+
+Loops that run for every node take a repeated field as `field[:]`. Iterating over the field itself
+ends with an exception inside protobuf, which costs more than the few items do.
 """
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
+from google.protobuf.message import Message
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 DEFAULT_DOMAINS = ("", "ai.onnx")
 # Prefixes of the domains that runtimes supply, even to a model that does not import them.
 CONTRIB_DOMAINS = ("com.microsoft", "com.ms.")
 RUNTIME_DOMAINS = ("ai.onnx", *CONTRIB_DOMAINS)
+
+_MOST_UNDERSCORES = 4
 
 Body = GraphProto | FunctionProto
 
@@ -27,40 +33,60 @@ class Slot(NamedTuple):
     body: Body
 
 
+_Attributes = list[tuple[NodeProto | None, AttributeProto]]
+
+
 def bodies(model: ModelProto) -> Iterator[Body]:
     """The main graph first, then every subgraph and function."""
+    return (body for body, _ in _walk(_roots(model)))
+
+
+def _roots(model: ModelProto) -> list[Body]:
     roots: list[Body] = [model.graph, *model.functions]
     for training in model.training_info:
         roots += [
             getattr(training, part) for part in ("initialization", "algorithm") if training.HasField(part)
         ]
-    for root in roots:
-        yield from _with_subgraphs(root)
+    return roots
 
 
-def _with_subgraphs(body: Body) -> Iterator[Body]:
-    yield body
-    for _, attribute in _attributes(body):
-        for graph in subgraphs(attribute):
-            yield from _with_subgraphs(graph)
+def _walk(roots: Sequence[Body]) -> Iterator[tuple[Body, _Attributes]]:
+    for body in roots:
+        attributes = _attributes(body)
+        yield body, attributes
+        for _, attribute in attributes:
+            if inner := subgraphs(attribute):
+                yield from _walk(inner)
 
 
 def subgraphs(attribute: AttributeProto) -> list[GraphProto]:
-    return [attribute.g, *attribute.graphs] if attribute.HasField("g") else list(attribute.graphs)
+    return [attribute.g, *attribute.graphs[:]] if attribute.HasField("g") else attribute.graphs[:]
 
 
-def _attributes(body: Body) -> Iterator[tuple[NodeProto | None, AttributeProto]]:
+def inner_graphs(body: Body) -> list[GraphProto]:
+    """The subgraphs of its own nodes."""
+    return [inner for node in body.node for attribute in node.attribute[:] for inner in subgraphs(attribute)]
+
+
+def _attributes(body: Body) -> _Attributes:
+    found: _Attributes = []
     if isinstance(body, FunctionProto):
-        for attribute in body.attribute_proto:
-            yield None, attribute
-    for node in body.node:
-        for attribute in node.attribute:
-            yield node, attribute
+        found += [(None, attribute) for attribute in body.attribute_proto]
+    found += [(node, attribute) for node in body.node for attribute in node.attribute[:]]
+    return found
 
 
 def nodes(model: ModelProto) -> Iterator[NodeProto]:
-    for body in bodies(model):
-        yield from body.node
+    pending = _roots(model)[::-1]
+    while pending:
+        body, inner = pending.pop(), []
+        for attribute in body.attribute_proto if isinstance(body, FunctionProto) else ():
+            inner += subgraphs(attribute)
+        for node in body.node:
+            yield node
+            for attribute in node.attribute[:]:
+                inner += subgraphs(attribute)
+        pending += reversed(inner)
 
 
 def op_set(names: str) -> frozenset[str]:
@@ -72,14 +98,14 @@ def is_op(node: NodeProto, op_type: str) -> bool:
 
 
 def slots(model: ModelProto) -> Iterator[Slot]:
-    for body in bodies(model):
+    for body, attributes in _walk(_roots(model)):
         if isinstance(body, GraphProto):
-            for tensor in body.initializer:
+            for tensor in body.initializer[:]:
                 yield Slot(tensor, "initializer", tensor.name, body)
-            for sparse in body.sparse_initializer:
+            for sparse in body.sparse_initializer[:]:
                 yield Slot(sparse.values, "attribute", f"{sparse.values.name}.values", body)
                 yield Slot(sparse.indices, "attribute", f"{sparse.values.name}.indices", body)
-        for node, attribute in _attributes(body):
+        for node, attribute in attributes:
             tensors = _attribute_tensors(attribute)
             if not tensors:
                 continue
@@ -92,27 +118,35 @@ def slots(model: ModelProto) -> Iterator[Slot]:
 
 def _attribute_tensors(attribute: AttributeProto) -> list[TensorProto]:
     tensors = [attribute.t] if attribute.HasField("t") else []
-    tensors += attribute.tensors
+    tensors += attribute.tensors[:]
     sparse = [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else []
-    for tensor in (*sparse, *attribute.sparse_tensors):
+    for tensor in sparse + attribute.sparse_tensors[:]:
         tensors += [tensor.values, tensor.indices]
     return tensors
 
 
-def placeholders(model: ModelProto) -> list[tuple[str, Slot]]:
+Placeholders = list[tuple[str, Slot]]
+
+
+def placeholders(model: ModelProto) -> Placeholders:
     """Each placeholder, with the name of the model's tensor that it stands for."""
-    return [
-        (slot.tensor.external_data[0].value, slot)
-        for slot in slots(model)
-        if slot.tensor.data_location == TensorProto.EXTERNAL
-    ]
+    return list(each_placeholder(model))
+
+
+def each_placeholder(model: ModelProto) -> Iterator[tuple[str, Slot]]:
+    """Takes less memory, for a caller that adds and removes nothing meanwhile."""
+    for slot in slots(model):
+        if slot.tensor.data_location == TensorProto.EXTERNAL:
+            yield slot.tensor.external_data[0].value, slot
 
 
 def set_external(tensor: TensorProto, **entries: str) -> None:
     tensor.data_location = TensorProto.EXTERNAL
-    del tensor.external_data[:]
+    pairs = tensor.external_data
+    del pairs[:]
     for key, value in entries.items():
-        tensor.external_data.add(key=key, value=value)
+        pair = pairs.add()
+        pair.key, pair.value = key, value
 
 
 def value_names(model: ModelProto) -> set[str]:
@@ -123,12 +157,12 @@ def value_names(model: ModelProto) -> set[str]:
 
 
 def defined_values(body: Body) -> set[str]:
-    names = {name for node in body.node for name in node.output}
+    names = {name for node in body.node for name in node.output[:]}
     if isinstance(body, FunctionProto):
         return names.union(body.input)
-    names.update(value.name for value in body.input)
-    names.update(tensor.name for tensor in body.initializer)
-    names.update(sparse.values.name for sparse in body.sparse_initializer)
+    names.update(value.name for value in body.input[:])
+    names.update(tensor.name for tensor in body.initializer[:])
+    names.update(sparse.values.name for sparse in body.sparse_initializer[:])
     return names
 
 
@@ -152,10 +186,29 @@ def placeholder_name(tensor: TensorProto | None) -> str | None:
 
 
 def fresh_name(name: str, taken: set[str]) -> str:
+    for _ in range(_MOST_UNDERSCORES):
+        if name in taken:
+            name += "_"
+    # Thousands of subgraphs may use one name, which must not grow with each of them.
     while name in taken:
-        name += "_"
+        name += str(len(taken))
     taken.add(name)
     return name
+
+
+def add_node(body: Body, op_type: str, inputs: list[str], output: str, **integers: int) -> NodeProto:
+    """At the end. A node that is made on its own and copied in takes several times the memory."""
+    node = body.node.add(op_type=op_type, input=inputs, output=[output])
+    for name in sorted(integers):
+        node.attribute.add(name=name, i=integers[name], type=AttributeProto.INT)
+    return node
+
+
+def keep_only(field: Any, items: Sequence[Message]) -> None:
+    """Leave these of a repeated field's messages, in this order. None is copied, so each stays valid."""
+    places = {id(item): place for place, item in enumerate(items)}
+    field.sort(key=lambda item: places.get(id(item), len(items)))
+    del field[len(items) :]
 
 
 def leave_ir_3(model: ModelProto) -> None:
@@ -175,8 +228,8 @@ def remove_inputs(body: GraphProto, names: set[str]) -> None:
 
 
 def values_read(node: NodeProto) -> list[str]:
-    names = list(node.input)
-    for attribute in node.attribute:
+    names = node.input[:]
+    for attribute in node.attribute[:]:
         for subgraph in subgraphs(attribute):
             names += [output.name for output in subgraph.output]
             for inner in subgraph.node:

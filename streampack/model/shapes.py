@@ -55,7 +55,7 @@ def _traced(model: ModelProto, through: Collection[str], also: Collection[str] =
     functions = {(function.domain, function.name): function for function in model.functions}
     for node in graph.nodes(model):
         op_type = node.op_type
-        if function := functions.get((node.domain, op_type)):
+        if functions and (function := functions.get((node.domain, op_type))):
             pairs = [*zip(function.input, node.input, strict=False)]
             for value, origin in (*pairs, *zip(node.output, function.output, strict=False)):
                 origins.setdefault(value, []).append(origin)
@@ -63,8 +63,8 @@ def _traced(model: ModelProto, through: Collection[str], also: Collection[str] =
         if positions := slice(1, None) if op_type.startswith("Reduce") else _SHAPE_INPUTS.get(op_type):
             operands.update(node.input[positions])
         if op_type in through:
-            for output in node.output:
-                origins.setdefault(output, []).extend(node.input)
+            for output in node.output[:]:
+                origins.setdefault(output, []).extend(node.input[:])
     pending = list(operands)
     while pending:
         found = origins.pop(pending.pop(), [])

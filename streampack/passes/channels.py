@@ -18,8 +18,8 @@ def channel_axes(model: ModelProto, tensors: Mapping[str, Tensor], ruled: Collec
 
     What is only added may be a mask, whose large values would erase its small ones. It gets no axis.
     """
-    axes = {}
-    for value in dataflow.resolve(model).all_values():
+    axes, main = {}, dataflow.resolve(model)
+    for value in main.all_values():
         if (name := graph.placeholder_name(value.constant)) and name in tensors:
             shape = tensors[name].shape
             found = list(uses(value, len(shape)))
@@ -28,6 +28,7 @@ def channel_axes(model: ModelProto, tensors: Mapping[str, Tensor], ruled: Collec
             votes = Counter(axis for _, axis in found if axis is not None)
             first_long = next((axis for axis, size in enumerate(shape) if size > 1), 0)
             axes[name] = votes.most_common(1)[0][0] if votes else first_long
+    main.release()
     return axes
 
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
+from itertools import chain
 
 from onnx import ModelProto, ValueInfoProto, checker, helper, shape_inference
 
@@ -23,59 +25,57 @@ def cut(model: Model, options: Options) -> Model:
     result = ModelProto()
     result.CopyFrom(model.graph)
     graph.leave_ir_3(result)
-    body, main, known = result.graph, dataflow.resolve(result), _inferred(result, model.tensors)
-    starts = {_value_of("--input-node", name, main): shape for name, shape in options.inputs.items()}
-    ends = [_value_of("--output-node", name, main) for name in options.output_node] or [
+    body, main = result.graph, dataflow.resolve(result)
+    made_by = {op.node.name: op.node.output[0] for op in reversed(main.ops) if op.node.output}
+    starts = {_value_of("--input-node", name, main, made_by): shape for name, shape in options.inputs.items()}
+    ends = [_value_of("--output-node", name, main, made_by) for name in options.output_node] or [
         info.name for info in body.output
     ]
 
+    known = _inferred(result, model.tensors, {*starts, *ends})
+
     needed, nodes = set(ends), []
     for op in reversed(main.ops):
-        if needed.intersection(op.node.output) - starts.keys():
+        results = op.node.output[:]
+        if any(name in needed and name not in starts for name in results):
             # A node whose other results are still needed must not define the new input too.
-            op.node.output[:] = [f"{name}__cut" if name in starts else name for name in op.node.output]
+            if any(name in starts for name in results):
+                op.node.output[:] = [f"{name}__cut" if name in starts else name for name in results]
             nodes.append(op.node)
             needed.update(graph.values_read(op.node))
     inputs = [_declared(name, shape, known, main) for name, shape in starts.items()]
     inputs += [info for info in body.input if info.name in needed and info.name not in starts]
     outputs = [_declared(name, None, known, main) for name in dict.fromkeys(ends)]
-    weights = [tensor for tensor in body.initializer if tensor.name in needed and tensor.name not in starts]
-    sparse = [tensor for tensor in body.sparse_initializer if tensor.values.name in needed - starts.keys()]
-    del (
-        body.node[:],
-        body.input[:],
-        body.output[:],
-        body.initializer[:],
-        body.sparse_initializer[:],
-        body.value_info[:],
-    )
-    body.node.extend(reversed(nodes))
+    main.release()
+    kept = needed - starts.keys()
+    graph.keep_only(body.node, nodes[::-1])
+    graph.keep_only(body.initializer, [tensor for tensor in body.initializer if tensor.name in kept])
+    sparse = body.sparse_initializer
+    graph.keep_only(sparse, [tensor for tensor in sparse if tensor.values.name in kept])
+    del body.input[:], body.output[:], body.value_info[:]
     body.input.extend(inputs)
     body.output.extend(outputs)
-    body.initializer.extend(weights)
-    body.sparse_initializer.extend(sparse)
     if any(shape is not None for shape in starts.values()):
         _infer_outputs_again(result, model.tensors)
-    left = {name for name, _ in graph.placeholders(result)}
+    left = {name for name, _ in graph.each_placeholder(result)}
     notes = [f"no output depends on --input-node {name!r}" for name in starts if name not in needed]
     tensors = {name: tensor for name, tensor in model.tensors.items() if name in left}
     return replace(model, graph=result, tensors=tensors, notes=model.notes + notes)
 
 
-def _value_of(option: str, name: str, main: Scope) -> str:
+def _value_of(option: str, name: str, main: Scope, made_by: Mapping[str, str]) -> str:
     """A node's name stands for its first output."""
-    made = [op.node.output[0] for op in main.ops if op.node.name == name and op.node.output]
-    if name not in main.values and not made:
+    if name not in main.values and name not in made_by:
         raise UsageError(
             f"{option}: the graph has no value or node {name!r}{suggestion(name, list(main.values)[:20_000])}"
         )
-    return name if name in main.values else made[0]
+    return name if name in main.values else made_by[name]
 
 
-def _inferred(model: ModelProto, tensors: Mapping[str, Tensor]) -> dict[str, ValueInfoProto]:
+def _inferred(model: ModelProto, tensors: Mapping[str, Tensor], names: set[str]) -> dict[str, ValueInfoProto]:
     copy = ModelProto()
     copy.CopyFrom(model)
-    for name, slot in graph.placeholders(copy):
+    for name, slot in graph.each_placeholder(copy):
         if tensors[name].nbytes < SMALL_TENSOR:  # it may be a shape
             slot.tensor.ClearField("external_data")
             slot.tensor.ClearField("data_location")
@@ -83,10 +83,14 @@ def _inferred(model: ModelProto, tensors: Mapping[str, Tensor]) -> dict[str, Val
     with suppress(shape_inference.InferenceError, checker.ValidationError, ValueError):
         copy = shape_inference.infer_shapes(copy, data_prop=True)
     body = copy.graph
-    weights = (
-        helper.make_tensor_value_info(item.name, item.data_type, item.dims) for item in body.initializer
-    )
-    return {info.name: info for info in (*weights, *body.value_info, *body.input, *body.output)}
+    known = {
+        item.name: helper.make_tensor_value_info(item.name, item.data_type, item.dims)
+        for item in body.initializer
+        if item.name in names
+    }
+    # Copies, since a part would keep the whole model in memory.
+    infos = chain(body.value_info, body.input, body.output)
+    return known | {info.name: deepcopy(info) for info in infos if info.name in names}
 
 
 def _declared(
@@ -108,6 +112,6 @@ def _infer_outputs_again(model: ModelProto, tensors: Mapping[str, Tensor]) -> No
     for info in model.graph.output:
         for axis in info.type.tensor_type.shape.dim:
             axis.Clear()
-    known = _inferred(model, tensors)
+    known = _inferred(model, tensors, {info.name for info in model.graph.output})
     for info in model.graph.output:
         info.CopyFrom(known[info.name])

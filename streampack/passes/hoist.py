@@ -1,85 +1,89 @@
 """Making every weight an initializer of the main graph: ONNX Runtime takes no other from memory."""
 
 from collections import Counter
+from collections.abc import Callable
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from streampack.model import graph
 
 
 def hoist_weights(model: ModelProto) -> set[str]:
     """In place. Returns the names of the tensors that cannot move, such as those in functions."""
-    definitions = Counter(name for body in graph.bodies(model) for name in graph.defined_values(body))
-    hoisted: list[TensorProto] = []
-    restoring: list[NodeProto] = []
-
-    def unique(body: GraphProto, name: str) -> str:
-        is_output = body is not main and any(output.name == name for output in body.output)
-        if definitions[name] > 1 or is_output:
-            while name in definitions:
-                name += "_"
-            definitions[name] = 1
-        return name
-
-    def take(body: GraphProto, tensor: TensorProto, name: str) -> str:
-        """Add the tensor to the main graph, and return its name there."""
-        hoisted.append(TensorProto())
-        hoisted[-1].CopyFrom(tensor)
-        hoisted[-1].name = unique(body, name)
-        return str(hoisted[-1].name)
-
-    def visit(body: GraphProto, outer: set[str]) -> None:
-        visible = outer | graph.defined_values(body) if _has_subgraphs(body) else outer
-        for node in body.node:
-            for attribute in node.attribute:
-                for subgraph in graph.subgraphs(attribute):
-                    visit(subgraph, visible)
-        renamed: dict[str, str] = {}
-        for index in reversed(range(len(body.node))):
-            node = body.node[index]
-            if (
-                graph.is_op(node, "Constant")
-                and node.output
-                and node.attribute
-                and graph.placeholder_name(node.attribute[0].t)
-            ):
-                renamed[node.output[0]] = take(body, node.attribute[0].t, node.output[0])
-                del body.node[index]
-        # Only an initializer may shadow an outer value, or be the default of an input.
-        fixed = {value.name for value in body.input}
-        for index in reversed(range(len(body.initializer) if body is not main else 0)):
-            tensor = body.initializer[index]
-            if graph.placeholder_name(tensor) and tensor.name not in fixed and tensor.name not in outer:
-                renamed[tensor.name] = take(body, tensor, tensor.name)
-                del body.initializer[index]
-        # ONNX Runtime 1.24 fuses such a node with its reader, and then fails to find an outer weight.
-        for index in reversed(range(len(body.node) if body is not main else 0)):
-            node = body.node[index]
-            if graph.is_op(node, "DequantizeLinear") and node.output and renamed.keys() >= {*node.input}:
-                name = unique(body, node.output[0])
-                restoring.append(NodeProto())
-                restoring[-1].CopyFrom(node)
-                restoring[-1].input[:], restoring[-1].output[0] = (
-                    [renamed[given] for given in node.input],
-                    name,
-                )
-                renamed[node.output[0]] = name
-                del body.node[index]
-        for old, new in renamed.items():
-            if old != new:
-                body.node.insert(0, helper.make_node("Identity", [new], [old]))
-
-    main = model.graph
-    visit(main, set())
-    for node in restoring:
-        main.node.insert(0, node)
-    main.initializer.extend(reversed(hoisted))
+    main, hoister = model.graph, _Hoister(model)
+    hoister.visit(main, [])
     return {
         name
-        for name, slot in graph.placeholders(model)
+        for name, slot in graph.each_placeholder(model)
         if slot.body is not main or slot.role != "initializer"
     }
 
 
-def _has_subgraphs(body: GraphProto) -> bool:
-    return any(graph.subgraphs(attribute) for node in body.node for attribute in node.attribute)
+class _Hoister:
+    def __init__(self, model: ModelProto) -> None:
+        self._main = model.graph
+        counts = Counter(name for body in graph.bodies(model) for name in graph.defined_values(body))
+        self._taken = set(counts)
+        self._repeated = {name for name, count in counts.items() if count > 1}
+        # For the main graph. Each stays valid after its own graph has let go of it.
+        self._weights: list[TensorProto] = []
+        self._restoring: list[NodeProto] = []
+
+    def visit(self, body: GraphProto, outer: list[set[str]]) -> None:
+        nodes, inner = body.node[:], graph.inner_graphs(body)
+        scopes = [*outer, graph.defined_values(body)] if inner else outer
+        for subgraph in inner:
+            self.visit(subgraph, scopes)
+        is_main = body is self._main
+        outputs = set() if is_main else {output.name for output in body.output}
+        renamed: dict[str, str] = {}
+
+        def rename(name: str) -> str:
+            must_change = name in self._repeated or name in outputs
+            renamed[name] = graph.fresh_name(name, self._taken) if must_change else name
+            return renamed[name]
+
+        def take(tensor: TensorProto, name: str) -> None:
+            tensor.name = rename(name)
+            self._weights.append(tensor)
+
+        for node in filter(_is_weight, reversed(nodes)):
+            take(node.attribute[0].t, node.output[0])
+        nodes = [node for node in nodes if not _is_weight(node)]
+        if not is_main:
+            # Only an initializer may shadow an outer value, or be the default of an input.
+            fixed, staying = [{value.name for value in body.input}, *outer], []
+            for tensor in reversed(body.initializer):
+                if graph.placeholder_name(tensor) and not any(tensor.name in names for names in fixed):
+                    take(tensor, tensor.name)
+                else:
+                    staying.append(tensor)
+            graph.keep_only(body.initializer, staying[::-1])
+            nodes = self._without_restoring(nodes, renamed, rename)
+        aliases = [graph.add_node(body, "Identity", [new], old) for old, new in renamed.items() if old != new]
+        nodes = aliases[::-1] + nodes
+        if is_main:
+            body.node.extend(reversed(self._restoring))
+            nodes = body.node[len(body.node) - len(self._restoring) :] + nodes
+            body.initializer.extend(reversed(self._weights))
+        graph.keep_only(body.node, nodes)
+
+    def _without_restoring(
+        self, nodes: list[NodeProto], renamed: dict[str, str], rename: Callable[[str], str]
+    ) -> list[NodeProto]:
+        """ONNX Runtime 1.24 fuses a DequantizeLinear with its reader, and then misses an outer weight."""
+        staying = []
+        for node in reversed(nodes):
+            if graph.is_op(node, "DequantizeLinear") and node.output and renamed.keys() >= {*node.input}:
+                node.input[:] = [renamed[given] for given in node.input]
+                node.output[0] = rename(node.output[0])
+                self._restoring.append(node)
+            else:
+                staying.append(node)
+        return staying[::-1]
+
+
+def _is_weight(node: NodeProto) -> bool:
+    return graph.is_op(node, "Constant") and bool(
+        node.output and node.attribute and graph.placeholder_name(node.attribute[0].t)
+    )

@@ -36,6 +36,7 @@ class Obfuscator:
         self._private_domains: set[str] = set()
         # Each hash, and the name that it stands for.
         self.originals: dict[str, str] = {}
+        self._hashes: dict[str, str] = {}
 
     def name(self, name: str) -> str:
         return name if name and name in self._kept else self._hash(name)
@@ -65,9 +66,10 @@ class Obfuscator:
             for function in model.functions
             if function.domain and not function.domain.startswith(graph.RUNTIME_DOMAINS)
         }
-        self._private_domains = {domain for domain, _ in self._functions} - {
-            node.domain for node in graph.nodes(model) if (node.domain, node.op_type) not in self._functions
-        }
+        self._private_domains = {domain for domain, _ in self._functions}
+        for node in graph.nodes(model) if self._functions else ():
+            if (node.domain, node.op_type) not in self._functions:
+                self._private_domains.discard(node.domain)
         self._rewrite(model)
         return bytes(model.SerializeToString(deterministic=True))
 
@@ -112,7 +114,8 @@ class Obfuscator:
 
     def _hash(self, name: str | bytes) -> str:
         text = name.decode(errors="replace") if isinstance(name, bytes) else name
-        hashed = keyed_hash(self._key, text)
+        if (hashed := self._hashes.get(text)) is None:
+            hashed = self._hashes[text] = keyed_hash(self._key, text)
         if self.originals.setdefault(hashed, text) != text or hashed in self._kept:
             raise ConversionError(
                 f"--obfuscate: the hash of {text!r} collides with a name; choose another key"
@@ -121,24 +124,25 @@ class Obfuscator:
 
     def _rewrite(self, message: Any) -> None:
         kind = message.DESCRIPTOR.name
-        self._rewrite_function_names(kind, message)
+        if self._functions:
+            self._rewrite_function_names(kind, message)
         for field, content in message.ListFields():
-            is_single = isinstance(content, str | bytes) or hasattr(content, "DESCRIPTOR")
-            if field.name in _DROPPED_FIELDS:
-                message.ClearField(field.name)
-            elif field.name == _LABEL_FIELDS.get(kind):
-                setattr(message, field.name, content and self._hash(content))
-            elif field.name in _VALUE_FIELDS.get(kind, ()):
-                if is_single:
-                    setattr(message, field.name, content and self.name(content))
+            name = field.name
+            if name in _DROPPED_FIELDS:
+                message.ClearField(name)
+            elif name == _LABEL_FIELDS.get(kind):
+                setattr(message, name, content and self._hash(content))
+            elif name in _VALUE_FIELDS.get(kind, ()):
+                if field.is_repeated:
+                    content[:] = [value and self.name(value) for value in content[:]]
                 else:
-                    content[:] = [name and self.name(name) for name in content]
-            elif field.name == "external_data":  # a placeholder, which names a tensor of the pack
+                    setattr(message, name, content and self.name(content))
+            elif name == "external_data":  # a placeholder, which names a tensor of the pack
                 self._rewrite_pairs(content[:1], ["value"])
-            elif field.name in _NAME_PAIRS:
-                self._rewrite_pairs(content, _NAME_PAIRS[field.name])
+            elif name in _NAME_PAIRS:
+                self._rewrite_pairs(content, _NAME_PAIRS[name])
             elif field.message_type:
-                for child in [content] if is_single else content:
+                for child in content[:] if field.is_repeated else [content]:
                     self._rewrite(child)
 
     def _rewrite_pairs(self, pairs: Iterable[Any], parts: Iterable[str]) -> None:

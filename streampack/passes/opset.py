@@ -73,6 +73,7 @@ def _known_fault(model: ModelProto, opset: int) -> str | None:
         return "the converter leaves local functions at the old opset"
     if any(getattr(body, "sparse_initializer", None) for body in graph.bodies(model)):
         return "the converter drops sparse initializers"
+    constants = _constants(model) if opset == 10 else {}
     for node in graph.nodes(model):
         if node.domain in graph.DEFAULT_DOMAINS and not defs.has(node.op_type):
             return f"{node.op_type} is not a standard op"
@@ -82,18 +83,27 @@ def _known_fault(model: ModelProto, opset: int) -> str | None:
             is_linear = any(
                 attribute.name == "mode" and attribute.s == b"linear" for attribute in node.attribute
             )
-            if not is_linear and not (len(node.input) == 2 and _only_enlarges(model, node.input[1])):
+            if not is_linear and not (
+                len(node.input) == 2 and _only_enlarges(constants.get(node.input[1], []))
+            ):
                 made = name_some(node.output)
                 return f"the Resize that makes {made} would pick other pixels when it shrinks"
     return None
 
 
-def _only_enlarges(model: ModelProto, scales: str) -> bool:
-    if any(value.name == scales for value in model.graph.input):
-        return False
-    found = [slot.tensor for slot in graph.slots(model) if slot.name == scales]
+def _constants(model: ModelProto) -> dict[str, list[TensorProto]]:
+    """The tensors of each name, unless a caller can override it."""
+    found: dict[str, list[TensorProto]] = {}
+    for slot in graph.slots(model):
+        found.setdefault(slot.name, []).append(slot.tensor)
+    for value in model.graph.input:
+        found.pop(value.name, None)
+    return found
+
+
+def _only_enlarges(scales: list[TensorProto]) -> bool:
     try:
-        return len(found) == 1 and bool((numpy_helper.to_array(found[0]) >= 1).all())
+        return len(scales) == 1 and bool((numpy_helper.to_array(scales[0]) >= 1).all())
     except (ValueError, TypeError, KeyError):  # malformed, or too large to be inline
         return False
 

@@ -31,7 +31,7 @@ def pinned(
     in_functions = {name for name, _ in graph.placeholders(ModelProto(functions=model.functions))}
     by_reason: dict[str, list[str]] = {}
     removed_inputs = []
-    for name, slot in graph.placeholders(model):
+    for name, slot in graph.each_placeholder(model):
         if name not in wanted:
             continue
         tensor = tensors[name]
@@ -60,9 +60,9 @@ def pinned(
 
 
 def _shadowing(body: GraphProto, outer: list[set[str]]) -> Iterator[str]:
-    yield from (tensor.name for tensor in body.initializer if any(tensor.name in scope for scope in outer))
-    scopes = [*outer, graph.defined_values(body)]
-    for node in body.node:
-        for attribute in node.attribute:
-            for subgraph in graph.subgraphs(attribute):
-                yield from _shadowing(subgraph, scopes)
+    for scope in outer:
+        yield from (tensor.name for tensor in body.initializer if tensor.name in scope)
+    if inner := graph.inner_graphs(body):
+        scopes = [*outer, graph.defined_values(body)]
+        for subgraph in inner:
+            yield from _shadowing(subgraph, scopes)

@@ -66,7 +66,7 @@ class _Lifter:
         return SourceError(f"{self._file.path}: tensor {name!r} {what}")
 
     def _view(self, name: str, tensor: TensorProto, payload: Payload) -> View:
-        shape = tuple(tensor.dims)
+        shape = tuple(tensor.dims[:])
         if (dtype := dtypes.BY_ONNX.get(tensor.data_type)) is None:
             raise self._fault(name, f"has the data type {tensor.data_type}, which is unknown or has no size")
         if wrong_shape := shape_fault(shape):
@@ -92,7 +92,7 @@ class _Lifter:
         return View(dtype, shape, self._file, offset, layout_of(runs))
 
     def _external_view(self, name: str, tensor: TensorProto, dtype: dtypes.DType) -> View:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
+        entries = {entry.key: entry.value for entry in tensor.external_data[:]}
         location, numbers = (
             entries.get("location", ""),
             [entries.get(key) or "0" for key in ("offset", "length")],
@@ -102,7 +102,7 @@ class _Lifter:
         ):
             raise self._fault(name, f"has a malformed location, offset or length: {entries}")
         offset, length = map(int, numbers)
-        view = View(dtype, tuple(tensor.dims), self._data_file(name, location), offset)
+        view = View(dtype, tuple(tensor.dims[:]), self._data_file(name, location), offset)
         if length not in (0, view.nbytes):
             raise self._fault(
                 name, f"has the length {length}, but its dtype and shape need {view.nbytes} bytes"
@@ -168,15 +168,14 @@ def _check_values(body: GraphProto | FunctionProto, outer: list[set[str]]) -> No
             if name == following:
                 raise WireError(f"it has two initializers named {name!r}")
     used = [output if isinstance(output, str | bytes) else output.name for output in body.output]
-    for node in body.node:
-        used += node.input
-        _check_text((node.op_type, node.domain))
-        for attribute in node.attribute:
-            for subgraph in graph.subgraphs(attribute):
-                _check_values(subgraph, scopes)
-    for value in used:
-        if not any(value in scope for scope in scopes):
-            raise WireError(f"nothing defines the value {value!r}")
+    used += [name for node in body.node for name in node.input[:]]
+    _check_text(dict.fromkeys(text for node in body.node for text in (node.op_type, node.domain)))
+    for subgraph in graph.inner_graphs(body):
+        _check_values(subgraph, scopes)
+    for scope in scopes:
+        used = [value for value in used if value not in scope]
+    if used:
+        raise WireError(f"nothing defines the value {used[0]!r}")
 
 
 def _check_text(names: Iterable[str | bytes]) -> None:

@@ -1,7 +1,7 @@
 """The ONNX graph that the targets share: made to fit the stored tensors, then bound to the data file."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import NamedTuple
 
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
@@ -25,14 +25,21 @@ _OLDEST_CAST_OPSET = 6
 Converted = Cast | Quantized
 
 
+class _Restoring(NamedTuple):
+    body: graph.Body
+    nodes: list[NodeProto]  # those that it had before
+    casts: dict[str, list[NodeProto]]  # for each value, the nodes that restore it
+
+
 def lower(source: ModelProto, tensors: Mapping[str, Tensor], *, from_memory: bool = False) -> bytes:
     """`from_memory` is for a runtime that gets the weights as buffers, not as a file."""
     model = ModelProto()
     model.CopyFrom(source)
+    placeholders = graph.placeholders(model)
     # With f16 arithmetic, the graph takes some weights as they are stored.
     casts = {
         name: tensor
-        for name, slot in graph.placeholders(model)
+        for name, slot in placeholders
         if isinstance(tensor := tensors[name], Cast | Quantized)
         and slot.tensor.data_type != tensor.dtype.onnx
     }
@@ -40,9 +47,13 @@ def lower(source: ModelProto, tensors: Mapping[str, Tensor], *, from_memory: boo
     plain = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, View | Cast)}
     _inline(model, {name: tensor for name, tensor in plain.items() if name not in casts})
     if casts:
-        _allow_casts(model, casts)
-        _insert_casts(model, casts)
-        _inline(model, {name: tensor for name, tensor in plain.items() if name in casts})
+        if _allow_casts(model, casts):
+            placeholders = graph.placeholders(model)
+        _insert_casts(model, placeholders, casts)
+        # Only their Casts read these now, so nothing but its size keeps one in the graph.
+        small = (name for name in casts if name in plain and plain[name].nbytes < SMALL_TENSOR)
+        _inline(model, {name: plain[name] for name in small})
+    del placeholders
     if from_memory:
         graph.leave_ir_3(model)
         _inline(model, plain, also=hoist_weights(model))
@@ -53,19 +64,22 @@ def bind(manifest: Manifest, places: Mapping[int, tuple[str, int]]) -> bytes:
     """`places` has a location and an offset for each extent that is not to be read from the data file."""
     model = ModelProto.FromString(manifest.graph)
     indexes = {tensor.name: tensor.extent for tensor in manifest.tensors}
-    for name, slot in graph.placeholders(model):
-        extent = manifest.extents[indexes[name]]
-        location, offset = places.get(indexes[name], (manifest.data_file, extent.offset))
+    extents, data_file = manifest.extents, manifest.data_file
+    for name, slot in graph.each_placeholder(model):
+        extent = extents[indexes[name]]
+        location, offset = places.get(indexes[name], (data_file, extent.offset))
         graph.set_external(slot.tensor, location=location, offset=str(offset), length=str(extent.length))
     return model.SerializeToString(deterministic=True)
 
 
 def _inline(model: ModelProto, tensors: Mapping[str, View | Cast], also: Collection[str] = ()) -> None:
     """Put into the graph those of `tensors` that ONNX Runtime will not take from a file."""
+    if not tensors:
+        return
     shapes = shape_operands(model)
     inline = [
         (name, slot.tensor)
-        for name, slot in graph.placeholders(model)
+        for name, slot in graph.each_placeholder(model)
         if name in tensors
         and (
             tensors[name].nbytes < SMALL_TENSOR
@@ -86,10 +100,11 @@ def _inline(model: ModelProto, tensors: Mapping[str, View | Cast], also: Collect
         proto.raw_data = read_whole(name, tensors[name])
 
 
-def _allow_casts(model: ModelProto, casts: Mapping[str, Converted]) -> None:
+def _allow_casts(model: ModelProto, casts: Mapping[str, Converted]) -> bool:
+    """Whether that replaced the graph's nodes and initializers."""
     graph.leave_ir_3(model)
     opset, dtype = max(map(_needed_opset, casts.values()))
-    if (graph.default_opset(model) or 0) < opset:
+    if is_too_old := (graph.default_opset(model) or 0) < opset:
         from streampack.passes.opset import raise_opset
 
         raise_opset(model, opset, "per-channel int8" if dtype == "int8" else f"a Cast of {dtype}")
@@ -98,6 +113,7 @@ def _allow_casts(model: ModelProto, casts: Mapping[str, Converted]) -> None:
         )
     if model.functions:
         _allow_casts_in_functions(model, casts)
+    return is_too_old
 
 
 def _needed_opset(cast: Converted) -> tuple[int, str]:
@@ -120,52 +136,52 @@ def _allow_casts_in_functions(model: ModelProto, casts: Mapping[str, Converted])
             )
 
 
-def _insert_casts(model: ModelProto, casts: Mapping[str, Converted]) -> None:
+def _insert_casts(
+    model: ModelProto, placeholders: graph.Placeholders, casts: Mapping[str, Converted]
+) -> None:
     """Store each converted tensor under a new name; ops that restore it give the old name its old type."""
     taken = graph.value_names(model)
-    restoring: dict[int, tuple[graph.Body, dict[str, list[NodeProto]]]] = {}
-    for name, slot in graph.placeholders(model):
+    restoring: dict[int, _Restoring] = {}
+    for name, (tensor, role, value, body) in placeholders:
         if (cast := casts.get(name)) is None:
             continue
-        stored = graph.fresh_name(f"{slot.name}__{cast.dtype.name}", taken)
-        slot.tensor.data_type = cast.dtype.onnx
-        if slot.role == "initializer":
-            slot.tensor.name = stored
-        nodes, is_f32 = [], cast.source.dtype == dtypes.F32
-        if isinstance(cast, Quantized) and isinstance(slot.body, GraphProto):
-            scales = graph.fresh_name(f"{slot.name}__scale", taken)
-            placeholder = slot.body.initializer.add(
-                name=scales, data_type=dtypes.F32.onnx, dims=cast.scales.shape
-            )
+        if id(body) not in restoring:
+            restoring[id(body)] = _Restoring(body, body.node[:], {})
+        stored = graph.fresh_name(f"{value}__{cast.dtype.name}", taken)
+        tensor.data_type = cast.dtype.onnx
+        if role == "initializer":
+            tensor.name = stored
+        nodes = restoring[id(body)].casts[value] = []
+        if isinstance(cast, Quantized) and isinstance(body, GraphProto):
+            scales = graph.fresh_name(f"{value}__scale", taken)
+            placeholder = body.initializer.add(name=scales, data_type=dtypes.F32.onnx, dims=cast.scales.shape)
             graph.set_external(placeholder, location=name + SCALE_SUFFIX)
-            widened = slot.name if is_f32 else graph.fresh_name(f"{slot.name}__float32", taken)
-            nodes.append(helper.make_node("DequantizeLinear", [stored, scales], [widened], axis=cast.axis))
+            is_f32 = cast.source.dtype == dtypes.F32
+            widened = value if is_f32 else graph.fresh_name(f"{value}__float32", taken)
+            nodes.append(graph.add_node(body, "DequantizeLinear", [stored, scales], widened, axis=cast.axis))
             stored = widened
-        if stored != slot.name:
-            nodes.append(
-                helper.make_node("Cast", [stored], [slot.name], **_cast_attributes(cast.source.dtype))
-            )
-        restoring.setdefault(id(slot.body), (slot.body, {}))[1][slot.name] = nodes
-    # Inner graphs first: reordering a graph's nodes copies the subgraphs in them.
-    for body, nodes_by_name in reversed(restoring.values()):
-        _place_casts(body, nodes_by_name)
+        if stored != value:
+            nodes.append(graph.add_node(body, "Cast", [stored], value, **_cast_attributes(cast.source.dtype)))
+    for found in restoring.values():
+        _place_casts(*found)
 
 
-def _cast_attributes(dtype: dtypes.DType) -> dict[str, Any]:
+def _cast_attributes(dtype: dtypes.DType) -> dict[str, int]:
     # By default a Cast to float8 turns infinity into the largest finite value.
     return {"to": dtype.onnx, "saturate": 0} if dtype.bits == 8 else {"to": dtype.onnx}
 
 
-def _place_casts(body: graph.Body, casts: dict[str, list[NodeProto]]) -> None:
+def _place_casts(body: graph.Body, nodes: list[NodeProto], casts: dict[str, list[NodeProto]]) -> None:
     """Each Cast goes just before its first reader, so a runtime need not hold all the results at once."""
     if isinstance(body, GraphProto):
         graph.remove_inputs(body, set(casts))
     waiting = dict(casts)
     ordered = []
-    for node in body.node:
-        ordered += [cast for name in graph.values_read(node) for cast in waiting.pop(name, ())]
-        if node.output and node.output[0] in casts:  # the Constant that holds the tensor
-            node.output[0] = casts[node.output[0]][0].input[0]
+    for node in nodes:
+        for name in graph.values_read(node):
+            if name in waiting:
+                ordered += waiting.pop(name)
+        if (outputs := node.output) and outputs[0] in casts:  # the Constant that holds the tensor
+            outputs[0] = casts[outputs[0]][0].input[0]
         ordered.append(node)
-    del body.node[:]
-    body.node.extend([*ordered, *(cast for nodes in waiting.values() for cast in nodes)])
+    graph.keep_only(body.node, [*ordered, *(cast for unread in waiting.values() for cast in unread)])

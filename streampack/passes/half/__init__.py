@@ -44,6 +44,7 @@ def narrow_arithmetic(
         reasons |= {op: "that have no f16 form or result" for op in half if op.kind in ("Clip", "Pad")}
         half = {op: change for op, change in half.items() if op not in reasons}
     casts, in_f16 = rewrite(narrowed, main, half, model.tensors, spoken_for, options.on_overflow)
+    main.release()
     if reasons:
         by_reason = ", ".join(
             f"{count:,} {reason}" for reason, count in Counter(reasons.values()).most_common()

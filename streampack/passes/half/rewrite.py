@@ -6,7 +6,7 @@ of subgraphs need no change. Only a weight that nothing else reads changes its t
 
 from collections.abc import Mapping
 
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto
 
 from streampack.errors import ConversionError
 from streampack.model import dtypes, graph
@@ -102,9 +102,8 @@ class _Rewriter:
             self._restore(value)
         body = scope.body
         infos = [info for info in body.value_info if scope.values.get(info.name) not in self._unrestored]
-        del body.node[:], body.value_info[:]
-        body.node.extend(nodes)
-        body.value_info.extend(infos)
+        graph.keep_only(body.node, self._nodes.pop(scope))
+        graph.keep_only(body.value_info, infos)
 
     def _name_f16(self, value: Value) -> str:
         self._f16_names[value] = graph.fresh_name(value.name + _SUFFIX, self._taken)
@@ -122,4 +121,4 @@ class _Rewriter:
 
     def _cast(self, value: Value, source: str, result: str, to: int) -> None:
         """In the value's own graph, and so outside any loop that reads it."""
-        self._nodes[value.scope].append(helper.make_node("Cast", [source], [result], to=to))
+        self._nodes[value.scope].append(graph.add_node(value.scope.body, "Cast", [source], result, to=to))
