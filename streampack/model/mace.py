@@ -44,6 +44,7 @@ def argument(owner: proto.Net | proto.Op, name: str) -> proto.Argument | None:
 
 def set_arguments(owner: proto.Net | proto.Op, values: Mapping[str, Any]) -> None:
     """A value's Python type decides its field, and the runtime aborts if it reads another."""
+    present = {found.name: found for found in reversed(owner.arg[:])}
     for name, value in values.items():
         if isinstance(value, list | tuple):
             field = "floats" if any(isinstance(item, float) for item in value) else "ints"
@@ -52,4 +53,7 @@ def set_arguments(owner: proto.Net | proto.Op, values: Mapping[str, Any]) -> Non
         content: Any = (
             value.encode(errors="surrogateescape") if field == "s" else int(value) if field == "i" else value
         )
-        (argument(owner, name) or owner.arg.add()).CopyFrom(proto.Argument(name=name, **{field: content}))
+        if name in present:
+            present[name].CopyFrom(proto.Argument(name=name, **{field: content}))
+        else:
+            owner.arg.add(name=name, **{field: content})

@@ -30,6 +30,7 @@ class Builder:
         # Of the source's node that is being translated.
         self.label = ""
         self._transposed: dict[tuple[Wire, Order], Wire] = {}
+        self._inferences = folding.Inferences()
 
     def __call__(self, op: str, *inputs: Operand, **attributes: Any) -> Wire:
         return self.several(op, 1, *inputs, **attributes)[0]
@@ -41,9 +42,17 @@ class Builder:
         return self.add(step, count)
 
     def add(self, step: Step, count: int) -> list[Wire]:
-        folding.add_results(step, count)
+        folding.add_results(step, count, self._inferences)
         self.steps.append(step)
         return step.outputs
+
+    def release(self) -> None:
+        """Undo the steps' cycles, so that their memory is free before the next pass needs it."""
+        for step in self.steps:
+            step.inputs.clear()
+            step.outputs.clear()
+        self.steps.clear()
+        self._transposed.clear()
 
     def limited(self, wire: Wire, low: float, high: float) -> Wire:
         """A fake quantization. It clips an activation, and only notes a weight's limits."""

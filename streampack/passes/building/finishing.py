@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from onnx import GraphProto, TensorProto, ValueInfoProto, helper, numpy_helper
+import numpy as np
+from onnx import GraphProto, ValueInfoProto, helper, numpy_helper
 
 from streampack.model import graph
 from streampack.model.files import InputFile
@@ -22,7 +23,10 @@ def view_of(wire: Wire, file: InputFile) -> View:
     if wire.view:
         return wire.view
     assert wire.numbers is not None
-    return View(wire.dtype, wire.numbers.shape, file, 0, Literal(wire.numbers.tobytes()))
+    content = wire.numbers.tobytes()
+    # So that the bytes are in memory only once.
+    wire.numbers = np.ndarray(wire.numbers.shape, wire.numbers.dtype, content)
+    return View(wire.dtype, wire.numbers.shape, file, 0, Literal(content))
 
 
 class _Namer(Names):
@@ -47,9 +51,8 @@ class _Namer(Names):
             return self._inline[key]
         view = view_of(wire, self._file)
         self.tensors[name := self.fresh(wire.label)] = view
-        placeholder = TensorProto(name=name, data_type=view.dtype.onnx, dims=view.shape)
+        placeholder = self._body.initializer.add(name=name, data_type=view.dtype.onnx, dims=view.shape)
         graph.set_external(placeholder, location=name)
-        self._body.initializer.append(placeholder)
         return name
 
 
@@ -80,9 +83,12 @@ def finish(build: Builder, inputs: Mapping[str, Wire], outputs: Mapping[str, Wir
         name_of(wire)
     for step in steps:
         results = [name_of.fresh(wire.label) if wire.is_constant else name_of(wire) for wire in step.outputs]
-        body.node.append(
-            helper.make_node(step.op, list(map(name_of, step.inputs)), results, results[0], **step.attributes)
+        node = body.node.add(
+            op_type=step.op, input=list(map(name_of, step.inputs)), output=results, name=results[0]
         )
+        for name, value in sorted(step.attributes.items()):
+            if value is not None:
+                node.attribute.append(helper.make_attribute(name, value))
     body.input.extend(_declared(name, wire) for name, wire in inputs.items())
     body.output.extend(_declared(name, wire) for name, wire in outputs.items())
     limits = {name: wire.limits for wire, name in names.items() if wire.limits}

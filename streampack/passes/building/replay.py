@@ -69,7 +69,7 @@ class _Replay:
         self._readers = Counter(info.name for info in self.body.output)
         self._nodes = []
         for node in reversed(self.body.node):
-            if any(name in self._readers for name in node.output if name):
+            if any(name in self._readers for name in node.output[:] if name):
                 self._nodes.append(node)
                 self._readers.update(graph.values_read(node))
 
@@ -85,12 +85,12 @@ class _Replay:
         ]
         inputs = {info.name: self._keep(info.name, self._input(info)) for info in given}
         for node in reversed(self._nodes):
-            self.build.label = next(filter(None, node.output))
+            self.build.label = next(filter(None, node.output[:]))
             is_standard = node.domain in graph.DEFAULT_DOMAINS
             try:
-                if not is_standard or any(map(graph.subgraphs, node.attribute)):
+                if not is_standard or any(map(graph.subgraphs, node.attribute[:])):
                     raise UnsupportedError
-                if all(name in self._wires for name in node.input if name):
+                if all(name in self._wires for name in node.input[:] if name):
                     self._add(node)
                 elif not faults:
                     raise UnsupportedError("it reads a value that is sparse, or that nothing makes")
@@ -134,11 +134,11 @@ class _Replay:
         return Wire(dtypes.BY_ONNX[kind.elem_type], tuple(size or self._batch for size in sizes), info.name)
 
     def _add(self, node: NodeProto) -> None:
-        names = list(node.output)
+        names = node.output[:]
         while not self._readers[names[-1]] and node.op_type not in ("Split", "TopK"):
             names.pop()
-        attributes = {item.name: helper.get_attribute_value(item) for item in node.attribute}
-        inputs = [self._wires[name] if name else None for name in node.input]
+        attributes = {item.name: helper.get_attribute_value(item) for item in node.attribute[:]}
+        inputs = [self._wires[name] if name else None for name in node.input[:]]
         opset = max(self._opset, _INFERRED_FROM.get(node.op_type, 0))
         if node.op_type == "Gemm" and any(wire and len(wire.shape or ()) != 2 for wire in inputs[:2]):
             raise UnsupportedError("an operand is no matrix")

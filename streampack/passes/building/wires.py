@@ -43,7 +43,7 @@ def is_small(shape: Sizes | None) -> bool:
     """Small enough to be read and computed with. Vectors are, since normalizations are made of them."""
     if shape is None or None in shape:
         return False
-    count = prod(size or 0 for size in shape)
+    count = prod([size or 0 for size in shape])
     return count <= _SMALL or (count <= _LONGEST_VECTOR and count in shape)
 
 
@@ -70,6 +70,11 @@ class Wire:
                 self.view.shape
             )
         return self.numbers
+
+    def forget_numbers(self) -> None:
+        """If they can be read again. Thousands of small weights add up; shapes and scalars do not."""
+        if self.view and self.view.nbytes > _SMALL:
+            self.numbers = None
 
     @property
     def is_constant(self) -> bool:

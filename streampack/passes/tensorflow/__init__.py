@@ -36,9 +36,11 @@ def translate(model: Model, options: Options, file: InputFile) -> Model:
             f"the graph is not frozen: the variables {name_some(variables)} hold no values; {FREEZING}"
         )
     translation = _Translation(model, ends, Builder(keeps_limits=options.quantizes))
-    outputs = translation.run()
-    translated = finish(translation.build, translation.inputs, outputs, file)
-    return replace(translated, is_channels_last=True, notes=model.notes + ends.notes)
+    build, inputs, outputs, notes = translation.build, translation.inputs, translation.run(), ends.notes
+    del ends, translation  # they take as much memory as the graph that is still to be made
+    translated = finish(build, inputs, outputs, file)
+    build.release()
+    return replace(translated, is_channels_last=True, notes=model.notes + notes)
 
 
 class _Translation:
@@ -63,6 +65,7 @@ class _Translation:
                 self._translate(node)
             except UnsupportedError as cause:
                 self._faults.add(node.op, node.name, cause)
+        self._calls.clear()  # each refers back to this object
         if self._faults:
             raise ConversionError(self._refusal())
         outputs = {}

@@ -131,6 +131,8 @@ def _lower(
     if options.dtype == "f16" and starts:
         net.ops = needed(net.ops, {*ends.values(), *net.recurrent()})
         compute_in_floats(net, next(iter(starts.values())))
-    return write(
-        net, starts, ends, {name: net.weight(wire) for name, wire in kept.items() if name not in ends}, file
-    )
+    constants = {name: net.weight(wire) for name, wire in kept.items() if name not in ends}
+    net.release_steps()
+    written = write(net, starts, ends, constants, file)
+    net.release_ops()
+    return written

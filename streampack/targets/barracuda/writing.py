@@ -40,7 +40,7 @@ def write(
     for name, edge in {**outputs, **constants}.items():
         if edge.weight:
             writer.load(edge, name)
-        elif writer.named.setdefault(_origin(edge), name) != name:
+        elif writer.named.setdefault(writer.origin(edge), name) != name:
             copies[name] = edge
 
     for op in needed(net.ops, {*outputs.values(), *net.recurrent()}):
@@ -64,21 +64,26 @@ def write(
     return Model(writer.tensors, network=network)
 
 
-def _origin(edge: Edge) -> Edge:
-    while edge.maker and edge.maker.type == ALIAS:
-        edge = edge.maker.inputs[0]
-    return edge
-
-
 class _Writer:
     def __init__(self, net: Net, file: InputFile, taken: list[str]) -> None:
         self._net, self._file, self.names = net, file, Names(taken)
         self.network = Network()
         self.tensors: dict[str, Tensor] = {}
         self.named: dict[Edge, str] = {}
+        self._origins: dict[Edge, Edge] = {}
+
+    def origin(self, edge: Edge) -> Edge:
+        """The one that it is an alias of, however many lie between."""
+        aliases = []
+        while edge not in self._origins and edge.maker and edge.maker.type == ALIAS:
+            aliases.append(edge)
+            edge = edge.maker.inputs[0]
+        edge = self._origins.get(edge, edge)
+        self._origins.update(dict.fromkeys(aliases, edge))
+        return edge
 
     def name(self, edge: Edge) -> str:
-        if (edge := _origin(edge)) not in self.named:
+        if (edge := self.origin(edge)) not in self.named:
             self.named[edge] = self.names.fresh(edge.name or "layer")
             if edge.weight:
                 self.load(edge, self.named[edge])

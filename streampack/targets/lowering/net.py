@@ -65,8 +65,8 @@ def plain(edge: Edge, order: Order | None = None) -> Placed:
 
 
 def shape_of(wire: Wire, order: Order | None = None) -> Shape:
-    sizes = [size or 0 for size in wire.shape or ()]
-    return tuple(sizes[axis] for axis in order or range(len(sizes)))
+    sizes = wire.shape or ()
+    return tuple([sizes[axis] or 0 for axis in order] if order else [size or 0 for size in sizes])
 
 
 def long_axes(shape: Shape, order: Sequence[int]) -> list[int]:
@@ -115,6 +115,17 @@ class Net(ABC):
         edge.maker = Op(kind, list(inputs), edge, arguments)
         self.ops.append(edge.maker)
         return edge
+
+    def release_steps(self) -> None:
+        """Once the ops are made, the memory of what they were made from is better spent on writing them."""
+        self.values.clear()
+        self._made.clear()
+        self.build.release()
+
+    def release_ops(self) -> None:
+        for op in self.ops:
+            op.output.maker = None
+        self.ops.clear()
 
     def _once(self, key: object, make: Callable[[], Edge]) -> Edge:
         if key not in self._made:

@@ -82,4 +82,5 @@ def _translated(model: Model, options: Options, file: InputFile) -> Model:
             write_hexagon(writer, lowered)
         else:
             writer.write(lowered)
+        lowered.net.release_ops()
     return replace(model, tensors=writer.tensors, nets=writer.nets, graph=None, graphdef=None)

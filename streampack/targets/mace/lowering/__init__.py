@@ -85,7 +85,9 @@ def lower(model: Model, options: Options, file: InputFile, ranges: Mapping[str, 
     ends = [_output(net, name, wire, order_at_ends(wire)) for name, wire in outputs.items()]
     net.ops = needed(net.ops, {end.edge for end in ends})
     uses = Counter([*(edge for op in net.ops for edge in op.inputs), *(end.edge for end in ends)])
-    return Lowered(net, starts, [_with_own_buffer(net, end, uses, len(ends) == 1) for end in ends])
+    ends = [_with_own_buffer(net, end, uses, len(ends) == 1) for end in ends]
+    net.release_steps()
+    return Lowered(net, starts, ends)
 
 
 def _check_types(step: Step) -> None:
