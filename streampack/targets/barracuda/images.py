@@ -7,7 +7,7 @@ import numpy as np
 
 from streampack.passes.building.wires import Array, UnsupportedError, Wire
 from streampack.targets.barracuda.net import Net, Node, lowers
-from streampack.targets.lowering.moving import gathered, padding_of, sliced
+from streampack.targets.lowering.moving import as_any_image, gathered, padding_of, sliced
 from streampack.targets.lowering.net import CHANNELS_LAST, Edge, Placed, Shape, plain, shape_of
 from streampack.targets.lowering.resizing import resizing_of
 from streampack.targets.lowering.windows import (
@@ -128,9 +128,7 @@ def pool(node: Node) -> Placed:
 
 @lowers("BatchNormalization InstanceNormalization")
 def normalize(node: Node) -> Placed:
-    net, order = node.net, (0, *range(2, node.rank), 1)
-    shape = shape_of(node.x, order)
-    x = net.edge(node.x, order, shape if node.rank == 4 else (shape[0], 1, prod(shape[1:-1]), shape[-1]))
+    net, (x, shape, order) = node.net, as_any_image(node)
     inputs = [x, *(net.weight(wire, None, (1, shape[-1])) for wire in node.inputs[1:])]
     if node.op == "BatchNormalization":
         return Placed(net.op("ScaleBias", inputs, x.shape), shape, order)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,14 @@ def operands(node: Node[Any]) -> tuple[list[Edge], tuple[int, ...]]:
         own_order = tuple(axis - missing for axis in order if axis >= missing)
         edges.append(net.edge(wire, own_order, tuple(sizes[axis] for axis in order)))
     return edges, order
+
+
+def as_any_image(node: Node[Any]) -> Placed:
+    """The first input with its channels last, in an edge of four axes: for ops that treat pixels alike."""
+    order = (0, *range(2, node.rank), 1)
+    shape = shape_of(node.x, order)
+    image = shape if node.rank == 4 else (shape[0], 1, prod(shape[1:-1]), shape[-1])
+    return Placed(node.net.edge(node.x, order, image), shape, order)
 
 
 def with_shape(net: Net, wire: Wire | None, x: Placed, shape: Shape) -> Placed:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from streampack.passes.building.wires import Array, UnsupportedError
-from streampack.targets.lowering.moving import operands, scalar
+from streampack.targets.lowering.moving import as_any_image, operands, scalar
 from streampack.targets.lowering.net import INT32, Edge, Op, Placed, plain, shape_of
 from streampack.targets.mace.lowering.net import Net, Node, lowers
 
@@ -254,11 +254,7 @@ def parametric_relu(node: Node) -> Placed:
 
 @lowers("BatchNormalization")
 def batch_norm(node: Node) -> Placed:
-    net, order = node.net, (0, *range(2, node.rank), 1)
-    shape = shape_of(node.x, order)
-    x = net.edge(
-        node.x, order, shape if node.rank == 4 else (shape[0], 1, int(np.prod(shape[1:-1])), shape[-1])
-    )
+    net, (x, shape, order) = node.net, as_any_image(node)
     return Placed(scale_and_shift(net, x, *map(net.weight, node.inputs[1:])), shape, order)
 
 
