@@ -50,7 +50,9 @@ def write_graph(path: str, ops: str) -> None:
         values = np.random.default_rng(number).random((len(indexes), SIDE, SIDE), np.float32)
         values.tofile(folder / f"weights{number}")
         for row, i in enumerate(indexes):
-            tensor = TensorProto(name=f"w{i}", dims=[SIDE, SIDE], data_type="FLOAT", data_location="EXTERNAL")
+            tensor = TensorProto(
+                name=f"w{i}", dims=[SIDE, SIDE], data_type=TensorProto.FLOAT, data_location="EXTERNAL"
+            )
             place = {
                 "location": f"weights{number}",
                 "offset": row * values[0].nbytes,

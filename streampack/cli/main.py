@@ -1,5 +1,6 @@
 """Running a command, and choosing the exit code."""
 
+import atexit
 import gc
 import os
 import signal
@@ -40,6 +41,7 @@ def _prepare_process() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A model's description lives to the end, so looking for garbage in it only takes time.
     gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     exit_on_bus_error()
 
