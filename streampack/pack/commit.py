@@ -72,7 +72,7 @@ class Transaction:
         self._data = data
         self._data_name = ""
         self._files: list[GeneratedFile] = []
-        self._manifest: bytes | None = None
+        self._manifest: tuple[bytes, ...] = ()
         self._changes = Changes()
         self._published = False
 
@@ -155,11 +155,13 @@ class Transaction:
     def stage(self) -> None:
         """Write every changed file under a temporary name. A full disk fails here at the latest."""
         self._data.sync()
-        contents = {file.name: file.content for file in self._files if isinstance(file.content, bytes)}
+        contents: dict[str, tuple[bytes, ...]] = {
+            file.name: (file.content,) for file in self._files if isinstance(file.content, bytes)
+        }
         if self._manifest:
             contents[self._owned.manifest_name] = self._manifest
         for name, content in contents.items():
-            write_file(temporary_path(self._folder, name), content)
+            write_file(temporary_path(self._folder, name), *content)
         links = {file.name: file.content for file in self._files if isinstance(file.content, Link)}
         for name, link in links.items():
             temporary_path(self._folder, name).symlink_to(link.target)

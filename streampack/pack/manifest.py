@@ -22,9 +22,10 @@ class DamagedManifestError(PackError):
     """Damaged or missing. Unlike a manifest from a newer release, this one may be replaced."""
 
 
-def encode(manifest: Manifest) -> bytes:
+def encode(manifest: Manifest) -> tuple[bytes, bytes]:
+    """The header and the body, which is too large to copy for the sake of joining them."""
     body = manifest.SerializeToString(deterministic=True)
-    return _HEADER.pack(_MAGIC, FORMAT_VERSION, xxh3_128_digest(body)) + body
+    return _HEADER.pack(_MAGIC, FORMAT_VERSION, xxh3_128_digest(body)), body
 
 
 def load(path: Path, *, is_stamped: bool = False) -> Manifest:

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -22,8 +23,9 @@ Entry = tuple[str, str, list[int], int]
 
 def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
     entries, metadata = files.remembered(file, "header", _read_header)
+    shared = cache(lambda *shape: shape)  # most tensors have one of a few shapes
     tensors: dict[str, Tensor] = {
-        name: View(dtypes.BY_NAME[dtype], tuple(shape), file, offset)
+        name: View(dtypes.BY_NAME[dtype], shared(*shape), file, offset)
         for name, dtype, shape, offset in entries
     }
     return Model(tensors, metadata=dict(metadata))

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import count
 from operator import attrgetter
 from pathlib import Path
@@ -40,7 +39,6 @@ class StoredPack:
     def identity(self) -> str:
         return xxh3_128_hexdigest(self.manifest.SerializeToString(deterministic=True))
 
-    @cached_property
     def numbers(self) -> dict[bytes | None, int]:
         """Of the extents, by key."""
         return dict(zip(map(attrgetter("key"), self.manifest.extents), count()))

@@ -45,8 +45,8 @@ def store(
     items: list[Item], data: DataWriter, old: StoredPack | None, workers: Checkpoints, *, measure: bool
 ) -> None:
     """Give each item an extent. The layout depends on the tensors alone, not on what was known before."""
-    stored = old.numbers if old else {}
-    placed = {} if data.is_new else dict(stored)
+    stored = old.numbers() if old else {}
+    placed, stored = ({}, stored) if data.is_new else (stored, {})
     first, lookalikes = _split_lookalikes(item for item in items if item.key not in placed)
 
     def fill(new: list[Item]) -> None:

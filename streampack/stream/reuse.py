@@ -45,7 +45,7 @@ def reason_to_compact(old: StoredPack, items: list[Item], options: Options, jour
     def padded(length: int) -> int:
         return -(-length // options.align) * options.align
 
-    stored = old.numbers
+    stored = old.numbers()
     numbers = [stored.get(item.key, -1) for item in items]
     missing = [item for item, number in zip(items, numbers, strict=True) if number < 0]
     reused = set(numbers) - {-1}
