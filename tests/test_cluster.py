@@ -1,17 +1,18 @@
 """--scheduler: the same bytes as a local build, whatever happens to the workers."""
 
+import os
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 from cluster import Cluster, wait_until
 from support import COMMAND, cast, cli, data_file, files, layers, mlp, random, save, save_model, stored
 from writers import WRITERS
@@ -236,7 +237,7 @@ def test_an_unreachable_scheduler(refused, monkeypatch):
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{held.getsockname()[1]}"
-        refused(address, f"cannot reach a scheduler at {address} .*dask scheduler")
+        refused(address, f"cannot reach a scheduler at {address}; .*dask scheduler")
         held.listen()  # and never answers
         refused(address, "cannot reach a scheduler")
     refused("pigeon://127.0.0.1:1", "cannot reach a scheduler")
@@ -282,6 +283,31 @@ def test_one_worker_with_another_streampack(cluster, refused, tmp_path, code, me
         cluster.remove(other)
 
 
+def test_a_worker_that_missed_the_first_check_does_not_read_its_own_copy(cluster, tmp_path, out, monkeypatch):
+    monkeypatch.setattr(client.Cluster, "_check_workers", lambda *_: None)
+    monkeypatch.chdir(tmp_path)
+    for seed, folder in enumerate([tmp_path, cluster.folder]):
+        zarr.create_array(folder / "m.zarr", data=random(seed, 40, 40), compressors=None)
+    with pytest.raises(ClusterError, match="sees other files in"):
+        streampack.build("/proc/self/cwd/m.zarr", out, scheduler=cluster.address)
+
+
+def test_units_that_stay_on_the_client_hold_few_files(cluster, tmp_path, out, monkeypatch):
+    monkeypatch.setattr(client, "_UNITS_PER_THREAD", 1000)
+    arrays = {name: np.asfortranarray(array) for name, array in layers(600, (4, 3)).items()}
+    np.savez_compressed(tmp_path / "m.npz", **arrays)
+    held = [len(os.listdir("/proc/self/fd"))]
+    streampack.build(
+        tmp_path / "m.npz",
+        out,
+        scheduler=cluster.address,
+        jobs=2,
+        progress=lambda *_: held.append(len(os.listdir("/proc/self/fd"))),
+    )
+    assert max(held) < held[0] + 100
+    assert stored(out) == cast(arrays, np.float32)
+
+
 def test_other_code_under_the_same_version(cluster, refused, monkeypatch):
     monkeypatch.setattr(transport, "code_digest", lambda: "0")
     refused(cluster.address, "has other code")
@@ -295,11 +321,27 @@ def test_losing_every_worker_and_then_the_scheduler(own_cluster, refused, source
         streampack.build(source, out, scheduler=own_cluster.address, **OPTIONS)
 
     stuck = own_cluster.add_worker(signal.SIGSTOP, at=1)
-    with ThreadPoolExecutor(1) as background:
-        build = background.submit(streampack.build, source, out, scheduler=own_cluster.address, **OPTIONS)
+    flags = ["--dtype", "f16", "--incremental", "--scheduler", own_cluster.address]
+    with subprocess.Popen(
+        [*COMMAND, "build", source, "-o", out, *flags], stderr=subprocess.PIPE, text=True
+    ) as build:
         wait_until(stuck.is_stopped)
         own_cluster.client.close()
         own_cluster.scheduler.kill()
-        with pytest.raises(ClusterError, match="lost the scheduler"):
-            build.result(60)
+        (message,) = build.communicate(timeout=60)[1].splitlines()
+    assert (build.returncode, "lost the scheduler" in message) == (2, True)
     assert stored(out) == cast(model(), np.float16)
+
+
+def test_a_scheduler_that_falls_silent(own_cluster, source, out, monkeypatch):
+    monkeypatch.setattr(client, "SILENCE_TIMEOUT", 1)
+    own_cluster.add_worker()
+    own_cluster.client.close()
+    with pytest.raises(ClusterError, match="lost the scheduler"):
+        streampack.build(
+            source,
+            out,
+            scheduler=own_cluster.address,
+            progress=lambda *_: own_cluster.scheduler.send_signal(signal.SIGSTOP),
+            **OPTIONS,
+        )

@@ -11,7 +11,7 @@ import pytest
 from support import cast, cli, contents, data_file, files, random, save, save_shards, stored
 
 import streampack
-from streampack.stream import bundles
+from streampack.stream import bundles, reuse
 from streampack.targets.c.rendering import Renderer
 
 
@@ -86,6 +86,16 @@ def test_a_changed_file_reaches_few_shards_and_the_library_works(tmp_path, out, 
     )
     dumped = subprocess.check_output([tmp_path / "dump", data_file(out), *expected])
     assert dumped == b"".join(content for _, _, content in expected.values())
+
+
+def test_dead_extents_are_bounded_however_small(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(reuse, "DEAD_EXTENTS_ALLOWED", 25)
+    sizes = []
+    for seed in range(7):
+        source = save(tmp_path / "m.safetensors", shards_of(1, 10, seed)[0])
+        streampack.build(source, out, incremental=True)
+        sizes.append(data_file(out).stat().st_size // 1280)
+    assert sizes == [1, 2, 3, 1, 2, 3, 1]
 
 
 def test_more_files_than_descriptors(tmp_path, out):

@@ -114,8 +114,8 @@ class DataWriter:
 
         One of those may still write after this build has failed, so the next build has to append behind them.
         """
-        if self._descriptor is not None and self._end > os.fstat(self._descriptor).st_size:
-            os.ftruncate(self._descriptor, self._end)
+        if self._descriptor is not None:
+            os.ftruncate(self._descriptor, max(self._end, os.fstat(self._descriptor).st_size))
             self._lent = self._end
             self.sync()
 

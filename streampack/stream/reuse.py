@@ -15,6 +15,8 @@ from streampack.stream.items import Item
 from streampack.stream.workers import Workers
 
 DEAD_ALLOWANCE = 256 << 20
+# However small they are, each stays in the manifest and in every build's memory.
+DEAD_EXTENTS_ALLOWED = 50_000
 
 
 def intact_pack(owned: Ownership, stamps: Stamps, workers: Workers, notes: list[str]) -> StoredPack | None:
@@ -68,4 +70,6 @@ def reason_to_compact(old: StoredPack, items: list[Item], options: Options, jour
     dead = size - MARK_SIZE - live
     if not options.no_compact and dead > max(live + sum(new.values()), DEAD_ALLOWANCE):
         return "dead bytes outweigh live ones"
+    if not options.no_compact and len(stored) - len(reused) > max(len(items), DEAD_EXTENTS_ALLOWED):
+        return "dead extents outnumber live ones"
     return None

@@ -1,14 +1,15 @@
 """The client's side: connecting, handing out units, and making sense of failures."""
 
+import logging
 import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
-from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import Any
 
@@ -24,6 +25,7 @@ from streampack.stream.units import Destination, Unit, run_unit
 # In seconds.
 CONNECT_TIMEOUT = 10
 WORKER_TIMEOUT = 30  # without any worker
+SILENCE_TIMEOUT = 60  # without an answer from the scheduler
 _CHECK_TIMEOUT = 10
 _POLL = 0.5
 # Enough that no worker waits for the client, which takes the results in order.
@@ -43,6 +45,7 @@ class Cluster(Executor):
         self._leases: Iterator[Lease] = iter(())
         self._workers: dict[str, int] = {}
         self._counted = 0.0
+        self._units_here = 0
         self._client = _connect(str(options.scheduler))
         try:
             with lease_file(folder) if folder else nullcontext() as lease:
@@ -52,11 +55,18 @@ class Cluster(Executor):
             raise
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._client.close(timeout=2)
+        # Without a scheduler, dask logs a traceback as it gives up.
+        logger = logging.getLogger("distributed.client")
+        was_disabled, logger.disabled = logger.disabled, True
+        try:
+            wait([_in_background(self._client.close)], 2)
+        finally:
+            logger.disabled = was_disabled
         super().close()
 
     def width(self, floor: int) -> int:
+        if self._units_here:  # each holds memory and scratch files
+            return self.local_width(floor)
         return _UNITS_PER_THREAD * sum(self._live_workers().values())
 
     @contextmanager
@@ -87,18 +97,24 @@ class Cluster(Executor):
             future = self._send(transport.packed(function, *given))
         except transport.StaysHereError:
             here = self.threads.submit(function, *given)
-            return _Task(lambda: finish(here.result()), here)
+            self._units_here += 1
+            return _Task(lambda: finish(self._local_answer(here)), here)
         return _Task(lambda: finish(self._answer(future)), None)
 
     def _send(self, request: bytes, **placing: Any) -> Any:
         with self._faults_named():
             return self._client.submit(self._entry_point, request, pure=False, **placing)
 
+    def _local_answer(self, future: Future[Any]) -> Any:
+        self._units_here -= 1
+        return future.result()
+
     def _answer(self, future: Any) -> Any:
-        while not self._is_done(future, _POLL):
+        fetched = _in_background(future.result)
+        while not wait([fetched], _POLL).done:
             self._live_workers()
         with self._faults_named():
-            worker, content = future.result()
+            worker, content = fetched.result()
         future.release()
         answer = ClusterError(content) if isinstance(content, str) else pickle.loads(content)
         if isinstance(answer, ClusterError):
@@ -129,7 +145,8 @@ class Cluster(Executor):
         started = time.monotonic()
         while not self._workers or time.monotonic() - self._counted > _POLL:
             with self._faults_named():
-                self._workers, self._counted = self._client.nthreads(), time.monotonic()
+                self._workers = _in_background(self._client.nthreads).result(SILENCE_TIMEOUT)
+            self._counted = time.monotonic()
             if not self._workers:
                 if self._counted - started > WORKER_TIMEOUT:
                     raise ClusterError(
@@ -148,7 +165,7 @@ class Cluster(Executor):
         except KilledWorker as error:
             raise ClusterError(
                 f"{error.allowed_failures + 1} workers died on one unit of work, the last at "
-                f"{error.last_worker.address}; see their logs, and give them more memory"
+                f"{error.last_worker.address}; their logs may show too little memory, or another Python"
             ) from None
         except (Exception, CancelledError) as error:  # dask has many kinds, some of them bare
             if self._client.status != "running" or isinstance(error, OSError | CancelledError):
@@ -178,24 +195,25 @@ def _connect(address: str) -> Any:
         raise ClusterError(
             "--scheduler needs dask.distributed; install streampack with its extra 'dask'"
         ) from None
-    answers: SimpleQueue[Any] = SimpleQueue()
-
-    def connect() -> None:
-        try:
-            answers.put(Client(address, timeout=CONNECT_TIMEOUT, set_as_default=False, name="streampack"))
-        except Exception as error:  # a wrong address fails in many ways
-            answers.put(error)
-
-    # dask's timeout does not cover a port that accepts and then says nothing, such as its dashboard's.
-    Thread(target=connect, daemon=True).start()
+    connect = partial(Client, address, timeout=CONNECT_TIMEOUT, set_as_default=False, name="streampack")
     try:
-        answer = answers.get(timeout=CONNECT_TIMEOUT + 2)
-    except Empty:
-        answer = TimeoutError()
-    if isinstance(answer, Exception):
-        cause = str(answer.__cause__ or answer).rpartition(": ")[2] or "no answer"
+        return _in_background(connect).result(CONNECT_TIMEOUT + 2)
+    except Exception as error:  # a wrong address fails in many ways
         raise ClusterError(
-            f"cannot reach a scheduler at {address} ({cause}); "
-            "start one with 'dask scheduler', and give the address that it prints"
-        )
-    return answer
+            f"cannot reach a scheduler at {address}; start one with 'dask scheduler', "
+            "and give the address that it prints, not that of a worker or the dashboard"
+        ) from error
+
+
+def _in_background(call: Callable[[], Any]) -> Future[Any]:
+    """dask waits for ever if its peer accepts and then says nothing. This thread can be left behind."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return future

@@ -4,7 +4,7 @@ import io
 import os
 import pickle
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,7 +12,7 @@ from xxhash import xxh3_64
 
 import streampack
 from streampack.errors import ClusterError, StreampackError, os_errors_as
-from streampack.model.files import ArrayFolder, InputFile, Stamp
+from streampack.model.files import ArrayFolder, InputFile, Stamp, array_parts
 from streampack.model.layouts import Literal
 from streampack.stream.scratch import Scratch
 
@@ -54,17 +54,18 @@ def _same_file(path: str, stamp: Stamp) -> InputFile:
     return file
 
 
+@lru_cache(maxsize=1024)
 def _same_folder(path: str, stamp: Stamp) -> ArrayFolder:
+    """An array can have millions of files, so not each of its units compares them."""
     with _cannot_see(path):
-        os.stat(path)
+        found = Stamp.of_parts(array_parts(path))
+    if found._replace(inode=stamp.inode) != stamp:
+        raise ClusterError(f"sees other files in {path}; the machines must share them, not each have a copy")
     return ArrayFolder(path, stamp)
 
 
 def check_access(lease: str | None, *files: InputFile) -> None:
-    """Unpacking has checked the files. An array's many are only compared here, once."""
-    for file in files:
-        if isinstance(file, ArrayFolder) and (Stamp.of_source(file.path) or ())[:3] != file.stamp[:3]:
-            raise ClusterError(f"sees other files in {file.path}; the machines must share them")
+    """The files were checked as they were unpacked."""
     if lease and not os.access(lease, os.W_OK):
         raise ClusterError(
             f"cannot see or write the output folder {os.path.dirname(lease)}, "
@@ -76,7 +77,7 @@ def check_access(lease: str | None, *files: InputFile) -> None:
 def code_digest() -> str:
     """Of all that workers run. Two checkouts can differ under one version number."""
     digest, root = xxh3_64(), Path(streampack.__file__).parent
-    for path in sorted(path for name in ("model", "stream") for path in (root / name).rglob("*.py")):
+    for path in sorted(path for name in ("model", "pack", "stream") for path in (root / name).rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
