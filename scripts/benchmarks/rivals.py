@@ -53,9 +53,10 @@ def onnxruntime_int8(source: str, folder: Path) -> None:
 
 
 def tf2onnx(source: str, folder: Path) -> None:
-    """Without its last optimizers, with which it needs more than 20 GB."""
-    from tf2onnx import convert, optimizer
+    """Without its optimizers, with which it needs more than 19 GB."""
+    from tf2onnx import convert, optimizer, tf_loader
 
+    tf_loader.tf_optimize = lambda inputs, outputs, graph: graph
     optimizer.optimize_graph = lambda graph, *_, **__: graph
     ends = ["--inputs", "x:0", "--outputs", "y:0"]
     sys.argv[1:] = ["--graphdef", source, "--output", str(folder / "model.onnx"), *ends]
