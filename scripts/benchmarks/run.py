@@ -74,6 +74,7 @@ def main() -> int:
     for name in [arguments.suite] if arguments.suite else SUITES:
         with tempfile.TemporaryDirectory(prefix="bench-", dir=folder) as work:
             os.chdir(work)
+            print(f"\n## {name}\n", flush=True)
             results.append(run(SUITES[name], arguments.rounds))
     return 0 if all(results) else 1
 
