@@ -1,6 +1,7 @@
 """Making models, running the command, and looking at what it wrote."""
 
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,11 @@ import streampack
 FLOAT = onnx.TensorProto.FLOAT
 COMMAND = [sys.executable, "-m", "streampack"]
 onnxruntime.set_default_logger_severity(3)
+
+
+def heed_ctrl_c():
+    """For `preexec_fn`: a shell ignores SIGINT for what it runs in the background."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def cli(*arguments, **options):

@@ -14,7 +14,20 @@ import numpy as np
 import pytest
 import zarr
 from cluster import Cluster, wait_until
-from support import COMMAND, cast, cli, data_file, files, layers, mlp, random, save, save_model, stored
+from support import (
+    COMMAND,
+    cast,
+    cli,
+    data_file,
+    files,
+    heed_ctrl_c,
+    layers,
+    mlp,
+    random,
+    save,
+    save_model,
+    stored,
+)
 from writers import WRITERS
 
 import streampack
@@ -165,7 +178,8 @@ def test_a_late_worker_of_an_abandoned_build_cannot_alter_the_next(cluster, sour
     late = cluster.add_worker(signal.SIGSTOP, at=1)
     try:
         flags = ["--dtype", "f16", "--incremental", "--max-memory", "1M", "--scheduler", cluster.address]
-        with subprocess.Popen([*COMMAND, "build", source, "-o", out, *flags]) as build:
+        command = [*COMMAND, "build", source, "-o", out, *flags]
+        with subprocess.Popen(command, preexec_fn=heed_ctrl_c) as build:
             wait_until(late.is_stopped)
             build.send_signal(ending)
         assert build.returncode == (130 if ending == signal.SIGINT else -ending)

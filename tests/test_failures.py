@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 from readers import assert_whole_and_tidy
-from support import cast, cli, contents, files, layers, random, save, stored
+from support import cast, cli, contents, files, heed_ctrl_c, layers, random, save, stored
 
 import streampack
 
@@ -43,13 +43,8 @@ def built(tmp_path, out):
 
 def meddled(module, function, nth, action, *arguments):
     command = [sys.executable, "-c", MEDDLE, module, function, nth, action, *arguments]
-    # A shell ignores SIGINT for what it runs in the background.
     return subprocess.run(
-        list(map(str, command)),
-        capture_output=True,
-        text=True,
-        check=False,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        list(map(str, command)), capture_output=True, text=True, check=False, preexec_fn=heed_ctrl_c
     )
 
 
