@@ -6,6 +6,7 @@ import pathlib
 import pickle
 import resource
 import tarfile
+import time
 import warnings
 import zipfile
 from functools import partial
@@ -19,7 +20,7 @@ from writers import from_torch, rezip, write_torch_shards
 import streampack
 from streampack.formats import inert_pickle
 from streampack.sources.pytorch import containers
-from streampack.stream import staging
+from streampack.stream import reading, scratch, staging, units
 
 
 def tensor(*shape, seed=0):
@@ -67,6 +68,23 @@ def test_random_views_of_one_storage(save, out, shape, monkeypatch):
     generator, base = np.random.default_rng(len(shape)), tensor(*shape)
     views = {f"v{index}": random_view(generator, base) for index in range(12)}
     expect(save(views), out, views, max_memory="1M")
+
+
+def test_a_band_keeps_its_scratch_file_until_it_is_read(tmp_path, out, monkeypatch):
+    created, create = [], scratch.new_scratch
+
+    def late(*arguments, **options):
+        time.sleep(0.02)
+        return reading.chunks(*arguments, **options)
+
+    monkeypatch.setattr(staging, "_BAND", 1)
+    monkeypatch.setattr(units, "chunks", late)
+    monkeypatch.setattr(scratch, "new_scratch", lambda *given: created.append(given) or create(*given))
+    # Eight bands, and two threads: one can fill a band while the other still reads.
+    views = {"w": tensor(2100, 16_000).T}
+    torch.save(views, tmp_path / "m.pt")
+    expect(tmp_path / "m.pt", out, views, max_memory="16M", jobs=2)
+    assert 2 <= len(created) < 8
 
 
 def test_tied_weights_share_an_extent(save, out):

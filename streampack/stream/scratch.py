@@ -3,8 +3,9 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from streampack.errors import OutputError, os_errors_as, size_text
@@ -63,3 +64,28 @@ def new_scratch(folder: Path | None, name: str, size: int, *, shared: bool = Fal
     scratch = Scratch(f"a scratch file in {place}", stamp)
     scratch.descriptor, scratch.location = descriptor, location
     return scratch
+
+
+class _Loan(Scratch):
+    give_back: Callable[[], None]
+
+    def __del__(self) -> None:
+        self.give_back()
+
+
+class Recycler:
+    """Scratch files for one tensor. Overwriting cached pages is much quicker than getting new ones."""
+
+    def __init__(self, folder: Path | None, name: str) -> None:
+        self._folder, self._name = folder, name
+        self._spares: list[Scratch] = []
+
+    def lend(self, size: int) -> Scratch:
+        """At least `size` bytes, of any content. It is lent again once its last reference is gone."""
+        file = self._spares.pop() if self._spares else None
+        if not file or file.stamp.size < size:
+            file = new_scratch(self._folder, self._name, size)
+        loan = _Loan(file.path, file.stamp)
+        loan.descriptor, loan.location = file.descriptor, None
+        loan.give_back = partial(self._spares.append, file)
+        return loan

@@ -16,7 +16,7 @@ from streampack.model.layouts import Derived, Literal, Member, Runs, Tiled, Zipp
 from streampack.model.tensors import View
 from streampack.stream.decoding import boxes, members
 from streampack.stream.fingerprints import CHUNK
-from streampack.stream.scratch import Scratch, new_scratch
+from streampack.stream.scratch import Recycler, Scratch, new_scratch
 from streampack.stream.spans import Access, Job, Span
 
 # A member up to this size is streamed as one span: short enough for Ctrl-C and for a checkpoint.
@@ -73,7 +73,9 @@ class Stager:
             step = max(step, _SLABS_PER_SPAN * prod(plan.slab))
             return cut(job, Access(view, plan.slab, plan.floor), start, step)
         slab = gathering.plan(replace(view, layout=Tiled(plan.tile, ())), self._window).slab
-        return self._through_tiles(view, plan.tile, plan.floor, cut(job, Access(view, slab), start, step))
+        return self._through_tiles(
+            job.name, view, plan.tile, plan.floor, cut(job, Access(view, slab), start, step)
+        )
 
     def _unzip(self, job: Job, layout: Zipped) -> View:
         view, member = job.tensor.source, layout.member
@@ -97,10 +99,10 @@ class Stager:
         return replace(view, file=file, offset=offset + view.offset, layout=layout.inner)
 
     def _through_tiles(
-        self, view: View, tile: boxes.Shape, floor: int, spans: Iterator[Span]
+        self, name: str, view: View, tile: boxes.Shape, floor: int, spans: Iterator[Span]
     ) -> Iterator[Span]:
         """Only the bands of tiles around the current span are kept, so few ever reach the disk."""
-        bands = _bands(view, tile)
+        bands, files = _bands(view, tile), Recycler(self._folder, name)
         held: list[tuple[range, Scratch]] = []
         reached = 0
         for span in spans:
@@ -110,7 +112,7 @@ class Stager:
                 elements, box = next(bands)
                 reached = elements.stop
                 if reached > span.start - margin:
-                    scratch = new_scratch(self._folder, span.job.name, view.dtype.nbytes(len(elements)))
+                    scratch = files.lend(view.dtype.nbytes(len(elements)))
                     copy = partial(_copy_tile, view, tile, scratch, elements.start)
                     self._run_all((partial(copy, cell[0]) for cell in boxes.cells(box, tile)), floor)
                     held.append((elements, scratch))

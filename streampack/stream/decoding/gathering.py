@@ -14,7 +14,7 @@ from streampack.stream.decoding.strided import Array, apply_flags, gather, opaqu
 from streampack.stream.fingerprints import SAMPLE
 
 # Bytes. Shorter reads than the first are too slow to go on with; tiles aim for the second.
-_SHORTEST_READ, _GOOD_READ = 2 << 10, 16 << 10
+_SHORTEST_READ, _GOOD_READ = 2 << 10, 8 << 10
 _SLAB, _TILE = 4 << 20, 8 << 20
 
 
