@@ -14,7 +14,7 @@ LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127
 
 # Logs a worker's writes to data files, and sends it a signal just before one of them.
 WATCHING_WRITES = """
-import os, posix
+import os, posix, signal
 
 real, count = posix.pwrite, 0
 
@@ -23,7 +23,8 @@ def pwrite(descriptor, content, offset):
     if os.readlink(f"/proc/self/fd/{descriptor}").endswith("data"):
         count += 1
         if count == int(os.environ["AT"]):
-            os.kill(os.getpid(), int(os.environ["SIGNAL"]))
+            # To this thread, which could otherwise write before the process stops.
+            signal.raise_signal(int(os.environ["SIGNAL"]))
         written = real(descriptor, content, offset)
         with open(os.environ["WRITES"], "a") as log:
             print(offset, offset + written, file=log)
