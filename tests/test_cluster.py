@@ -91,6 +91,12 @@ def test_every_source(cluster, tmp_path, out, kind):
     assert stored(out) == cast(arrays, np.float16)
 
 
+def test_a_tensor_that_goes_through_scratch_files(cluster, tmp_path, out):
+    np.save(tmp_path / "w.npy", transposed := random(0, 600, 5000).T)
+    build_both(cluster, tmp_path / "w.npy", out)
+    assert stored(out) == cast({"w": np.ascontiguousarray(transposed)}, np.float16)
+
+
 def test_a_graph_with_a_report_from_the_command_line(cluster, tmp_path):
     save_model(tmp_path / "m.onnx", mlp(layers(4, (600, 600))))
     flags = ["m.onnx", "--target", "onnx", "--dtype", "int8"]

@@ -21,6 +21,8 @@ class Scratch(InputFile):
 
     descriptor: int
     location: str | None
+    # Called instead of closing one that is only lent.
+    give_back: Callable[[], None] | None = None
 
     @contextmanager
     def open(self) -> Iterator[int]:
@@ -37,6 +39,9 @@ class Scratch(InputFile):
                 os.fsync(descriptor)
 
     def __del__(self) -> None:
+        if self.give_back:
+            self.give_back()
+            return
         os.close(self.descriptor)
         if self.location:
             with suppress(OSError):
@@ -66,13 +71,6 @@ def new_scratch(folder: Path | None, name: str, size: int, *, shared: bool = Fal
     return scratch
 
 
-class _Loan(Scratch):
-    give_back: Callable[[], None]
-
-    def __del__(self) -> None:
-        self.give_back()
-
-
 class Recycler:
     """Scratch files for one tensor. Overwriting cached pages is much quicker than getting new ones."""
 
@@ -85,7 +83,7 @@ class Recycler:
         file = self._spares.pop() if self._spares else None
         if not file or file.stamp.size < size:
             file = new_scratch(self._folder, self._name, size)
-        loan = _Loan(file.path, file.stamp)
+        loan = Scratch(file.path, file.stamp)
         loan.descriptor, loan.location = file.descriptor, None
         loan.give_back = partial(self._spares.append, file)
         return loan
