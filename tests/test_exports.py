@@ -90,7 +90,7 @@ def test_names_stay_text(tmp_path, out, target):
         ".",
         "..",
         "../up",
-        "/root/x",
+        "/absolute/x",
         "a",
         "a/b",
         "g/h/i",
