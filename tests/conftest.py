@@ -8,6 +8,9 @@ from streampack.pack import stamps
 
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
 
+# By default TensorFlow chooses its kernels by the CPU, and the others lack a grouped transposed convolution.
+os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
+
 
 def missing(reason):
     """A developer may lack a tool or a download. CI may not."""
