@@ -201,6 +201,16 @@ for mode in ("REFLECT", "SYMMETRIC"):
     case(f"MirrorPad {mode}", raw("MirrorPad", paddings=PADDINGS, mode=mode), X)
 case("Fill", lambda x, y: (tf.fill(tf.shape(x), y), x[0, 0, 0, 0] + tf.fill([40, 50], 0.5)), X, np.int32(7))
 case("BroadcastTo", lambda x, y: tf.broadcast_to(y, tf.shape(x)), X, Y[0, :, :1])
+case(
+    "BroadcastArgs",
+    lambda x, y: [
+        tf.broadcast_to(y, tf.broadcast_dynamic_shape(tf.shape(x), tf.shape(y))),
+        ops.BroadcastArgs(s0=tf.shape(y, tf.int64), s1=tf.constant([2, 1, 1, 0], tf.int64)),
+        ops.BroadcastArgs(s0=tf.shape(x), s1=tf.constant([], tf.int32)),
+    ],
+    X[:, :1],
+    Y[0, :, :, :1],
+)
 case("Range", lambda x: (tf.range(tf.shape(x)[2]), tf.range(x[0, 0, 0, 0], -3, -0.7)), X)
 for axis in (-1, 0, 2, 4):
     case(f"OneHot {axis}", raw("OneHot", depth=6, on_value=2.0, off_value=-1.0, axis=axis), WHOLE)
@@ -244,6 +254,14 @@ for op, mode, size in product(
     case(f"{op} {' '.join(mode)} {size}", raw(op, size=size, **mode), IMAGE)
 case("ResizeBilinear computed", lambda x: ops.ResizeBilinear(images=x, size=tf.shape(x)[1:3] * 2), WHOLE)
 case("ResizeNearestNeighbor int32", raw("ResizeNearestNeighbor", size=[10, 14]), WHOLE)
+# One image, since TensorFlow's fused kernel takes the rows of the first for all.
+for mode, padding in product(("REFLECT", "SYMMETRIC"), ("SAME", "VALID")):
+    fused = {"paddings": [[0, 0], [2, 1], [0, 3], [0, 0]], "filter": random(7, 3, 4, 4, 30)}
+    fused |= {"mode": mode, "strides": [1, 2, 3, 1], "padding": padding}
+    case(f"FusedPadConv2D {mode} {padding}", raw("FusedPadConv2D", **fused), IMAGE[:1])
+    for corners in (False, True):
+        function = raw("FusedResizeAndPadConv2D", size=[17, 9], resize_align_corners=corners, **fused)
+        case(f"FusedResizeAndPadConv2D {mode} {padding} {corners}", function, IMAGE[:1])
 case("DepthToSpace", raw("DepthToSpace", block_size=2), random(0, 2, 3, 5, 12))
 case("SpaceToDepth", raw("SpaceToDepth", block_size=3), random(0, 2, 6, 9, 2))
 case("SpaceToBatchND", raw("SpaceToBatchND", block_shape=[2, 3], paddings=[[1, 0], [0, 2]]), X)

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 from frozen import assert_matches, check, freeze, freeze_keras, ops, v1
 from support import cli, random, run, stored
+from tensorflow.python.tools.optimize_for_inference_lib import optimize_for_inference
 
 import streampack
 from streampack import ConversionError, UsageError
@@ -226,6 +227,30 @@ def test_any_node_can_be_an_end(tmp_path, out):
     assert_matches(out, {"halves:0": x, "halves:1": y}, [x + y * y, y * y])
     with pytest.raises(UsageError, match=r"no node 'Sum'.*'sum'"):
         streampack.build(tmp_path / "model.pb", out, target="onnx", output_node=["Sum"])
+
+
+def test_a_style_network_after_optimize_for_inference(tmp_path, out):
+    """Compared with the graph before: with this batch and last stride, TensorFlow's fused kernel is wrong."""
+
+    def layer(x, seed, stride=1):
+        x = tf.nn.conv2d(x, random(seed, 3, 3, 12, 12) / 9, stride, "VALID")
+        return tf.nn.relu(x * random(seed + 1, 12) + random(seed + 2, 12))
+
+    def network(x):
+        margins = [[0, 0], [1, 1], [1, 1], [0, 0]]
+        x = layer(tf.pad(x, margins, "REFLECT"), 0)
+        x = layer(tf.pad(v1.image.resize_bilinear(x, [18, 22]), margins, "REFLECT"), 3)
+        return layer(v1.image.resize_bilinear(x, [26, 31], align_corners=True), 6, stride=4)
+
+    path = tmp_path / "model.pb"
+    feeds, expected = freeze(path, network, [random(0, 2, 9, 11, 12)])
+    graph = optimize_for_inference(v1.GraphDef.FromString(path.read_bytes()), ["x0"], ["y0"], 1)
+    assert sum(node.op.startswith("Fused") for node in graph.node) == 3
+    path.write_bytes(graph.SerializeToString())
+    streampack.build(path, out, target="onnx", output_node="y0")
+    assert_matches(out, feeds, expected)
+    counts = streampack.inspect(out).ops
+    assert (counts["Transpose"], counts["Pad"], counts.get("Mul")) == (2, 2, None)
 
 
 def test_training_leftovers_are_dropped(tmp_path):

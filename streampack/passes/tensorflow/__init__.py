@@ -10,14 +10,14 @@ from streampack.options import Options
 from streampack.passes.building.builder import Builder, weight
 from streampack.passes.building.finishing import finish
 from streampack.passes.building.wires import Faults, UnsupportedError, Value, Wire
-from streampack.passes.tensorflow import arrays, convolutions, elementwise, images, reductions, slicing
+from streampack.passes.tensorflow import arrays, convolutions, elementwise, fused, images, reductions, slicing
 from streampack.passes.tensorflow.call import TABLE, Call
 from streampack.passes.tensorflow.ends import FIXED, Ends, find_ends
 from streampack.passes.tensorflow.flatten import SWITCHES, Flat, Port
 from streampack.sources.locate import FREEZING
 
 # Importing them fills the table.
-_FAMILIES = arrays, convolutions, elementwise, images, reductions, slicing
+_FAMILIES = arrays, convolutions, elementwise, fused, images, reductions, slicing
 _WAY_OUT = "--output-node or --input-node cuts the graph short of them, and --weights-only drops it"
 _NOT_CONSTANT = "its condition is not constant; --input-node NAME=false gives a placeholder a value"
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")

@@ -138,6 +138,19 @@ def broadcast(call: Call) -> Result:
     return _filled(call.build, call[0], call.build.indexes(call[1]))
 
 
+@translates("BroadcastArgs")
+def broadcast_shape(call: Call) -> Result:
+    build, shapes = call.build, [call.build.indexes(value) for value in call.inputs]
+    lengths = [build.shape(Value(sizes)) for sizes in shapes]
+    longest = build("Max", *lengths)
+    left, right = (
+        build.join(_filled(build, build.constant(1), build("Sub", longest, length)), sizes)
+        for sizes, length in zip(shapes, lengths, strict=True)
+    )
+    # Not the larger of the two: 1 broadcasts to 0.
+    return build.cast(build("Where", build("Equal", left, 1), right, left), call[0].dtype)
+
+
 @translates("ZerosLike OnesLike")
 def fill_like(call: Call) -> Result:
     x = call[0]
