@@ -13,7 +13,7 @@ from onnx import shape_inference
 from support import random, run, save_model
 
 import streampack
-from streampack.model import dataflow
+from streampack.model import dataflow, graph
 from streampack.passes.building.wires import Step
 from streampack.targets.lowering.net import Op
 
@@ -81,6 +81,18 @@ def test_cutting_at_many_nodes_is_linear(tmp_path):
         return {"model": graphs.residual(ops), "target": "onnx", "output_node": names}
 
     assert_linear(tmp_path, build_of)
+
+
+@pytest.mark.parametrize("options", [{"output_node": "y"}, {"dtype": "bf16"}])
+def test_onnxs_quadratic_tools_get_a_limited_number_of_subgraphs(tmp_path, monkeypatch, options):
+    model = graphs.branches(30)
+    model.opset_import[0].version = 11
+    monkeypatch.setattr(graph, "MAX_SUBGRAPHS", 20)
+    built(tmp_path, model, target="onnx", **options)
+    monkeypatch.setattr(graph, "MAX_SUBGRAPHS", 19)
+    with pytest.raises(streampack.ConversionError, match="it has 20 subgraphs, and the limit is 19"):
+        built(tmp_path, model, target="onnx", **options)
+    built(tmp_path, model, target="onnx", dtype="f16")
 
 
 @pytest.mark.parametrize("options", [HALF, {"target": "onnx", "dtype": "int8"}])

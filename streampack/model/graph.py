@@ -19,6 +19,7 @@ DEFAULT_DOMAINS = ("", "ai.onnx")
 CONTRIB_DOMAINS = ("com.microsoft", "com.ms.")
 RUNTIME_DOMAINS = ("ai.onnx", *CONTRIB_DOMAINS)
 
+MAX_SUBGRAPHS = 10_000
 _MOST_UNDERSCORES = 4
 
 Body = GraphProto | FunctionProto
@@ -39,6 +40,14 @@ _Attributes = list[tuple[NodeProto | None, AttributeProto]]
 def bodies(model: ModelProto) -> Iterator[Body]:
     """The main graph first, then every subgraph and function."""
     return (body for body, _ in _walk(_roots(model)))
+
+
+def too_many_subgraphs(model: ModelProto) -> str | None:
+    """For ONNX's shape inference and version converter, which copy all outer names for each subgraph."""
+    count = sum(isinstance(body, GraphProto) for body in bodies(model)) - 1
+    if count > MAX_SUBGRAPHS:
+        return f"it has {count:,} subgraphs, and the limit is {MAX_SUBGRAPHS:,}"
+    return None
 
 
 def _roots(model: ModelProto) -> list[Body]:

@@ -8,7 +8,7 @@ from itertools import chain
 
 from onnx import ModelProto, ValueInfoProto, checker, helper, shape_inference
 
-from streampack.errors import UsageError
+from streampack.errors import ConversionError, UsageError
 from streampack.formats.skeleton import SMALL_TENSOR
 from streampack.model import dataflow, graph
 from streampack.model.dataflow import Scope
@@ -22,6 +22,8 @@ def cut(model: Model, options: Options) -> Model:
     assert model.graph
     if options.fixed_inputs:
         raise UsageError("--input-node NAME=VALUE is for TensorFlow graphs; an ONNX input takes a shape")
+    if cause := graph.too_many_subgraphs(model.graph):
+        raise ConversionError(f"--input-node and --output-node cannot cut this graph: {cause}")
     result = ModelProto()
     result.CopyFrom(model.graph)
     graph.leave_ir_3(result)

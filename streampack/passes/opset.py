@@ -29,7 +29,7 @@ def raise_opset(model: ModelProto, opset: int, purpose: str) -> None:
             f"choose another dtype, or export it with opset {opset} or newer"
         )
 
-    if cause := _known_fault(model, current):
+    if cause := graph.too_many_subgraphs(model) or _known_fault(model, current):
         raise refusal(cause)
     try:
         converted = version_converter.convert_version(_for_the_converter(model), opset)
