@@ -64,7 +64,7 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
             old and old.identity,
         ]
         with Journal(folder, inputs, dry_run=options.dry_run) as journal:
-            checkpoints = Checkpoints(workers, journal, files.is_trusted, keep_cached=target.COPIES_WEIGHTS)
+            checkpoints = Checkpoints(workers, journal, files.is_trusted)
             items = identify(tensors, files.memo, old.manifest.extents if old else (), checkpoints)
             compaction = reason_to_compact(old, items, options, journal) if old else None
             data = DataWriter(

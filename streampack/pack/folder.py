@@ -85,13 +85,12 @@ def write_file(path: Path, *parts: bytes, append: bool = False) -> None:
         os.close(descriptor)
 
 
-def start_writeback(descriptor: int, start: int, end: int, *, keep_cached: bool = False) -> None:
+def start_writeback(descriptor: int, start: int, end: int) -> None:
     """Let the disk work while we go on, and keep the output from crowding out the page cache."""
     # The advice starts writing dirty pages and drops clean ones, so it reaches back over both kinds.
     drop_cached(descriptor, start, end)
-    if not keep_cached:
-        earlier = max(0, start - 8 * (end - start))
-        drop_cached(descriptor, earlier, earlier + end - start)
+    earlier = max(0, start - 8 * (end - start))
+    drop_cached(descriptor, earlier, earlier + end - start)
 
 
 def drop_cached(descriptor: int, start: int, end: int) -> None:

@@ -26,19 +26,13 @@ _HASHING_FACTOR = 8
 
 class Checkpoints:
     def __init__(
-        self,
-        workers: Workers,
-        journal: Journal,
-        is_trusted: Callable[[InputFile], bool] = lambda _: True,
-        *,
-        keep_cached: bool = False,
+        self, workers: Workers, journal: Journal, is_trusted: Callable[[InputFile], bool] = lambda _: True
     ) -> None:
         """`is_trusted` says whether any change to a source file would show in its stamp."""
         self.plain = workers
         self._journal = journal
         self._is_trusted = cache(is_trusted)
         self._absolute = cache(os.path.abspath)
-        self._keep_cached = keep_cached
         self.bytes_resumed = 0
 
     def run(self, jobs: Sequence[Job], data_file: Path | None = None) -> list[Digests]:
@@ -63,9 +57,7 @@ class Checkpoints:
                     saving.result()
                 saving, entries, unsaved = background.submit(save, entries), [], 0
 
-        destination = (
-            Destination(str(data_file), str(self._journal.path), self._keep_cached) if data_file else None
-        )
+        destination = Destination(str(data_file), str(self._journal.path)) if data_file else None
         with ThreadPoolExecutor(1, "streampack-sync") as background:
             results = self.plain.run(jobs, record, destination, done)
         if saving:

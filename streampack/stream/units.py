@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 class Destination(NamedTuple):
     data_file: str
     journal: str
-    # A target will copy the bytes, so they should stay in the page cache.
-    keep_cached: bool = False
 
 
 class Unit(NamedTuple):
@@ -127,6 +125,6 @@ def writer(destination: Destination | None, *, writes_back: bool = True) -> Iter
     try:
         yield write
         if written and writes_back:
-            start_writeback(descriptor, written[0][0], written[-1][1], keep_cached=destination.keep_cached)
+            start_writeback(descriptor, written[0][0], written[-1][1])
     finally:
         os.close(descriptor)
