@@ -12,6 +12,7 @@ from streampack.model.shapes import shape_operands
 from streampack.model.tensors import SCALE_SUFFIX, Cast, Quantized, Tensor, View
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.passes.hoist import hoist_weights
+from streampack.passes.restoring import restore_late
 from streampack.stream.workers import read_whole
 
 # The first opset whose Cast takes the dtype. Before 6, Cast named its type in text.
@@ -57,6 +58,7 @@ def lower(source: ModelProto, tensors: Mapping[str, Tensor], *, from_memory: boo
     if from_memory:
         graph.leave_ir_3(model)
         _inline(model, plain, also=hoist_weights(model))
+    restore_late(model, tensors)
     return model.SerializeToString(deterministic=True)
 
 
