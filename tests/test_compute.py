@@ -235,12 +235,93 @@ def test_a_kept_op_gets_its_weight_unrounded(check):
     assert check(make_model(nodes, {"w": W}), tolerance=1e-6, keep_f32="MatMul") == []
 
 
-def test_a_transposed_batch_loads(tmp_path, out):
-    nodes = [node("Transpose", "x", "t", perm=[1, 0, 2]), node("MatMul", "t w")]
-    source = save_model(tmp_path / "m", make_model(nodes, {"w": W}, [value("x", [2, 5, 40])]))
-    streampack.build(source, out, target="onnx", compute="f16")
+BATCH_FIRST = node("Transpose", "j", "t", perm=[1, 0, 2])
+JOINED = [node("Relu", "x", "r"), node("Concat", "r r", "j", axis=0)]
+TRANSPOSED = {
+    "an input": [node("Transpose", "x", "t", perm=[1, 0, 2]), node("MatMul", "t w")],
+    "an f16 value": [*JOINED, BATCH_FIRST, node("MatMul", "t w")],
+    "the second operand": [*JOINED, node("Transpose", "j", "t", perm=[1, 2, 0]), node("MatMul", "w t")],
+    "scaled": [*JOINED, BATCH_FIRST, node("Mul", "t two", "s"), node("MatMul", "s w")],
+    "in two steps": [
+        *JOINED,
+        node("Transpose", "j", "u", perm=[1, 2, 0]),
+        node("Transpose", "u", "t", perm=[0, 2, 1]),
+        node("MatMul", "t w"),
+    ],
+}
+
+
+@pytest.mark.parametrize("keep_f32", [None, "MatMul"])
+@pytest.mark.parametrize("case", TRANSPOSED)
+def test_a_transposed_batch_loads(tmp_path, out, check, case, keep_f32):
+    model = make_model(TRANSPOSED[case], {"w": W, "two": f32(2)}, [value("x", [2, 5, 40])])
+    streampack.build(save_model(tmp_path / "m", model), out, target="onnx", compute="f16", keep_f32=keep_f32)
     loading = "import onnxruntime, sys; onnxruntime.InferenceSession(sys.argv[1])"
     assert subprocess.run([sys.executable, "-c", loading, out / "model.onnx"], check=False).returncode == 0
+    check(model, {"x": random(0, 2, 5, 40)}, keep_f32=keep_f32)
+    assert dtypes(out)["w"] == ("float32" if keep_f32 else "float16")
+
+
+# From scores between -30 and 30 to ordinary results, by way of values that f16 cannot hold.
+EXTREMES = {
+    "the log of a softmax": [node("Softmax", "s", "p"), node("Log", "p")],
+    "reshaped, with an epsilon": [
+        node("Softmax", "s", "p"),
+        node("Transpose", "p", "t"),
+        node("Add", "t eps", "e"),
+        node("Log", "e"),
+    ],
+    "the log of a sigmoid's complement": [
+        node("Div", "s five", "d"),
+        node("Sigmoid", "d", "p"),
+        node("Sub", "one p", "q"),
+        node("Log", "q"),
+    ],
+    "a mixture": [node("Softmax", "s", "p"), node("MatMul", "p identity", "m"), node("Log", "m")],
+    "a softplus by hand": [node("Exp", "s", "e"), node("Add", "e one", "a"), node("Log", "a")],
+    "a softmax by hand": [node("Exp", "s", "e"), node("ReduceSum", "e", "t"), node("Div", "e t")],
+    "a reciprocal": [node("Softmax", "s", "p"), node("Reciprocal", "p", "r"), node("Mul", "r p")],
+    "an exponential as the output": [node("Exp", "s")],
+    "a magnitude": [
+        node("Mul", "s hundred", "h"),
+        node("Mul", "h h", "q"),
+        node("Add", "q one", "a"),
+        node("Sqrt", "a"),
+    ],
+    "Softplus": [node("Softplus", "s")],
+    "LogSoftmax": [node("LogSoftmax", "s")],
+    "ReduceL2": [node("Mul", "s hundred", "h"), node("ReduceL2", "h")],
+}
+
+
+@pytest.mark.parametrize("case", EXTREMES)
+def test_exponentials_stay_f32_until_they_are_undone(check, case):
+    identity = np.eye(40, dtype=np.float32)
+    constants = {"one": f32(1), "five": f32(5), "hundred": f32(100), "eps": f32(1e-10), "identity": identity}
+    model = make_model([node("MatMul", "x w", "s"), *EXTREMES[case]], {"w": identity, **constants})
+    assert "MatMul" in check(model, {"x": np.arange(-30, 30, 1.5, np.float32)[None]})
+
+
+def test_a_batch_norm_with_tiny_variances(check):
+    variances = np.where(np.arange(40) % 2, 1, 1e-9).astype(np.float32)
+    weights = {"w": W, "g": np.sqrt(variances), "b": random(2, 40), "var": variances}
+    nodes = [node("BatchNormalization", "x g b b var", "n", epsilon=1e-12), node("MatMul", "n w")]
+    assert check(make_model(nodes, weights)) == ["MatMul"]
+
+
+def test_a_computed_bias_stays_f32_up_to_its_softmax(check):
+    nodes = [node("Cast", "at", "p", to=F32), node("Mul", "p slope", "bias"), node("MatMul", "x w", "s")]
+    nodes += [node("Add", "s bias", "m"), node("Softmax", "m")]
+    model = make_model(nodes, {"w": W, "slope": f32(0.7)}, [value("x"), value("at", None, TensorProto.INT64)])
+    assert check(model, {"x": X, "at": np.arange(5000, 5040)}) == ["MatMul"]
+
+
+def test_weights_that_stay_f32_are_named(tmp_path, out):
+    weights = {"given": W, "faint": W * 1e-9, "w": W}
+    source = save_model(tmp_path / "m", mlp(weights, inputs=[value("x"), value("given", [40, 40])]))
+    notes = streampack.build(source, out, compute="f16").notes
+    assert any(note.startswith("the dtype of 'given' is kept: callers can override it") for note in notes)
+    assert any(note.startswith("the dtype of 'faint'") for note in notes)
 
 
 def test_with_int8_on_an_old_opset(check):

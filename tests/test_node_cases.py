@@ -17,11 +17,7 @@ NEWEST_IR = 13  # that ONNX Runtime reads
 RANDOM = ("Bernoulli", "RandomUniformLike", "RandomNormalLike")
 # Cases whose f16 results differ by more than rounding would suggest, and why.
 EXCEPTIONS = {
-    **{
-        f"test_{op}_large_number{form}": "its inputs 10000 to 10003 are all one value in f16"
-        for op in ("softmax", "logsoftmax")
-        for form in ("", "_expanded", "_expanded_ver18")
-    },
+    "test_softmax_large_number": "its inputs 10000 to 10003 are all one value in f16",
     **{
         f"test_attention_4d_with_past_and_present_qk_matmul_bias_{rank}d_mask_causal": (
             "it outputs its masked scores, which are the type's lowest value"

@@ -13,8 +13,10 @@ from streampack.errors import UsageError, name_some
 from streampack.model.files import InputFile
 from streampack.model.model import Model
 from streampack.options import ADAPTING_TARGETS, MACE_TARGETS, Options
+from streampack.passes.keeping import check_fixed_dtypes
 from streampack.passes.obfuscate import Obfuscator
 from streampack.passes.precision import choose_dtypes
+from streampack.passes.screening import Screen
 from streampack.passes.select import drop_graph, select
 from streampack.sources.files import SourceFiles
 from streampack.sources.limits import check_expansion
@@ -27,6 +29,8 @@ class Description(NamedTuple):
     lowered_graph: bytes
     source_graph_digest: bytes
     obfuscator: Obfuscator | None
+    # Then constants of the source are folded into the graph, and are neither tensors nor in the digest.
+    is_translated: bool
 
     def stored_name(self, name: str) -> str:
         return self.obfuscator.name(name) if self.obfuscator else name
@@ -101,10 +105,11 @@ def source_notes(model: Model) -> list[str]:
     return notes
 
 
-def describe(entries: list[Path], files: SourceFiles, options: Options) -> Description:
+def describe(entries: list[Path], files: SourceFiles, options: Options, screen: Screen) -> Description:
     target = targets.load(options)
     model = sources.read(entries, files, options)
     digest = graph_digest(model)
+    is_translated = model.graphdef is not None or options.target in ADAPTING_TARGETS
     file = next(iter(files.opened()))
     keeps_graph = not (options.weights_only or target.COPIES_WEIGHTS)
     # Globs choose among the source's own tensors, so a translation comes after them.
@@ -124,11 +129,12 @@ def describe(entries: list[Path], files: SourceFiles, options: Options) -> Descr
     elif model.network and target.RENDERS_GRAPH and options.target != "barracuda":
         raise UsageError("a Barracuda graph only goes to --target barracuda; --weights-only drops it")
     if options.target in ADAPTING_TARGETS:
-        model = adapted(model, options, file)
+        source, model = model, adapted(model, options, file)
+        check_fixed_dtypes(source, model, screen)
     else:
         if model.graphdef and keeps_graph:
             model = with_its_ends(model, options, file, keeps_graph=True)
-        model = choose_dtypes(model, options, set(left_out), keeps_graph=not target.COPIES_WEIGHTS)
+        model = choose_dtypes(model, options, set(left_out), screen, keeps_graph=not target.COPIES_WEIGHTS)
     check_expansion(str(entries[0]), model)
     model.notes += notes
     model.notes += source_notes(model)
@@ -139,4 +145,4 @@ def describe(entries: list[Path], files: SourceFiles, options: Options) -> Descr
         lowered = (
             obfuscator.nets if model.nets else obfuscator.network if model.network else obfuscator.graph
         )(lowered)
-    return Description(model, lowered, digest, obfuscator)
+    return Description(model, lowered, digest, obfuscator, is_translated)

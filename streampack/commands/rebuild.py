@@ -19,25 +19,39 @@ from streampack.pack.manifest import file_names
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.ownership import Ownership, survey
 from streampack.pack.stamps import Stamps
+from streampack.passes.screening import Screen
 from streampack.sources.files import SourceFiles
 from streampack.sources.locate import entry_files
 from streampack.stream.items import TOPIC, Item, remember
 from streampack.stream.planning import identify, store
 from streampack.stream.resume import Checkpoints
 from streampack.stream.reuse import intact_pack, reason_to_compact
+from streampack.stream.scaling import TooWideError
 from streampack.stream.workers import Workers
 from streampack.targets.overrides import read_overrides
 
 
 def rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: Stamps) -> BuildReport:
     try:
-        return _rebuild(request, entries, stamps, new_stamps)
+        return _rebuild_any_range(request, entries, stamps, new_stamps)
     except DamagedDataError:
         # The stamps vouched for bytes that have decayed. Without them, the build finds that first.
-        return _rebuild(request, entries, stamps.names_only(), new_stamps)
+        return _rebuild_any_range(request, entries, stamps.names_only(), new_stamps)
 
 
-def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: Stamps) -> BuildReport:
+def _rebuild_any_range(
+    request: Request, entries: list[Path], stamps: Stamps, new_stamps: Stamps
+) -> BuildReport:
+    """Few models have a tensor that is too wide for int8, so only those pay for finding all of them first."""
+    try:
+        return _rebuild(request, entries, stamps, new_stamps, expects_wide=False)
+    except TooWideError:
+        return _rebuild(request, entries, stamps, new_stamps, expects_wide=True)
+
+
+def _rebuild(
+    request: Request, entries: list[Path], stamps: Stamps, new_stamps: Stamps, *, expects_wide: bool
+) -> BuildReport:
     folder, options = request.folder, request.options
     target = targets.load(options)
     index_files = target.index_files(options)
@@ -45,8 +59,11 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
     side_files.check_places(options, folder)
     owned = survey(folder, options.tag, index_files, stamps)
     files = SourceFiles(stamps.memos(folder))
+    # The engine does not look at a tensor that it reuses, and an earlier release may have ruined one.
+    expects_wide |= bool(options.incremental and owned.previous and not stamps.all_fit_int8)
+    screen = Screen(files, options, None if options.dry_run else folder, expects_wide)
     try:
-        description = describe(entries, files, options)
+        description = describe(entries, files, options, screen)
     except StreampackError:
         request.admit(files.sought)  # a save in progress may be the cause
         raise
@@ -87,7 +104,9 @@ def _rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: 
     if compaction:
         changes.written[manifest.data_file] = f"new data file: {compaction}"
     if not options.dry_run:
-        new_stamps = new_stamps._replace(missing_chunks=missing_chunks(description.model))
+        new_stamps = new_stamps._replace(
+            missing_chunks=missing_chunks(description.model), all_fit_int8=not screen.found_wide
+        )
         _save_stamps(new_stamps, folder, manifest, files, notes)
     finished = Finished(description, items, manifest, changes, owned.previous, old.manifest if old else None)
     return conclude(request, finished, workers.bytes_read, checkpoints.bytes_resumed, data.appended)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from streampack import sources
-from streampack.commands.describe import as_stored, describe, graph_digest, source_checksum
+from streampack.commands.describe import Description, as_stored, describe, graph_digest, source_checksum
 from streampack.commands.reports import Verification
 from streampack.errors import ConversionError, PackError, UsageError, os_errors_as
 from streampack.model import dtypes
@@ -16,6 +16,7 @@ from streampack.pack import stamps
 from streampack.pack.folder import as_path, locked, memos_path, stamps_path
 from streampack.pack.manifest_pb2 import Extent, Manifest
 from streampack.pack.ownership import checksum_of
+from streampack.passes.screening import Screen
 from streampack.sources.files import SourceFiles
 from streampack.sources.limits import check_expansion
 from streampack.sources.locate import entry_files
@@ -71,7 +72,7 @@ def _verify(
         if source is not None and manifest.obfuscated:
             problems += _differences_without_names(source, manifest, options, workers, notes)
         elif source is not None:
-            problems += _differences(source, manifest, options, workers)
+            problems += _differences(source, manifest, options, workers, notes)
     return Verification(
         ok=not problems,
         problems=problems,
@@ -89,15 +90,18 @@ def _file_problems(folder: Path, manifest: Manifest) -> Iterator[str]:
             yield f"{folder / file.name} " + ("was edited or is out of date" if found else "is missing")
 
 
-def _differences(source: Path, manifest: Manifest, options: Options, workers: Workers) -> Iterator[str]:
+def _differences(
+    source: Path, manifest: Manifest, options: Options, workers: Workers, notes: list[str]
+) -> Iterator[str]:
     files = SourceFiles()
+    screen = Screen(files, options, finds_wide_ranges=True)
     try:
-        description = describe(entry_files(source), files, options)
+        description = describe(entry_files(source), files, options, screen)
     except (UsageError, ConversionError) as error:
         yield f"{source} does not fit the options of this build: {error}"
         return
     tensors = description.model.tensors
-    stored = {tensor.name: manifest.extents[tensor.extent].checksum for tensor in manifest.tensors}
+    stored = {tensor.name: manifest.extents[tensor.extent] for tensor in manifest.tensors}
     jobs = [Job(name, tensor) for name, tensor in tensors.items() if name in stored]
     try:
         results = workers.run(jobs)
@@ -106,12 +110,37 @@ def _differences(source: Path, manifest: Manifest, options: Options, workers: Wo
         return
     files.check_unchanged()
     for job, digests in zip(jobs, results, strict=True):
-        if digests.checksum != stored[job.name]:
+        if (dtype := stored[job.name].dtype) != job.tensor.dtype.name:
+            yield f"tensor {job.name!r} differs from the source: it is {dtype}, not {job.tensor.dtype.name}"
+        elif digests.checksum != stored[job.name].checksum:
             yield f"tensor {job.name!r} differs from the source"
     yield from (f"tensor {name!r} is only in the source" for name in tensors if name not in stored)
     yield from (f"tensor {name!r} is not in the source" for name in stored if name not in tensors)
-    if description.lowered_graph != manifest.graph:
+    if description.lowered_graph == manifest.graph:
+        return
+    # A graph also holds small tensors, which have been compared.
+    if description.source_graph_digest != manifest.source_graph_checksum or (
+        description.is_translated and not _restores_early(manifest.graph, description)
+    ):
         yield "the graph differs from the source's"
+    elif all(
+        digests.checksum == stored[job.name].checksum for job, digests in zip(jobs, results, strict=True)
+    ):
+        notes.append(
+            "the source's graph is unchanged, but this release would write it otherwise; build again"
+        )
+
+
+def _restores_early(stored_graph: bytes, description: Description) -> bool:
+    """Whether the only difference is that the graph restores whole tables, as the first release's did."""
+    if description.model.graph is None:
+        return False
+    from onnx import ModelProto
+
+    from streampack.passes.restoring import restore_late
+
+    restore_late(graph := ModelProto.FromString(stored_graph), description.model.tensors)
+    return graph.SerializeToString(deterministic=True) == description.lowered_graph
 
 
 def _differences_without_names(

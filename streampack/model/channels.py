@@ -1,7 +1,7 @@
 """Kernels for one chunk that treat each channel differently: scaling, and int8's two passes."""
 
 from collections.abc import Iterator
-from math import prod
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,6 +88,27 @@ def scales_of(name: str, tensor: Scales, largest: Array) -> Array:
     # A scale that is 0 or subnormal would break those who divide by it.
     scales = np.where(largest == 0, 1, np.maximum(largest / np.float32(LARGEST), _F32.tiny))
     return np.minimum(scales, np.nextafter(_F32.max / np.float32(LARGEST), np.float32(0)))
+
+
+def sample_stride(count: int) -> int:
+    """For about a thousand elements, spread over all axes."""
+    stride = max(count // 1024, min(count // 128, 7), 1)
+    while gcd(stride, count) > 1:
+        stride += 1
+    return stride
+
+
+def is_too_wide(sample: Array, scales: Array) -> bool:
+    """Whether outliers make the steps so coarse that the other values are lost. Each has its own scale here.
+
+    Real weights come close: 56% of GPT-2's position embedding rounds to zero, at little cost.
+    """
+    magnitudes = np.abs(sample)
+    # Dead weights, which decay has taken below a millionth, are no loss.
+    steps = (magnitudes / scales)[magnitudes > 2.0**-20]
+    lost, middling = np.count_nonzero(steps < 0.5), np.count_nonzero((steps >= 0.5) & (steps < LARGEST / 4))
+    # Either most are lost, or there are two kinds of values with a gap between, as in a mask with a bias.
+    return bool(lost > len(sample) / 20 and (lost > 0.75 * len(steps) or lost > 8 * middling))
 
 
 class Quantizer:

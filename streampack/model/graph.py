@@ -9,6 +9,8 @@ ends with an exception inside protobuf, which costs more than the few items do.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from graphlib import CycleError, TopologicalSorter
+from math import inf
 from typing import Any, Literal, NamedTuple
 
 from google.protobuf.message import Message
@@ -96,6 +98,22 @@ def nodes(model: ModelProto) -> Iterator[NodeProto]:
             for attribute in node.attribute[:]:
                 inner += subgraphs(attribute)
         pending += reversed(inner)
+
+
+def inlined_size(model: ModelProto) -> float:
+    """How many nodes it has once its local functions are inlined. Infinite if one of them calls itself."""
+
+    def kinds(body: Body) -> list[tuple[str, str]]:
+        return [(node.domain, node.op_type) for inner, _ in _walk([body]) for node in inner.node]
+
+    calls = {(function.domain, function.name): kinds(function) for function in model.functions}
+    sizes: dict[tuple[str, str], int] = {}
+    try:
+        for kind in TopologicalSorter(calls).static_order():
+            sizes[kind] = sum(map(sizes.__getitem__, calls[kind])) if kind in calls else 1
+    except CycleError:
+        return inf
+    return sum(sizes.get(kind, 1) for kind in kinds(model.graph))
 
 
 def op_set(names: str) -> frozenset[str]:

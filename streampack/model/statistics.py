@@ -25,6 +25,8 @@ def measure(chunk: memoryview, dtype: DType, result: NDArray[Any] | None) -> Fig
 
 
 def _measure(source: NDArray[Any], result: NDArray[Any] | None) -> Figures:
+    if not source.view(np.uint8).any():  # tensors of zeros are common, and can be large
+        return Figures(0.0, 0.0)
     before = source.astype(np.float64)
     finite = np.isfinite(before)
     if not_finite := len(before) - int(np.count_nonzero(finite)):

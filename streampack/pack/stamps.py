@@ -42,6 +42,8 @@ class Stamps(NamedTuple):
     data_file: str = ""
     missing_chunks: int = 0
     memo_file: list[int] | None = None
+    # The last build checked the range of each int8 tensor, and kept none for it.
+    all_fit_int8: bool = False
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -54,7 +56,7 @@ class Stamps(NamedTuple):
 
     def names_only(self) -> "Stamps":
         """Vouches for nothing, but still says which files are ours."""
-        return Stamps(outputs={name: [] for name in self.outputs})
+        return Stamps(outputs={name: [] for name in self.outputs}, all_fit_int8=self.all_fit_int8)
 
     def output_unchanged(self, folder: Path, name: str) -> bool:
         return _matches(Stamp.at(folder / name), self.outputs.get(name))

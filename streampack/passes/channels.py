@@ -1,7 +1,7 @@
 """Which axis of a weight runs along the output channels of the op that uses it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from onnx import ModelProto
 
@@ -10,22 +10,15 @@ from streampack.model.dataflow import Op, Value
 from streampack.model.tensors import Tensor
 
 _PASSED_ON = ("Identity", "Cast", "CastLike", "Slice", "Split")
-_MASKING = ("Add", "Sub", "Where")
 
 
-def channel_axes(model: ModelProto, tensors: Mapping[str, Tensor], ruled: Collection[str]) -> dict[str, int]:
-    """Where readers disagree, most of them win. Any axis restores the values; this one does it best.
-
-    What is only added may be a mask, whose large values would erase its small ones. It gets no axis.
-    """
+def channel_axes(model: ModelProto, tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Where readers disagree, most of them win. Any axis restores the values; this one does it best."""
     axes, main = {}, dataflow.resolve(model)
     for value in main.all_values():
         if (name := graph.placeholder_name(value.constant)) and name in tensors:
             shape = tensors[name].shape
-            found = list(uses(value, len(shape)))
-            if found and all(op.kind in _MASKING for op, _ in found) and name not in ruled:
-                continue
-            votes = Counter(axis for _, axis in found if axis is not None)
+            votes = Counter(axis for _, axis in uses(value, len(shape)) if axis is not None)
             first_long = next((axis for axis, size in enumerate(shape) if size > 1), 0)
             axes[name] = votes.most_common(1)[0][0] if votes else first_long
     main.release()

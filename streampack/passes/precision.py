@@ -2,51 +2,64 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from streampack.errors import UsageError, name_some
 from streampack.model import dtypes
 from streampack.model.model import Model
 from streampack.model.tensors import SCALE_SUFFIX, Cast, Quantized, Scales, Tensor
 from streampack.options import Options
+from streampack.passes.keeping import TOO_WIDE, Reasons, keep_by_purpose, keep_flushed, keep_quantized
+from streampack.passes.screening import Screen
 from streampack.passes.select import require_match
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 # In a graph, smaller tensors are biases, masks and epsilons: they save nothing and break easily.
 _MIN_RANK = 2
 _MIN_ELEMENTS = 1024
 
 
-def choose_dtypes(model: Model, options: Options, left_out: Collection[str], *, keeps_graph: bool) -> Model:
+def choose_dtypes(
+    source: Model, options: Options, left_out: Collection[str], screen: Screen, *, keeps_graph: bool
+) -> Model:
     """Also drops the tensors that are `left_out`: a rule that matches only those is no typing error."""
-    model = replace(model, notes=list(model.notes))
+    model = replace(source, notes=list(source.notes))
     ruled = apply_rules(model, options)
     if left_out:
         model.tensors = {name: tensor for name, tensor in model.tensors.items() if name not in left_out}
     wanted = _wanted(model, options, ruled)
-    if model.graph and wanted:
-        from streampack.passes.pinning import pinned
-
-        for name in pinned(model.graph, wanted, model.tensors, ruled, model.notes):
-            del wanted[name]
-    quantized = {name: model.tensors[name] for name, dtype in wanted.items() if dtype == dtypes.INT8}
-    axes = {}
+    reasons, axes = Reasons(), {}
+    if wanted:
+        keep_quantized(reasons, source, wanted)
+        if model.graph:
+            _keep_for_the_graph(reasons, model, wanted, ruled, screen, keeps_graph=keeps_graph)
+        keep_flushed(reasons, model, wanted, screen)
+    quantized = {
+        name: model.tensors[name]
+        for name, dtype in wanted.items()
+        if dtype == dtypes.INT8 and not reasons.keeps(name, ruled)
+    }
     if model.graph and quantized and keeps_graph:
         from streampack.passes.channels import channel_axes
 
-        axes = channel_axes(model.graph, quantized, ruled)
-        if masks := [name for name in quantized if name not in axes]:
-            model.notes.append(
-                f"the dtype of {name_some(masks)} is kept: what is only added may be a mask "
-                "(a --rule converts it)"
-            )
-        for name in masks:
-            del quantized[name], wanted[name]
+        axes = channel_axes(model.graph, quantized)
+    wide = screen.too_wide(
+        {name: Scales(tensor.source, axes.get(name, 0)) for name, tensor in quantized.items()}
+    )
+    reasons.binding |= dict.fromkeys(wide, TOO_WIDE)
+    model.notes += reasons.notes(ruled)
+    wanted = {name: dtype for name, dtype in wanted.items() if not reasons.keeps(name, ruled)}
+    if model.graph and wanted:
+        model.notes += _removed_inputs(model.graph, wanted)
     in_f16: set[str] = set()
     if options.compute:
-        model, in_f16 = _with_f16_arithmetic(model, options, ruled, wanted)
+        model, in_f16 = _with_f16_arithmetic(model, options, ruled, wanted, reasons)
 
     tensors: dict[str, Tensor] = {}
     for name, tensor in model.tensors.items():
-        if name in quantized:
+        if wanted.get(name) == dtypes.INT8:
             if name + SCALE_SUFFIX in model.tensors:
                 raise UsageError(
                     f"the scales of {name!r} would take the name of the tensor {name + SCALE_SUFFIX!r}; "
@@ -99,8 +112,41 @@ def _wanted(model: Model, options: Options, ruled: dict[str, str]) -> dict[str, 
     return wanted
 
 
+def _keep_for_the_graph(
+    reasons: Reasons,
+    model: Model,
+    wanted: dict[str, dtypes.DType],
+    ruled: dict[str, str],
+    screen: Screen,
+    *,
+    keeps_graph: bool,
+) -> None:
+    from streampack.passes.pinning import pinned
+    from streampack.passes.purposes import Purpose, purposes_of_tensors
+
+    assert model.graph
+    reasons.binding |= pinned(model.graph, wanted, model.tensors, ruled)
+    # That a tensor is only added is a mere suspicion, which is not worth a warning against a rule.
+    purposes = {
+        name: found
+        for name, found in purposes_of_tensors(model.graph).items()
+        if found != [Purpose.ADDEND] or (keeps_graph and name not in ruled)
+    }
+    keep_by_purpose(reasons, model, wanted, purposes, screen)
+
+
+def _removed_inputs(graph: "ModelProto", wanted: Collection[str]) -> list[str]:
+    from streampack.passes.pinning import real_inputs
+
+    inputs = real_inputs(graph)
+    removed = [name for name in wanted if name in inputs]
+    return (
+        [f"callers can no longer override {name_some(removed)}, which a --rule converts"] if removed else []
+    )
+
+
 def _with_f16_arithmetic(
-    model: Model, options: Options, ruled: dict[str, str], wanted: dict[str, dtypes.DType]
+    model: Model, options: Options, ruled: dict[str, str], wanted: dict[str, dtypes.DType], reasons: Reasons
 ) -> tuple[Model, set[str]]:
     if model.graph is None:
         raise UsageError(
@@ -109,6 +155,11 @@ def _with_f16_arithmetic(
     from streampack.passes.half import narrow_arithmetic
 
     kept = {name for name, choice in ruled.items() if choice in ("keep", "f32", "bf16")}
-    return narrow_arithmetic(
-        model, options, kept, {name: dtype for name, dtype in wanted.items() if dtype != dtypes.F16}
-    )
+    spoken_for = {name: dtype for name, dtype in wanted.items() if dtype != dtypes.F16}
+    unexplained = {
+        name
+        for name, tensor in model.tensors.items()
+        if is_large(tensor) and tensor.dtype.bits > 16 and tensor.dtype.is_float
+        if name not in wanted and name not in ruled and name not in reasons
+    }
+    return narrow_arithmetic(model, options, kept, spoken_for, unexplained)

@@ -33,11 +33,11 @@ def _kind(span: Span) -> object:
     job, view, tensor = span.job, span.access.view, span.job.tensor
     if span.start or not span.stop or view.layout or view.dtype.bits < 8:
         return None
-    if job.measure or job.maxima_axis is not None:
+    if job.measure or job.maxima_axis is not None or job.pick_stride > 1:
         return None
     if type(tensor) is Cast:
         return view.dtype, tensor.dtype, tensor.on_overflow, tensor.truncates
-    return view.dtype if type(tensor) is View else None
+    return (view.dtype, job.pick_stride) if type(tensor) is View else None
 
 
 def run_bundle(
@@ -50,6 +50,11 @@ def run_bundle(
     for offset, start, stop in _stretches([span.access.view.offset for span in spans], bounds):
         view.file.read_into(descriptor, source[start:stop], offset)
     source_digests = output_digests = [xxh3_128_digest(source[a:b]) for a, b in pairwise(bounds)]
+    if spans[0].job.pick_stride:
+        return [
+            Outcome(ChunkDigests(digest, digest), picked=bytes(source[a:b]))
+            for digest, (a, b) in zip(source_digests, pairwise(bounds), strict=True)
+        ]
     output = source
     if convert:
         output, bounds = convert(source), [count * (tensor.dtype.bits // 8) for count in counts]

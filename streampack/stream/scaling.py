@@ -6,13 +6,14 @@ taken in groups, so that small ones share the workers and the second pass finds 
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from streampack.errors import ConversionError
 from streampack.model.dtypes import F32
 from streampack.model.tensors import Quantized, Scales, View
 from streampack.stream.executors import Executor
-from streampack.stream.fingerprints import CHUNK
 from streampack.stream.scratch import new_scratch
 from streampack.stream.spans import Job, Outcome, Span
 
@@ -20,11 +21,17 @@ if TYPE_CHECKING:
     from streampack.stream.workers import Digests
 
 _GROUP_BYTES = 128 << 20
+_CHANNELS_AT_ONCE = 1 << 16
+
+
+class TooWideError(ConversionError):
+    """A tensor has a range that int8 cannot span."""
 
 
 class Found(NamedTuple):
     scales: View
     fingerprint: bytes  # of the source, as this pass saw it
+    is_too_wide: bool
 
 
 class Scaler:
@@ -66,7 +73,7 @@ class Scaler:
     def _find(self, group: dict[Scales, str]) -> dict[Scales, Found]:
         import numpy as np
 
-        from streampack.model.channels import scales_of
+        from streampack.model.channels import is_too_wide, sample_stride, scales_of
 
         scratch = new_scratch(
             self._folder,
@@ -74,12 +81,17 @@ class Scaler:
             sum(scales.nbytes for scales in group),
             shared=self._is_shared,
         )
-        jobs = [Job(name, scales.source, maxima_axis=scales.axis) for scales, name in group.items()]
+        jobs = [
+            Job(name, scales.source, maxima_axis=scales.axis, pick_stride=sample_stride(scales.source.count))
+            for scales, name in group.items()
+        ]
+        samples = {id(job): bytearray() for job in jobs}
         offsets = dict(
             zip(map(id, jobs), accumulate((scales.nbytes for scales in group), initial=0), strict=False)
         )
 
         def merge(span: Span, outcome: Outcome) -> None:
+            samples[id(span.job)] += outcome.picked
             for first, largest in outcome.maxima:
                 offset = offsets[id(span.job)] + F32.nbytes(first)
                 so_far = np.frombuffer(scratch.read(offset, largest.nbytes), np.float32)
@@ -88,11 +100,21 @@ class Scaler:
         found = {}
         for scales, job, digests in zip(group, jobs, self._run(jobs, merge), strict=True):
             name, start = job.name, offsets[id(job)]
-            for offset in range(start, start + scales.nbytes, CHUNK):
-                largest = np.frombuffer(
-                    scratch.read(offset, min(CHUNK, start + scales.nbytes - offset)), np.float32
-                )
-                scratch.write(scales_of(name, scales, largest).data, offset)
-            found[scales] = Found(View(F32, scales.shape, scratch, start), digests.fingerprint)
+            view = scales.source
+            sample = np.frombuffer(samples.pop(id(job)), view.dtype.numpy())
+            inner = prod(view.shape[scales.axis + 1 :])
+            channels = np.arange(len(sample)) * job.pick_stride // inner % scales.count
+            sample_scales = np.empty(len(sample))
+            for first in range(0, scales.count, _CHANNELS_AT_ONCE):
+                count, offset = min(_CHANNELS_AT_ONCE, scales.count - first), start + F32.nbytes(first)
+                largest = np.frombuffer(scratch.read(offset, F32.nbytes(count)), np.float32)
+                scratch.write((part := scales_of(name, scales, largest)).data, offset)
+                is_here = (first <= channels) & (channels < first + count)
+                sample_scales[is_here] = part[channels[is_here] - first]
+            found[scales] = Found(
+                View(F32, scales.shape, scratch, start),
+                digests.fingerprint,
+                is_too_wide(sample.astype(float), sample_scales),
+            )
         scratch.publish()
         return found

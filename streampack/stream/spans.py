@@ -18,6 +18,7 @@ class Job(NamedTuple):
     is_sample: bool = False
     measure: bool = False
     maxima_axis: int | None = None  # also find the largest magnitude at each index of this axis
+    pick_stride: int = 0  # also return each source element whose index is a multiple of this
 
     @property
     def count_due(self) -> int:
@@ -51,3 +52,4 @@ class Outcome(NamedTuple):
     digests: ChunkDigests
     figures: Sequence[Figures] = ()  # of each chunk, so that their sum does not depend on the spans
     maxima: "Sequence[tuple[int, NDArray[Any]]]" = ()  # runs of channels, each with its first
+    picked: bytes = b""

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from xxhash import xxh3_128_digest
 
@@ -21,6 +21,8 @@ from streampack.stream.spans import ChunkDigests, Outcome, Span
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+_UNSIGNED: dict[int, Literal["H", "I", "Q"]] = {16: "H", 32: "I", 64: "Q"}
 
 
 class Destination(NamedTuple):
@@ -66,7 +68,7 @@ def _run_together(spans: list[Span], source: int, write: Write, mapped: bool) ->
 def _run_span(span: Span, source: int, write: Write, mapped: bool) -> Outcome:
     job, view = span.job, span.access.view
     convert = converter(span)
-    source_digests, output_digests, figures = [], [], []
+    source_digests, output_digests, figures, picked = [], [], [], []
     maxima: dict[tuple[int, int], NDArray[Any]] = {}
     start = span.start
     for chunk in chunks(view, source, span.start, span.stop, mapped=mapped, slab=span.access.slab):
@@ -83,9 +85,13 @@ def _run_span(span: Span, source: int, write: Write, mapped: bool) -> Outcome:
             from streampack.model.channels import add_maxima
 
             add_maxima(maxima, chunk, view, job.maxima_axis, start)
+        if stride := job.pick_stride:
+            elements = chunk.cast(_UNSIGNED[view.dtype.bits])
+            picked.append(elements[-start % stride :: stride].tobytes())
         start += CHUNK
     digests = ChunkDigests(b"".join(source_digests), b"".join(output_digests))
-    return Outcome(digests, figures, [(first, largest) for (first, _), largest in maxima.items()])
+    runs = [(first, largest) for (first, _), largest in maxima.items()]
+    return Outcome(digests, figures, runs, b"".join(picked))
 
 
 def converter(span: Span) -> Converter | None:

@@ -1,7 +1,7 @@
 """Cutting jobs into units, running them, and joining their digests."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from functools import reduce
@@ -15,7 +15,7 @@ from streampack.options import Options
 from streampack.stream.executors import Executor, Task
 from streampack.stream.fingerprints import CHUNK, elements_in, fingerprint_of
 from streampack.stream.reading import chunks
-from streampack.stream.scaling import Scaler
+from streampack.stream.scaling import Scaler, TooWideError
 from streampack.stream.scratch import Scratch
 from streampack.stream.spans import Access, ChunkDigests, Job, Outcome, Span
 from streampack.stream.staging import Stager, cut
@@ -103,6 +103,12 @@ class Workers:
                 on_span(span, outcome)
         return results
 
+    def find_too_wide(self, tensors: Mapping[str, Scales]) -> list[str]:
+        """Only the first of int8's two passes."""
+        jobs = [Job(name, scales) for name, scales in tensors.items()]
+        scaler = Scaler(jobs, self._scratch_folder, self.run, self.executor)
+        return [name for name, scales in tensors.items() if scaler.scales_for(scales).is_too_wide]
+
     def count_copied(self, done: int, due: int) -> None:
         """Show a target's copying as the continuation of the progress so far."""
         self._progress(self.bytes_read + done, self._bytes_due + due)
@@ -118,10 +124,12 @@ class Workers:
             if start == count:
                 yield Span(job, Access(tensor.source), start, start)  # which gives the job a result
             elif isinstance(tensor, Scales):
-                scales, scaled[tensor] = scaler.scales_for(tensor)
+                scales, scaled[tensor], _ = scaler.scales_for(tensor)
                 yield from cut(job, Access(scales), start, CHUNK)
             elif isinstance(tensor, Quantized):
-                scales = scaler.scales_for(tensor).scales
+                scales, _, is_too_wide = scaler.scales_for(tensor)
+                if is_too_wide:
+                    raise TooWideError(f"tensor {job.name!r} has a range that int8 cannot span")
                 yield from (
                     span._replace(access=span.access._replace(scales=scales))
                     for span in stager.spans(job, start)

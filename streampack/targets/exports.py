@@ -8,6 +8,7 @@ from xxhash import xxh3_128
 from streampack.errors import ConversionError, name_some
 from streampack.model.dtypes import DType
 from streampack.model.model import Model
+from streampack.model.tensors import SCALE_SUFFIX, Quantized
 from streampack.options import Options
 from streampack.pack.copies import Copy
 from streampack.pack.manifest_pb2 import Extent
@@ -29,6 +30,11 @@ def lower(model: Model, options: Options, can_hold: Callable[[DType, tuple[int, 
         )
     if model.any_graph:
         model.notes[:] = [*drop_graph(model).notes, f"{options.target} holds no graph, so it was dropped"]
+    if any(isinstance(tensor, Quantized) for tensor in model.tensors.values()):
+        model.notes.append(
+            f"warning: only a reader that multiplies each int8 tensor by its NAME{SCALE_SUFFIX} can use this "
+            "output; transformers would take the integers for weights"
+        )
     if options.obfuscate and (hidden := [key for key in model.metadata if key != "format"]):
         model.notes.append(f"the metadata {name_some(hidden)} was dropped, since it could give names away")
         model.metadata = {key: text for key, text in model.metadata.items() if key == "format"}

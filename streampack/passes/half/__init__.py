@@ -12,8 +12,10 @@ from streampack.model.dataflow import Op, Scope
 from streampack.model.dtypes import INT8, DType
 from streampack.model.model import Model
 from streampack.options import Options
-from streampack.passes.half.choice import choose
+from streampack.passes.half.choice import BY_REQUEST, choose
 from streampack.passes.half.rewrite import rewrite
+from streampack.passes.keeping import kept_notes
+from streampack.passes.pinning import OVERRIDABLE
 from streampack.passes.select import matching
 
 _OLDEST_OPSET = 6  # before it, Cast named its type in text
@@ -21,12 +23,16 @@ _OPSET_WITHOUT_LIMIT_ATTRIBUTES = 11
 
 
 def narrow_arithmetic(
-    model: Model, options: Options, kept: Collection[str], spoken_for: Mapping[str, DType]
+    model: Model,
+    options: Options,
+    kept: Collection[str],
+    spoken_for: Mapping[str, DType],
+    unexplained: Collection[str],
 ) -> tuple[Model, set[str]]:
     """Also stores in f16 each weight that only f16 ops read, unless another dtype has `spoken_for` it.
 
     Ops that read a weight in `kept` stay f32, since it may have been kept because it does not fit.
-    Returns the names of the weights that reach f16 ops, too.
+    A note names the `unexplained` weights that stay f32. Returns the names of the weights that reach f16 ops.
     """
     assert model.graph
     if (opset := graph.default_opset(model.graph) or _OLDEST_OPSET) < _OLDEST_OPSET:
@@ -38,12 +44,14 @@ def narrow_arithmetic(
     narrowed = _without_functions(model.graph, options, notes)
     graph.leave_ir_3(narrowed)
     main = dataflow.resolve(narrowed)
-    half, reasons = choose(narrowed, main, model.tensors, kept, _named_ops(main, options))
+    half, reasons, widening = choose(narrowed, main, model.tensors, kept, _named_ops(main, options))
     if opset < _OPSET_WITHOUT_LIMIT_ATTRIBUTES and INT8 in spoken_for.values():
         # int8 raises the opset, and ONNX's converter then gives these ops f32 constants.
         reasons |= {op: "that have no f16 form or result" for op in half if op.kind in ("Clip", "Pad")}
         half = {op: change for op, change in half.items() if op not in reasons}
-    casts, in_f16 = rewrite(narrowed, main, half, model.tensors, spoken_for, options.on_overflow)
+    casts, in_f16 = rewrite(narrowed, main, half, widening, model.tensors, spoken_for, options.on_overflow)
+    staying = {name for name in unexplained if name not in casts}
+    notes += kept_notes(_reasons_for_weights(main, staying, reasons))
     main.release()
     if reasons:
         by_reason = ", ".join(
@@ -53,6 +61,17 @@ def narrow_arithmetic(
             f"{len(half):,} of {len(half) + len(reasons):,} float ops run in f16; in f32 stay {by_reason}"
         )
     return replace(model, tensors=model.tensors | casts, graph=narrowed, notes=notes), in_f16
+
+
+def _reasons_for_weights(main: Scope, names: Collection[str], reasons: Mapping[Op, str]) -> dict[str, str]:
+    found, inputs = {}, {value.name for value in main.inputs}
+    for value in main.all_values():
+        if (name := graph.placeholder_name(value.constant)) and name in names:
+            if value.is_exposed and value.name in inputs:
+                found[name] = OVERRIDABLE
+            elif all(reasons.get(op) != BY_REQUEST for op, _ in value.readers):
+                found[name] = "not only f16 ops read it"
+    return found
 
 
 def _without_functions(model: ModelProto, options: Options, notes: list[str]) -> ModelProto:

@@ -1,16 +1,20 @@
 """Which ops run in f16, and why the others do not."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
 from onnx import ModelProto, TensorProto
 
 from streampack.model import graph
 from streampack.model.dataflow import NOT_A_TENSOR, UNKNOWN, Op, Scope
-from streampack.model.shapes import discrete_ingredients, shape_operands
+from streampack.model.shapes import shape_operands
 from streampack.model.tensors import Tensor
 from streampack.passes.channels import uses
 from streampack.passes.half.constants import Need
+from streampack.passes.half.exponents import with_extreme_exponents
 from streampack.passes.half.ranges import Needs
+from streampack.passes.half.transposes import from_transposes_to_products
+from streampack.passes.purposes import Purpose, Purposes
 
 # They only look at their input, or change its type anyway, and so take either kind.
 INDIFFERENT = ("Shape", "Size", "Cast")
@@ -22,11 +26,33 @@ _STAYING = {
         QLinearMatMul QuantizeLinear Round Shrink Sign ThresholdedRelu TopK Unique
     """,
     "that work on coordinates": "AffineGrid DeformConv GridSample MaxRoiPool RoiAlign",
+    # They square, multiply or exponentiate inside, which not every runtime does in f32.
+    "for their range": """
+        Det GlobalLpPool LRN LogSoftmax LpNormalization LpPool MeanVarianceNormalization ReduceL2 ReduceLogSum
+        ReduceLogSumExp ReduceProd SoftmaxCrossEntropyLoss Softplus
+    """,
 }
+_REASON_BY_PURPOSE = {
+    Purpose.SHAPE: "that decide a shape or an index",
+    Purpose.INDEX: "that decide a shape or an index",
+    Purpose.SCALE: "that round, compare or quantize",
+    Purpose.COMPARISON: "that round, compare or quantize",
+    Purpose.COORDINATES: "that work on coordinates",
+    Purpose.ANGLE: "for their precision",
+}
+BY_REQUEST = "by --keep-f32 or --rule"
 _REASON_BY_KIND = {kind: reason for reason, kinds in _STAYING.items() for kind in kinds.split()}
 
 # The positions of the inputs that change their type, and of the outputs that do so with them.
 Change = tuple[set[int], set[int]]
+
+
+class Choice(NamedTuple):
+    half: dict[Op, Change]
+    # The reason for each other op that works on f32.
+    reasons: dict[Op, str]
+    # Those of the latter that only stay f32 for the runtime's sake. Their weights can be stored in f16.
+    widening: set[Op]
 
 
 def choose(
@@ -35,16 +61,17 @@ def choose(
     tensors: Mapping[str, Tensor],
     kept: Collection[str],
     named: Collection[Op],
-) -> tuple[dict[Op, Change], dict[Op, str]]:
-    """The ops that run in f16; and the reason for each other one that works on f32."""
-    needs = Needs(main, tensors, kept)
+) -> Choice:
+    purposes = Purposes(main)
+    needs = Needs(main, tensors, kept, purposes)
+    extreme = with_extreme_exponents(purposes.tracer, main.outputs, needs.fixed, tensors)
     readers_of_kept = {
         op
         for value in main.all_values()
         if value.constant and graph.placeholder_name(value.constant) in kept
         for op, _ in uses(value, len(value.constant.dims))
     }
-    operands, ingredients = shape_operands(model), discrete_ingredients(model)
+    operands, exact = shape_operands(model), _exact_ops(purposes)
     half: dict[Op, Change] = {}
     reasons: dict[Op, str] = {}
     for op in main.all_ops():
@@ -52,15 +79,18 @@ def choose(
         if not floats or op.subgraphs or op.kind in INDIFFERENT:
             continue
         if op in named or op in readers_of_kept:
-            reasons[op] = "by --keep-f32 or --rule"
-        elif any(name in ingredients for name in op.node.output):
-            reasons[op] = "that decide a shape or an index"
+            reasons[op] = BY_REQUEST
+        elif op in exact:
+            reasons[op] = exact[op]
+        elif operands.intersection(op.node.output):  # inside a function that was not inlined
+            reasons[op] = _REASON_BY_PURPOSE[Purpose.SHAPE]
         elif op in needs.ops:
             reasons[op] = "for their range" if needs.ops[op] == Need.RANGE else "for their precision"
+        elif op in extreme:
+            reasons[op] = "for their range"
         elif op.kind in _REASON_BY_KIND:
             reasons[op] = _REASON_BY_KIND[op.kind]
         elif op.kind == "Transpose" and floats[0] not in needs.fixed and floats[0].maker not in half:
-            # ONNX Runtime 1.32 crashes on loading a Cast to f16, a Transpose of the batch, and a MatMul.
             reasons[op] = "that only move f32 values"
         elif change := _change(op, operands):
             half[op] = change
@@ -74,7 +104,22 @@ def choose(
         if reason := next((reasons[reader] for reader in readers if reader in reasons), None):
             reasons[op] = reason
             del half[op]
-    return half, reasons
+    widening = from_transposes_to_products(main, purposes.tracer, needs.fixed, tensors).intersection(half)
+    reasons |= dict.fromkeys(widening, "that ONNX Runtime could not load")
+    return Choice({op: change for op, change in half.items() if op not in widening}, reasons, widening)
+
+
+def _exact_ops(purposes: Purposes) -> dict[Op, str]:
+    """Those that make or use a value which must not be rounded, each with the gravest reason."""
+    found: dict[Op, str] = {}
+    for purpose, reason in reversed(_REASON_BY_PURPOSE.items()):
+        # An op that takes a shape can still do the rest of its work in f16.
+        users = () if purpose == Purpose.SHAPE else purposes.users[purpose]
+        makers: Iterable[Op] = (value.maker for value in purposes.values[purpose] if value.maker)
+        if purpose == Purpose.ANGLE:  # the layer before a periodic activation is an ordinary one
+            makers = filter(purposes.leads_to_angle, makers)
+        found |= dict.fromkeys((*makers, *users), reason)
+    return found
 
 
 def _change(op: Op, operands: Collection[str]) -> Change | None:

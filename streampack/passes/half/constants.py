@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import IntEnum
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
 from streampack.model import dtypes, graph
+from streampack.model.dataflow import Value
 from streampack.model.tensors import Tensor, View
 from streampack.stream.reading import chunks
 
@@ -18,6 +20,7 @@ Tensors = Mapping[str, Tensor]
 # Of a larger constant that a layer multiplies with, only the start is read: the engine finds its overflows.
 LARGEST_SMALL = 4096
 _F16 = np.finfo(np.float16)
+SMALLEST_NORMAL = float(_F16.smallest_normal)
 
 
 class Need(IntEnum):
@@ -36,7 +39,13 @@ def need_of(parts: Iterable[NDArray[Any]]) -> Need:
         return Need.RANGE
     # Such as the limit that keeps a probability from 1.
     is_nearly_one = count == 1 and largest != 1 and np.float16(largest) == 1
-    return Need.PRECISION if is_nearly_one or 0 < largest < float(_F16.smallest_normal) else Need.NONE
+    return Need.PRECISION if is_nearly_one or 0 < largest < SMALLEST_NORMAL else Need.NONE
+
+
+def lone_number(value: Value | None, tensors: Tensors) -> float | None:
+    if not (value and value.constant and prod(value.constant.dims) == 1):
+        return None
+    return next((float(part[0]) for part in numbers_of(value.constant, tensors)), None)
 
 
 def numbers_of(constant: TensorProto, tensors: Tensors) -> Iterator[NDArray[Any]]:
@@ -61,9 +70,7 @@ def parts_of(view: View, limit: int | None = None) -> Iterator[NDArray[Any]]:
 def is_tiny(view: View) -> bool:
     """Whether f16 would lose all of a large weight. Nearly always its first values say no."""
     parts = (part for limit in (LARGEST_SMALL, None) for part in parts_of(view.origin, limit))
-    return all(_largest(part) < float(_F16.smallest_normal) for part in parts) and bool(
-        need_of(parts_of(view.origin))
-    )
+    return all(_largest(part) < SMALLEST_NORMAL for part in parts) and bool(need_of(parts_of(view.origin)))
 
 
 def _largest(values: NDArray[Any]) -> float:

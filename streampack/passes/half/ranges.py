@@ -10,12 +10,15 @@ from math import prod
 import numpy as np
 from onnx import AttributeProto, TensorProto
 
-from streampack.model import graph
+from streampack.model import dtypes, graph
 from streampack.model.dataflow import NOT_A_TENSOR, UNKNOWN, Op, Scope, Value
+from streampack.model.figures import Figures
+from streampack.model.statistics import measure
 from streampack.passes.channels import uses
-from streampack.passes.half.angles import angle_makers
 from streampack.passes.half.constants import LARGEST_SMALL, Need, Tensors, is_tiny, need_of, numbers_of
 from streampack.passes.half.scalars import computed_scalars
+from streampack.passes.keeping import is_harmed
+from streampack.passes.purposes import Purpose, Purposes
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.BFLOAT16, UNKNOWN, NOT_A_TENSOR)
 # f16 has every integer up to 2048.
@@ -40,8 +43,8 @@ _CARRIERS = graph.op_set("""
 
 
 class Needs:
-    def __init__(self, main: Scope, tensors: Tensors, kept: Collection[str]) -> None:
-        self._tensors = tensors
+    def __init__(self, main: Scope, tensors: Tensors, kept: Collection[str], purposes: Purposes) -> None:
+        self._tensors, self._scores = tensors, purposes.scores
         self._of: dict[Value, Need] = {}
         # The ops that make or read such a value, with the greatest need among those.
         self.ops: dict[Op, Need] = {}
@@ -51,12 +54,14 @@ class Needs:
             if value.constant and value.type in _FLOATS:
                 self.fixed.add(value)
                 self._of[value] = _need_of_constant(value, tensors, kept)
+                if _is_too_coarse(value, tensors, purposes):
+                    self._raise(value, Need.PRECISION)
         scalars = computed_scalars(main, tensors)
         for op, result in scalars.items():
             self.fixed.update(filter(None, op.outputs))
             self._raise(op.outputs[0], need_of([result]))
         self._follow(main)
-        self.ops = dict.fromkeys((*scalars, *angle_makers(main, self.fixed)), Need.PRECISION) | self.ops
+        self.ops = dict.fromkeys(scalars, Need.PRECISION) | self.ops
 
     def _need(self, value: Value | None) -> Need:
         return self._of.get(value, Need.NONE) if value else Need.NONE
@@ -92,6 +97,9 @@ class Needs:
         is_limit = [op.kind == "Clip" and value is not op.inputs[0] for value in read]
         if any(need == Need.RANGE and not limit for need, limit in zip(needs, is_limit, strict=True)):
             return Need.RANGE
+        # A softmax cares for the differences between scores, however large a bias has made them.
+        if Need.PRECISION in needs and self._scores.intersection(op.outputs) and op.kind in _CARRIERS:
+            return Need.PRECISION
         if Need.PRECISION not in needs or op.kind not in _CARRIERS:
             return Need.NONE
         is_mixed = any(not need and value not in self.fixed for value, need in zip(read, needs, strict=True))
@@ -124,6 +132,19 @@ def _need_of_constant(value: Value, tensors: Tensors, kept: Collection[str]) -> 
     if is_weight and name is not None and name not in kept:
         return Need.PRECISION if is_tiny(tensors[name].source) else Need.NONE
     return need_of(numbers_of(value.constant, tensors))
+
+
+def _is_too_coarse(value: Value, tensors: Tensors, purposes: Purposes) -> bool:
+    """Whether f16 would harm a constant that is a mask or a divisor."""
+    assert value.constant
+    if not (found := [kind for kind in (Purpose.MASK, Purpose.DIVISOR) if value in purposes.values[kind]]):
+        return False
+    figures = Figures()
+    for part in numbers_of(value.constant, tensors):
+        with np.errstate(over="ignore"):
+            halves = part.astype(np.float16)
+        figures = figures.plus(measure(part.view(np.uint8).data, dtypes.BY_ONNX[value.type], halves))
+    return any(is_harmed(purpose, figures, dtypes.F16) for purpose in found)
 
 
 def _own_need(op: Op, tensors: Tensors) -> Need:

@@ -4,7 +4,7 @@ A name keeps its type: the f16 form of a value gets a new one. So inputs, output
 of subgraphs need no change. Only a weight that nothing else reads changes its type in place.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from onnx import ModelProto, NodeProto, TensorProto
 
@@ -25,17 +25,27 @@ def rewrite(
     model: ModelProto,
     main: Scope,
     half: Mapping[Op, Change],
+    widening: Collection[Op],
     tensors: Mapping[str, Tensor],
     spoken_for: Mapping[str, DType],
     on_overflow: str,
 ) -> tuple[dict[str, Tensor], set[str]]:
-    """In place. Returns the weights that are now stored in f16, and the names of all that reach f16 ops."""
+    """In place. Returns the weights that are now stored in f16, and the names of all that reach f16 ops.
+
+    The ops in `widening` stay f32, but do not mind if their weights are rounded.
+    """
     rewriter = _Rewriter(graph.value_names(model), half)
     casts: dict[str, Tensor] = {}
     narrowed = set()
     for name, values in _weights(main).items():
         view = tensors[name].source
-        is_half = [op in half and index in half[op][0] for value in values for op, index in value.readers]
+        readers = [reader for value in values for reader in value.readers]
+        is_half = [op in half and index in half[op][0] for op, index in readers]
+        is_free = name not in spoken_for and not any(value.is_exposed for value in values)
+        others = [op for (op, _), reads_f16 in zip(readers, is_half, strict=True) if not reads_f16]
+        if is_free and others and all(op in widening for op in others) and values[0].scope is main:
+            casts[name] = Cast(view, dtypes.F16, on_overflow)  # the target adds the Cast that restores it
+            continue
         if not any(is_half) and not any(
             op in half for value in values for op, _ in uses(value, len(view.shape))
         ):
@@ -43,7 +53,7 @@ def rewrite(
         narrowed.add(name)
         if spoken_for.get(name) == dtypes.INT8:
             continue
-        if all(is_half) and name not in spoken_for and not any(value.is_exposed for value in values):
+        if is_free and not others:
             casts[name] = Cast(view, dtypes.F16, on_overflow)
             for value in values:
                 rewriter.store_in_f16(value)

@@ -1,0 +1,206 @@
+"""What each float of a graph is for, where that decides whether it may be rounded.
+
+A weight can be rounded, since a small error in it makes a small error in the result. That is not so for a
+value that becomes an index, say. Each such use is traced back to the constants that it starts from.
+Both --dtype and --compute f16 go by this.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from enum import Enum
+from math import prod
+
+from onnx import ModelProto, TensorProto
+
+from streampack.model import dataflow, dtypes, graph
+from streampack.model.dataflow import Op, Scope, Value
+from streampack.model.shapes import shape_inputs
+from streampack.model.tracing import ARITHMETIC, MOVING, RESHAPING, Through, Tracer, may_be_float, operands
+
+
+class Purpose(Enum):
+    """From the gravest to the mildest. Each value is the reason for not rounding, as the user is told it."""
+
+    SHAPE = "rounding would change a shape"
+    SCALE = "quantized weights and their scales belong together"
+    INDEX = "rounding would change an index or another integer"
+    COMPARISON = "rounding would change a comparison"
+    COORDINATES = "rounding would move coordinates"
+    ANGLE = "rounding would turn an angle"
+    MASK = "a mask's large values would blur its small ones"
+    DIVISOR = "small divisors would lose their digits"
+    ADDEND = "what is only added may be a mask"
+
+
+Positions = Mapping[str, slice]
+Use = tuple[Op, Value]
+
+_ALL, _FIRST, _SECOND = slice(None), slice(1), slice(1, 2)
+_ROUNDING: Positions = dict.fromkeys(("Ceil", "Floor", "OneHot", "Round"), _FIRST)
+_COMPARING: Positions = {
+    **dict.fromkeys(graph.op_set("Equal Greater GreaterOrEqual Less LessOrEqual Mod"), _ALL),
+    **dict.fromkeys(graph.op_set("ArgMax ArgMin Hardmax NonZero Shrink Sign ThresholdedRelu"), _ALL),
+    **dict.fromkeys(("NonMaxSuppression", "TopK", "Unique"), _ALL),
+}
+_SAMPLING: Positions = {
+    **dict.fromkeys(("GridSample", "com.microsoft.GridSample", "MaxRoiPool", "RoiAlign"), _SECOND),
+    "AffineGrid": _FIRST,
+    "DeformConv": slice(2, 3),
+}
+_PERIODIC: Positions = dict.fromkeys(("Cos", "Sin", "Tan"), _FIRST)
+_DIVIDING: Positions = {"Div": _SECOND, "Log": _FIRST, "Reciprocal": _FIRST}
+# They take a mask, or scores to which one has been added.
+_ATTENDING: Positions = {
+    "Attention": slice(3, 4),
+    "com.microsoft.Attention": slice(5, 6),
+    "com.microsoft.GroupQueryAttention": slice(10, 11),
+    "com.microsoft.MultiHeadAttention": slice(5, 6),
+}
+_EXPONENTIAL: Positions = dict.fromkeys(("Exp", "LogSoftmax", "ReduceLogSumExp", "Softmax"), _FIRST)
+
+_ADDING = ("Add", "Sub", "Sum", "Where")
+_LAYERS = graph.op_set("Attention Conv ConvTranspose DeformConv Einsum GRU Gemm LSTM MatMul RNN")
+_ELEMENTWISE = MOVING | ARITHMETIC
+# Formulas without weights of their own, such as the logarithm that puts a distance into a bucket.
+_FORMULAS = _ELEMENTWISE | graph.op_set("""
+    CumSum Exp Log ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Sigmoid Softmax Softplus Tanh
+""")
+_SCALING = MOVING | graph.op_set("CumSum Div Exp Log Mod Mul Neg Pow Reciprocal")
+_PROPORTIONAL = MOVING | graph.op_set("Abs Div Mul Neg Sqrt")
+_INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
+_CODE_TYPES = {dtype.onnx for dtype in dtypes.ALL if dtype.bits <= 8 and dtype.name != "bool"}
+
+# Up to this many elements, a matrix that leads to a sine holds frequencies, and is no learned layer.
+_MOST_FREQUENCIES = 4096
+# With a smaller epsilon, a batch norm divides by variances that f16 cannot hold.
+_SMALLEST_EPSILON = 5e-6
+_MOST_INLINED_NODES = 2_000_000
+
+
+class Purposes:
+    def __init__(self, main: Scope) -> None:
+        self.tracer = tracer = Tracer(main)
+        self.values: dict[Purpose, set[Value]] = {}
+        # The ops at which each trail ends.
+        self.users: dict[Purpose, set[Op]] = {}
+        # These carry the error of a layer's rounded weights already, so no constant can keep them exact.
+        layers = (made for op in tracer.ops(_LAYERS) for made in op.outputs)
+        self._inexact = inexact = tracer.downstream(layers, lambda op: True)
+        # What a softmax gets, with or without its mask. A Tanh can cap it.
+        ends = (value for _, value in self._uses(_EXPONENTIAL))
+        self.scores = tracer.upstream(ends, _ELEMENTWISE | {"Tanh"})
+
+        shapes = {kind: positions for kind in tracer.kinds if (positions := shape_inputs(kind))}
+        self._trace(Purpose.SHAPE, self._uses(shapes), _FORMULAS)
+        self._trace(Purpose.SCALE, self._scale_uses(main), MOVING, inexact)
+        self._trace(Purpose.INDEX, [*self._uses(_ROUNDING), *self._casts(to_index=True)], _FORMULAS)
+        compared = [*self._uses(_COMPARING), *self._casts(to_index=False)]
+        self._trace(Purpose.COMPARISON, compared, _FORMULAS, inexact)
+        self._trace(Purpose.COORDINATES, self._uses(_SAMPLING), _ELEMENTWISE, inexact)
+        self._trace(Purpose.ANGLE, self._uses(_PERIODIC), self.leads_to_angle)
+        self._trace(Purpose.MASK, [*self._uses(_ATTENDING), *self._added_to_scores()], _ELEMENTWISE, inexact)
+        self._trace(Purpose.DIVISOR, [*self._uses(_DIVIDING), *self._variances()], _PROPORTIONAL, inexact)
+        self._find_addends()
+        # An integer that becomes a shape, such as a length that is computed in floats, is a shape too.
+        self.values[Purpose.SHAPE] |= tracer.upstream(self._floats_behind(shapes), _FORMULAS)
+
+    def of(self, value: Value) -> list[Purpose]:
+        return [purpose for purpose in Purpose if value in self.values[purpose]]
+
+    def _trace(
+        self, purpose: Purpose, uses: Iterable[Use], through: Through, avoiding: Collection[Value] = ()
+    ) -> None:
+        uses = [(op, value) for op, value in uses if value not in avoiding]
+        self.users[purpose] = {op for op, _ in uses}
+        self.values[purpose] = self.tracer.upstream((value for _, value in uses), through, avoiding)
+
+    def _uses(self, positions: Positions) -> Iterator[Use]:
+        for op in self.tracer.ops(positions):
+            yield from (
+                (op, value) for value in op.inputs[positions[op.kind]] if value and may_be_float(value)
+            )
+
+    def _casts(self, *, to_index: bool) -> Iterator[Use]:
+        """Those to a narrow integer or a boolean make pixels, samples or flags."""
+        for op in self.tracer.ops(("Cast", "CastLike")):
+            made = op.outputs[0] if op.outputs else None
+            if made and not may_be_float(made) and (made.type in _INDEX_TYPES) == to_index:
+                yield from ((op, value) for value in operands(op))
+
+    def _floats_behind(self, shapes: Positions) -> Iterator[Value]:
+        pending = [value for op in self.tracer.ops(shapes) for value in op.inputs[shapes[op.kind]]]
+        seen = set()
+        while pending:
+            if (value := pending.pop()) and value not in seen:
+                seen.add(value)
+                if may_be_float(value):
+                    yield value
+                elif (op := value.maker) and op.kind in _ELEMENTWISE:
+                    pending += op.inputs
+
+    def _scale_uses(self, main: Scope) -> Iterator[Use]:
+        codes = [value for value in main.all_values() if value.constant and _is_code(value)]
+        quantizing = {kind for kind in self.tracer.kinds if "uantizeLinear" in kind}
+        fused = {op for value in codes for op, _ in value.readers if "." in op.kind}
+        for op in (*self.tracer.ops(quantizing), *fused):
+            # The first input is an activation or a float weight, unless it is in float8.
+            yield from ((op, value) for value in operands(op) if value is not op.inputs[0] or _is_code(value))
+        # Dequantization can also be spelled out, as a Cast and a Mul.
+        casts = [op for value in codes for op, _ in value.readers if op.kind in ("Cast", "CastLike")]
+        widened = self.tracer.downstream((made for op in casts for made in op.outputs), RESHAPING | {"Sub"})
+        for op in self.tracer.ops(("Div", "Mul")):
+            if widened.intersection(op.inputs):
+                yield from ((op, value) for value in operands(op))
+
+    def leads_to_angle(self, op: Op) -> bool:
+        """The trail ends at a learned layer, and at a sum of such layers' results."""
+        if op.kind in ("MatMul", "Einsum"):
+            constants = (value.constant for value in op.inputs if value and value.constant)
+            return all(prod(constant.dims) <= _MOST_FREQUENCIES for constant in constants)
+        if op.kind in ("Add", "Sub"):
+            return not self._inexact.issuperset(operands(op))
+        return op.kind in _SCALING
+
+    def _added_to_scores(self) -> Iterator[Use]:
+        for op in self.tracer.ops((*_ADDING, "Max", "Min")):
+            if self.scores.intersection(op.outputs):
+                yield from ((op, value) for value in operands(op))
+
+    def _variances(self) -> Iterator[Use]:
+        for op, value in self._uses({"BatchNormalization": slice(4, 5)}):
+            if isinstance(epsilon := op.attribute("epsilon"), float) and epsilon < _SMALLEST_EPSILON:
+                yield op, value
+
+    def _find_addends(self) -> None:
+        self._trace(Purpose.ADDEND, self._uses(dict.fromkeys(_ADDING, _ALL)), RESHAPING, self._inexact)
+        others = set(self.tracer.kinds) - {*_ADDING, *RESHAPING, "If", "Loop", "Scan", "Shape", "Size"}
+        used = (value for _, value in self._uses(dict.fromkeys(others, _ALL)))
+        self.values[Purpose.ADDEND] -= self.tracer.upstream(used, RESHAPING, self._inexact)
+
+
+def _is_code(value: Value) -> bool:
+    return value.type in _CODE_TYPES and (value.constant is None or len(value.constant.dims) > 1)
+
+
+def purposes_of_tensors(model: ModelProto) -> dict[str, list[Purpose]]:
+    """For each of the model's tensors that has any, with the gravest first."""
+    main = dataflow.resolve(_inlined(model))
+    found: dict[str, list[Purpose]] = {}
+    values = Purposes(main).values
+    for purpose in Purpose:
+        for name in {graph.placeholder_name(value.constant) for value in values[purpose]}:
+            if name is not None:
+                found.setdefault(name, []).append(purpose)
+    main.release()
+    return found
+
+
+def _inlined(model: ModelProto) -> ModelProto:
+    """One function can pass on a mask in one call and a weight in another, so each call is traced alone."""
+    if not model.functions or graph.inlined_size(model) > _MOST_INLINED_NODES:
+        return model
+    from onnx import checker, inliner
+
+    try:
+        return inliner.inline_local_functions(model)
+    except (RuntimeError, ValueError, IndexError, checker.ValidationError):
+        return model
