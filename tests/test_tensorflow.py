@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from frozen import assert_matches, check, freeze, freeze_keras, ops, v1
+from mace_evaluator import error, evaluate
 from support import cli, random, run, stored
 from tensorflow.python.tools.optimize_for_inference_lib import optimize_for_inference
 
@@ -288,6 +289,42 @@ def test_uniform_numbers(tmp_path, out):
     assert 2 <= uniform.min() < 2.1
     assert 4.9 < uniform.max() < 5
     np.testing.assert_allclose([normal.mean(), normal.std()], [1, 2], atol=0.25)
+
+
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])
+def test_short_uniform_numbers_stay_below_one(tmp_path, out, dtype):
+    def function(x):
+        return tf.cast(ops.RandomUniform(shape=[200, 200], dtype=dtype), tf.float32) + x
+
+    freeze(tmp_path / "model.pb", function, [zero := np.zeros(1, "f4")])
+    streampack.build(tmp_path / "model.pb", out, target="onnx")
+    assert 0.99 < run(out / "model.onnx", x0=zero)[0].max() < 1
+
+
+def test_a_dead_channel_of_a_large_weight_is_zero_in_uint8(tmp_path, out):
+    def function(x):
+        quantized = partial(tf.quantization.fake_quant_with_min_max_args, min=-8, max=8)
+        highs = np.float32([0] + [1] * 39)
+        kernel = tf.quantization.fake_quant_with_min_max_vars_per_channel(
+            random(1, 3, 3, 4, 40) / 5, -highs, highs
+        )
+        return quantized(tf.nn.conv2d(quantized(x), kernel, 1, "SAME"))
+
+    feeds, (expected,) = freeze(tmp_path / "model.pb", function, [X[:1]])
+    streampack.build(tmp_path / "model.pb", out, target="mace", dtype="uint8")
+    (found,) = evaluate(out / "model.pb", feeds)
+    assert error(found, expected) < 0.05
+    assert not found[..., 0].any()
+
+
+def test_groups_that_unknown_channels_hide_fail_when_the_model_runs(tmp_path, out):
+    def function(x, sizes):
+        return tf.nn.conv2d_transpose(x, random(1, 1, 1, 3, 4), sizes, 1)
+
+    feeds, _ = freeze(tmp_path / "model.pb", function, [X, np.int32([2, 9, 11, 6])])
+    streampack.build(tmp_path / "model.pb", out, target="onnx")
+    with pytest.raises(Exception, match="cannot be reshaped"):
+        run(out / "model.onnx", **feeds)
 
 
 def test_a_while_loop_of_tensorflow_2_is_refused_by_name(tmp_path, out):

@@ -14,10 +14,9 @@ import streampack
 from streampack import ConversionError
 from streampack.passes.tensorflow.call import TABLE
 
-NEEDS_SIZES = "Conv2D short|Conv2D groups|Conv2D computed|MaxPool short|ResizeBicubic"
 NEEDS_RANKS = (
-    f"{NEEDS_SIZES}|Select( rows)?$|BiasAdd NCHW|.* 1-D|BatchMatMul.*True|OneHot [024]|Slice computed"
-    "|GatherV2 batches|BatchToSpace"
+    "Select( rows)?$|BiasAdd NCHW|.* 1-D|BatchMatMul.*True|OneHot [024]|Slice computed|GatherV2 batches"
+    "|BatchToSpace|Conv2D computed"
 )
 RETIRED = {
     "TopK": ([], {"k": {"i": 3}}),
@@ -66,7 +65,7 @@ def check_unless_refused(folder, name, shapes, refused):
 @pytest.mark.parametrize("name", CASES)
 def test_unknown_sizes(tmp_path, name):
     shapes = [[None] * (array.ndim - 1) + [*array.shape[-1:]] for array in CASES[name][1]]
-    check_unless_refused(tmp_path, name, shapes, re.match(NEEDS_SIZES, name))
+    check_unless_refused(tmp_path, name, shapes, name == "Conv2D computed filter")
 
 
 # Where not even the channels are known, a convolution is taken to have one group.

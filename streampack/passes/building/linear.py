@@ -7,6 +7,9 @@ from streampack.passes.building import weights
 from streampack.passes.building.builder import Builder, weight
 from streampack.passes.building.wires import Array, Value, Wire, is_small
 
+# A larger factor could make a weight overflow where the result does not.
+_LARGEST_FACTOR = 2.0**60
+
 
 def per_channel(value: Value, constant: Value, channel_axis: int | None = None) -> Array | None:
     """The constant's numbers, if it has one for each channel of a result that can take them in."""
@@ -64,6 +67,8 @@ def fold_factor(build: Builder, value: Value, factors: Array) -> Value | None:
     assert step and kernel
     axis = 0 if step.op == "Conv" or step.attributes.get("transB") else 1
     if kernel.limits or kernel.shape is None or kernel.shape[axis] != len(factors):
+        return None
+    if np.abs(factors).max(initial=0) > _LARGEST_FACTOR:
         return None
     if kernel.view and not is_small(kernel.shape) and (view := weights.scaled(kernel.view, axis, factors)):
         step.inputs[1] = weight(view, kernel.label)

@@ -1,23 +1,45 @@
 """Translating a TensorFlow graph to standard ONNX ops."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
+
+import numpy as np
 
 from streampack.errors import ConversionError, UsageError, name_some
 from streampack.model.files import InputFile
 from streampack.model.model import Model
-from streampack.options import Options
-from streampack.passes.building.builder import Builder, weight
+from streampack.options import ADAPTING_TARGETS, Options
+from streampack.passes.building.builder import weight
 from streampack.passes.building.finishing import finish
+from streampack.passes.building.folding import described
 from streampack.passes.building.wires import Faults, UnsupportedError, Value, Wire
-from streampack.passes.tensorflow import arrays, convolutions, elementwise, fused, images, reductions, slicing
+from streampack.passes.tensorflow import (
+    arrays,
+    convolutions,
+    einsum,
+    elementwise,
+    fused,
+    generating,
+    images,
+    layouts,
+    normalization,
+    pooling,
+    quantization,
+    reductions,
+    slicing,
+)
 from streampack.passes.tensorflow.call import TABLE, Call
 from streampack.passes.tensorflow.ends import FIXED, Ends, find_ends
 from streampack.passes.tensorflow.flatten import SWITCHES, Flat, Port
+from streampack.passes.tensorflow.widening import INT32, WideningBuilder
 from streampack.sources.locate import FREEZING
 
 # Importing them fills the table.
-_FAMILIES = arrays, convolutions, elementwise, fused, images, reductions, slicing
+_FAMILIES = (
+    *(arrays, convolutions, einsum, elementwise, fused, generating, images, layouts),
+    *(normalization, pooling, quantization, reductions, slicing),
+)
 _WAY_OUT = "--output-node or --input-node cuts the graph short of them, and --weights-only drops it"
 _NOT_CONSTANT = "its condition is not constant; --input-node NAME=false gives a placeholder a value"
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
@@ -35,8 +57,11 @@ def translate(model: Model, options: Options, file: InputFile) -> Model:
         raise ConversionError(
             f"the graph is not frozen: the variables {name_some(variables)} hold no values; {FREEZING}"
         )
-    translation = _Translation(model, ends, Builder(keeps_limits=options.quantizes))
-    build, inputs, outputs, notes = translation.build, translation.inputs, translation.run(), ends.notes
+    build = WideningBuilder(
+        keeps_limits=options.quantizes, is_for_onnxruntime=options.target not in ADAPTING_TARGETS
+    )
+    translation = _Translation(model, ends, build)
+    inputs, outputs, notes = translation.inputs, translation.run(), ends.notes
     del ends, translation  # they take as much memory as the graph that is still to be made
     translated = finish(build, inputs, outputs, file)
     build.release()
@@ -44,7 +69,7 @@ def translate(model: Model, options: Options, file: InputFile) -> Model:
 
 
 class _Translation:
-    def __init__(self, model: Model, ends: Ends, build: Builder) -> None:
+    def __init__(self, model: Model, ends: Ends, build: WideningBuilder) -> None:
         self._model, self._ends, self.build = model, ends, build
         self.inputs = {given.name: given.wire for given in ends.inputs.values()}
         self._values: dict[Port, Value] = {port: Value(given.wire) for port, given in ends.inputs.items()}
@@ -122,29 +147,44 @@ class _Translation:
 
     def _keep(self, call: Call) -> None:
         node, first = call.node, len(self.build.steps)
-        try:
-            results = self._branch(call) if node.op in (*SWITCHES, *_MERGES) else TABLE[node.op](call)
-        except (IndexError, KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-            raise UnsupportedError(f"its inputs or attributes are not valid: {error!s:.80}") from error
+        results = self._results(call)
         self._calls[node.name] = call
         # Only a result may have the node's name, since --ranges goes by that.
         made = {wire for step in self.build.steps[first:] for wire in step.outputs if not wire.is_constant}
         for wire in made:
             wire.label = f"{node.name}/{wire.maker and wire.maker.op}"
-        for index, result in enumerate([results] if isinstance(results, Value | Wire) else results):
-            value = Value(result) if isinstance(result, Wire) else result
+        for index, value in enumerate(results):
             if value.wire in made:
                 made.remove(value.wire)
                 value.wire.label = f"{node.name}:{index}" if index else node.name
             value.wire.is_shared |= self._readers[node.name, index] > 1
             self._values.setdefault((node.name, index), value)
 
+    def _results(self, call: Call) -> list[Value]:
+        """A node that TensorFlow would reject can make its translating function fail anywhere."""
+        op = call.node.op
+        with (
+            suppress(LookupError, TypeError, ValueError, AttributeError, ArithmeticError),
+            np.errstate(all="ignore"),
+        ):
+            made = self._branch(call) if op in (*SWITCHES, *_MERGES) else TABLE[op](call)
+            results = [made] if isinstance(made, Value | Wire) else made
+            values = [Value(result) if isinstance(result, Wire) else result for result in results]
+            if all(
+                not order or wire.shape is None or len(wire.shape) == len(order) for wire, order in values
+            ):
+                return values
+        raise UnsupportedError(
+            f"its inputs do not fit each other or its attributes: {described(call.inputs)}"
+        )
+
     def _branch(self, call: Call) -> list[Value]:
         """A frozen is_training flag leaves conditions that are constant."""
         if call.node.op in _MERGES:
             if len(call.inputs) > 1:
                 raise UnsupportedError(_NOT_CONSTANT)
-            return [call[0]]
+            taken = [self._is_dead(port) for port in call.node.inputs].index(False)
+            return [call[0], Value(self.build.constant(taken, INT32))]
         if call[1].wire.array is None:
             raise UnsupportedError(_NOT_CONSTANT)
         self._dead.add((call.node.name, int(not call[1].wire.array)))

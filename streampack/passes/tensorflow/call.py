@@ -1,12 +1,14 @@
-"""One TensorFlow node as its translating function sees it, and the table of those functions."""
+"""One TensorFlow node as its translating function sees it, what those functions share, and their table."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from streampack.model import graphdef
 from streampack.model.dtypes import DType
-from streampack.passes.building.builder import Builder
+from streampack.passes.building.builder import Builder, Operand
 from streampack.passes.building.wires import Order, UnsupportedError, Value, Wire
 from streampack.passes.tensorflow.flatten import Flat
 
@@ -45,6 +47,13 @@ class Call:
             )
         return array.tolist()
 
+    def axis(self, index: int, x: Value) -> int:
+        """A constant input that names an axis of x. Some ops also take it as a vector of one."""
+        axes = np.ravel(self.numbers(index, "axis")).tolist()
+        if len(axes) != 1:
+            raise UnsupportedError(f"it takes one axis, and has {len(axes)}")
+        return distinct_axes(axes, x)[0]
+
     def like(self, number: Any) -> Wire:
         """A constant of the first input's type."""
         return self.build.constant(number, self.inputs[0].dtype)
@@ -68,3 +77,45 @@ def translates(names: str) -> Callable[[Translator], Translator]:
         return function
 
     return register
+
+
+def distinct_axes(axes: Sequence[int], x: Value) -> list[int]:
+    """Without those that name an axis of x again."""
+    distinct: dict[int, int] = {}
+    for axis in axes:
+        if x.shape is not None and not -x.rank <= axis < x.rank:
+            raise UnsupportedError(f"its input has rank {x.rank}, and so no axis {axis}")
+        distinct.setdefault(axis if x.shape is None else axis % x.rank, axis)
+    return list(distinct.values())
+
+
+def pending(wire: Wire, order: Order) -> Value:
+    return Value(wire, None if order == tuple(range(len(order))) else order)
+
+
+def keeping_other_sizes(result: Wire, x: Wire, axes: Sequence[int]) -> Wire:
+    """ONNX's inference forgets all sizes when one is not constant."""
+    if x.shape is not None and (result.shape is None or not any(result.shape)):
+        changed = {axis % len(x.shape) for axis in axes}
+        result.shape = tuple(None if axis in changed else size for axis, size in enumerate(x.shape))
+    return result
+
+
+def padded(
+    build: Builder, x: Wire, pads: Operand, start: int, count: int, number: Wire | None = None
+) -> Wire:
+    """`pads` has what comes before `count` axes from `start` on, and then what comes after them."""
+    axes = list(range(start, start + count))
+    if x.shape is None:
+        return build("Pad", x, pads, number, axes)
+    # ONNX Runtime ignores a Pad's list of axes when it moves a Transpose past it.
+    halves = build.several("Split", 2, pads, num_outputs=2)
+    zeros = [0] * start, [0] * (len(x.shape) - start - count)
+    whole = build.join(*(part for half in halves for part in (zeros[0], half, zeros[1])))
+    return keeping_other_sizes(build("Pad", x, whole, *filter(None, [number])), x, axes)
+
+
+def filled(build: Builder, number: Wire | Value, sizes: Wire) -> Wire:
+    if sizes.array is not None and (sizes.array < 0).any():
+        raise UnsupportedError(f"its shape {sizes.array.tolist()} has a negative size")
+    return build.shaped(build("Expand", number, sizes), sizes)

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 
-from streampack.model import dtypes
-from streampack.model.dtypes import F32
-from streampack.passes.building import linear, weights
-from streampack.passes.building.builder import Builder, weight
-from streampack.passes.building.wires import UnsupportedError, Value, Wire, is_small
+from streampack.passes.building import linear
+from streampack.passes.building.builder import Builder
+from streampack.passes.building.wires import UnsupportedError, Value, Wire
+from streampack.passes.tensorflow import integers
 from streampack.passes.tensorflow.call import Call, Result, translates
+from streampack.passes.tensorflow.widening import BOOL, is_for_onnxruntime, is_integer, is_unsigned, rounded
 
 Formula = Callable[..., Wire]
-_BOOL = dtypes.BY_NAME["bool"]
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+_MANTISSA_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
 
 
 def _like(build: Builder, x: Wire, number: float) -> Wire:
@@ -22,24 +22,37 @@ def _like(build: Builder, x: Wire, number: float) -> Wire:
 
 
 def _where(b: Builder, condition: Wire, x: Wire, y: Wire) -> Wire:
-    if x.dtype == _BOOL:  # which ONNX Runtime's Where lacks
+    if x.dtype == BOOL:  # which ONNX Runtime's Where lacks
         return b("Or", b("And", condition, x), b("And", b("Not", condition), y))
     return b("Where", condition, x, y)
 
 
 def _floor_mod(b: Builder, x: Wire, y: Wire) -> Wire:
     if not x.dtype.is_float:
+        integers.check_divisor(y)
         return b("Mod", x, y)
     rest = b("Mod", x, y, fmod=1)
     return b("Where", b("Less", b("Mul", b("Sign", rest), y), _like(b, x, 0)), b("Add", rest, y), rest)
 
 
 def _truncated_mod(b: Builder, x: Wire, y: Wire) -> Wire:
+    if not x.dtype.is_float:
+        integers.check_divisor(y)
     return b("Mod", x, y, fmod=1)
 
 
 def _floor_div(b: Builder, x: Wire, y: Wire) -> Wire:
-    return b("Floor", b("Div", x, y)) if x.dtype.is_float else b("Div", b("Sub", x, b("Mod", x, y)), y)
+    if not x.dtype.is_float:
+        return integers.floor_divide(b, x, y)
+    op = partial(rounded, b) if x.dtype.name == "float16" else b
+    return op("Floor", op("Div", x, y))
+
+
+def _truncated_div(b: Builder, x: Wire, y: Wire) -> Wire:
+    if not x.dtype.is_float:
+        return integers.divide(b, x, y)
+    quotient = rounded(b, "Div", x, y)
+    return b("Mul", b("Sign", quotient), b("Floor", rounded(b, "Abs", quotient)))
 
 
 def _square(b: Builder, x: Wire) -> Wire:
@@ -75,9 +88,24 @@ def _log1p(b: Builder, x: Wire) -> Wire:
     )
 
 
+def _selu(b: Builder, x: Wire) -> Wire:
+    if x.dtype.bits < 64:
+        return b("Selu", x)
+    # The op's own constants have only the digits of an f32.
+    below = b("Mul", b("Sub", b("Exp", x), _like(b, x, 1)), _like(b, x, _SELU_ALPHA))
+    return b("Mul", b("Where", b("Less", x, _like(b, x, 0)), below, x), _like(b, x, _SELU_SCALE))
+
+
+def _softplus(b: Builder, x: Wire) -> Wire:
+    if x.dtype.bits < 64 or x.array is not None or not is_for_onnxruntime(b):
+        return b("Softplus", x)
+    # In f64, ONNX Runtime takes the logarithm of 1 + exp(x), which overflows.
+    return b("Add", b("Relu", x), _log1p(b, b("Exp", b("Neg", b("Abs", x)))))
+
+
 _SAME = """
-    Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Equal Erf Exp Floor Greater Less Log Neg Pow
-    Reciprocal Relu Round Selu Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh
+    Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Exp Floor Greater Less Log Neg Reciprocal
+    Sigmoid Sign Sin Sinh Softsign Sqrt Tan Tanh
 """
 _RENAMED = {
     **{name: name for name in _SAME.split()},
@@ -98,8 +126,12 @@ _UNARY: dict[str, Callable[[Builder, Wire], Wire]] = {
     "Expm1": _expm1,
     "IsFinite": lambda b, x: b("Less", b("Abs", x), _like(b, x, np.inf)),
     "Log1p": _log1p,
+    "Relu": lambda b, x: x if is_unsigned(x.dtype) else b("Relu", x),
     "Relu6": lambda b, x: b("Clip", x, _like(b, x, 0), _like(b, x, 6)),
+    "Round": lambda b, x: x if is_integer(x.dtype) else b("Round", x),
     "Rsqrt": lambda b, x: b("Reciprocal", b("Sqrt", x)),
+    "Selu": _selu,
+    "Softplus": _softplus,
     "Square": _square,
 }
 _BINARY: dict[str, Callable[[Builder, Wire, Wire], Wire]] = {
@@ -107,9 +139,10 @@ _BINARY: dict[str, Callable[[Builder, Wire, Wire], Wire]] = {
     "FloorDiv": _floor_div,
     "FloorMod": _floor_mod,
     "MulNoNan": lambda b, x, y: _unless_zero(b, y, b("Mul", x, y)),
-    "NotEqual": lambda b, x, y: b("Not", b("Equal", x, y)),
+    "Pow": lambda b, x, y: integers.power(b, x, y) if is_integer(x.dtype) else b("Pow", x, y),
     "SquaredDifference": lambda b, x, y: _square(b, b("Sub", x, y)),
     "Mod": _truncated_mod,
+    "TruncateDiv": _truncated_div,
     "TruncateMod": _truncated_mod,
 }
 _FORMULAS: dict[str, Formula] = {**_UNARY, **_BINARY, "AddN": _sum, "ClipByValue": _clip, "SelectV2": _where}
@@ -123,6 +156,18 @@ def apply(build: Builder, formula: Formula | str, *values: Value) -> Value:
 @translates(" ".join((*_RENAMED, *_FORMULAS)))
 def by_table(call: Call) -> Result:
     return apply(call.build, _RENAMED.get(call.node.op) or _FORMULAS[call.node.op], *call.inputs)
+
+
+@translates("Equal NotEqual")
+def equal(call: Call) -> Result:
+    build, is_negated = call.build, call.node.op == "NotEqual"
+    pairs = zip(*(reversed(value.shape or ()) for value in call.inputs), strict=False)
+    if not call.attribute("incompatible_shape_error", True) and any(
+        len({*pair} - {None, 1}) > 1 for pair in pairs
+    ):
+        return build.constant(is_negated, BOOL)
+    result = apply(build, "Equal", *call.inputs)
+    return result._replace(wire=build("Not", result.wire)) if is_negated else result
 
 
 @translates("Add AddV2")
@@ -151,19 +196,14 @@ def multiply(call: Call) -> Result:
 
 @translates("RealDiv Div")
 def divide(call: Call) -> Result:
+    if is_integer(call[0].dtype):
+        return apply(call.build, integers.divide, *call.inputs)
     divisors = linear.per_channel(call[0], call[1])
     is_safe = divisors is not None and (np.abs(divisors) >= np.finfo(np.float32).tiny).all()
     folded = (
         linear.fold_factor(call.build, call[0], 1 / divisors) if divisors is not None and is_safe else None
     )
     return folded or apply(call.build, "Div", *call.inputs)
-
-
-@translates("TruncateDiv")
-def truncating_divide(call: Call) -> Result:
-    if call[0].dtype.is_float:
-        raise UnsupportedError("it works on floats")
-    return apply(call.build, "Div", *call.inputs)
 
 
 def along_channels(call: Call, vector: Value, x: Value) -> Value:
@@ -198,69 +238,8 @@ def select(call: Call) -> Result:
 
 @translates("Cast")
 def cast(call: Call) -> Result:
-    if call.attribute("Truncate", False) and call.dtype("DstT").is_float and call[0].dtype.is_float:
-        raise UnsupportedError("it truncates")
-    return call[0]._replace(wire=call.build.cast(call[0].wire, call.dtype("DstT")))
-
-
-@translates("Dequantize")
-def dequantize(call: Call) -> Result:
-    build, stored = call.build, call.build.wire(call[0])
-    low, high = (np.ravel(call.numbers(index, "range")).astype(np.float32) for index in (1, 2))
-    factors, offsets = _dequantizing(call, np.iinfo(stored.dtype.numpy()), low, high)
-    axis = max(call.attribute("axis", -1), 0)
-    if (
-        stored.view
-        and not is_small(stored.shape)
-        and (view := weights.scaled(stored.view, axis, factors, offsets))
-    ):
-        return build.cast(weight(view, stored.label), call.dtype("dtype", 1))
-    shape = (-1, *[1] * (call[0].rank - axis - 1)) if len(factors) > 1 else ()
-    factor, offset = (build.constant(numbers.reshape(shape), F32) for numbers in (factors, offsets))
-    return build.cast(
-        build("Add", build("Mul", build.cast(stored, F32), factor), offset), call.dtype("dtype", 1)
-    )
-
-
-def _dequantizing(call: Call, limits: Any, low: Any, high: Any) -> tuple[Any, Any]:
-    mode = call.attribute("mode", "MIN_COMBINED")
-    if mode == "SCALED":
-        least = limits.min + call.attribute("narrow_range", False)
-        factors = np.maximum(low / least, high / limits.max) if limits.min else high / limits.max
-        return factors, np.zeros_like(factors)
-    step = (high.astype(float) - low) / (limits.max - limits.min)
-    if mode == "MIN_FIRST":
-        # For the range of an all-zero tensor, TensorFlow itself gives NaN.
-        is_empty = step < np.finfo(np.float32).tiny
-        step = np.where(is_empty, 0, step).astype(np.float32)
-        steps = low / np.where(is_empty, 1, step)
-        low = np.where(is_empty, low, np.trunc(steps + np.copysign(0.5, steps)) * step)
-    return step, low - limits.min * step
-
-
-@translates("FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel")
-def fake_quantize(call: Call) -> Result:
-    given = [call.numbers(index, "range") for index in (1, 2)] if call.inputs[1:] else []
-    low, high = np.array(given or [call.attribute("min", -6), call.attribute("max", 6)], np.float32)
-    if np.any(low >= high):
-        raise UnsupportedError("its range is empty")
-    least, most = (
-        np.float32(call.attribute("narrow_range", False)),
-        np.float32(2 ** call.attribute("num_bits", 8) - 1),
-    )
-    step = (high - low) / (most - least)
-    # The range is moved so that zero is one of its steps.
-    zero = np.floor(np.clip(least - low / step, least, most) + 0.5)
-    numbers = (least - zero) * step, (most - zero) * step, step, (most - least) / (high - low)
-    if call.build.keeps_limits and call[0].wire.array is None and (call[0].wire.is_constant or not low.ndim):
-        return call[0]._replace(
-            wire=call.build.limited(call[0].wire, float(np.min(numbers[0])), float(np.max(numbers[1])))
-        )
-
-    def formula(b: Builder, x: Wire, low: Wire, high: Wire, step: Wire, inverse: Wire) -> Wire:
-        shifted = b("Sub", b("Max", b("Min", x, high), low), low)
-        return b(
-            "Add", b("Mul", b("Floor", b("Add", b("Mul", shifted, inverse), _like(b, x, 0.5))), step), low
-        )
-
-    return apply(call.build, formula, call[0], *(Value(call.like(number)) for number in numbers))
+    x, dtype = call[0], call.dtype("DstT")
+    bits = [_MANTISSA_BITS.get(kind.name) for kind in (x.dtype, dtype)]
+    if call.attribute("Truncate", False) and bits[0] and bits[1] and bits[0] > bits[1]:
+        raise UnsupportedError("it cuts a float's digits off, and ONNX can only round them")
+    return x._replace(wire=call.build.cast(x.wire, dtype))

@@ -1,10 +1,22 @@
 """Products, reductions, and the other ops that work along an axis."""
 
-from streampack.model import dtypes
-from streampack.passes.building.wires import Value, Wire
-from streampack.passes.tensorflow.call import TF_INT32, TF_INT64, Call, Result, translates
+import numpy as np
 
-_INT32, _BOOL = dtypes.BY_NAME["int32"], dtypes.BY_NAME["bool"]
+from streampack.passes.building.builder import INT64
+from streampack.passes.building.wires import UnsupportedError, Value, Wire
+from streampack.passes.tensorflow import integers
+from streampack.passes.tensorflow.call import (
+    TF_INT32,
+    TF_INT64,
+    Call,
+    Result,
+    distinct_axes,
+    filled,
+    keeping_other_sizes,
+    translates,
+)
+from streampack.passes.tensorflow.widening import BOOL, INT32, is_integer
+
 _REDUCTIONS = {
     **{name: f"Reduce{name}" for name in ("Sum", "Mean", "Prod", "Max", "Min")},
     "All": "ReduceMin",
@@ -43,22 +55,6 @@ def batched_product(call: Call) -> Result:
     return call.build("MatMul", *(call.build.cast(operand, dtype) for operand in operands))
 
 
-@translates("Einsum")
-def einsum(call: Call) -> Result:
-    equation = call.attribute("equation")
-    result = call.build("Einsum", *call.inputs, equation=equation)
-    given, _, made = equation.replace(" ", "").partition("->")
-    if "." not in equation and all(value.shape is not None for value in call.inputs):
-        pairs = (
-            pair
-            for term, value in zip(given.split(","), call.inputs, strict=True)
-            for pair in zip(term, value.sizes, strict=True)
-        )
-        sizes = {letter: size for letter, size in pairs if size is not None}
-        result.shape = tuple(sizes.get(letter) for letter in made)
-    return result
-
-
 def without_axes(wire: Wire, x: Value, axes: list[int]) -> Value:
     """The result of an op that dropped these axes of x, which stays pending in the rest."""
     if x.order is None:
@@ -70,30 +66,37 @@ def without_axes(wire: Wire, x: Value, axes: list[int]) -> Value:
 @translates(" ".join(_REDUCTIONS))
 def reduce(call: Call) -> Result:
     build, x, keeps = call.build, call[0], int(call.attribute("keep_dims", False))
-    given = build.indexes(call[1])
+    op, given = _REDUCTIONS[call.node.op], build.indexes(call[1])
     if given.array is None:
         x, axes = Value(build.wire(x)), []
-    elif not (axes := given.array.tolist()):
-        return x
-    else:
+    elif axes := distinct_axes(given.array.tolist(), x):
         given = build.constant([x.axis(axis) for axis in axes])
-    wire = build.cast(x.wire, _INT32) if x.dtype == _BOOL else x.wire
-    result = build(
-        _REDUCTIONS[call.node.op],
-        wire,
-        given,
-        keepdims=keeps,
-        **({} if axes else {"noop_with_empty_axes": 1}),
-    )
+    elif op != "ReduceL2":
+        return x
+    elif x.dtype.is_float:
+        return x._replace(wire=build("Abs", x.wire))
+    wire = build.cast(x.wire, INT32) if x.dtype == BOOL else x.wire
+    attributes = {"keepdims": keeps, **({} if axes else {"noop_with_empty_axes": 1})}
+    if is_integer(wire.dtype):
+        result = integers.reduce(build, op, wire, given, **attributes)
+    else:
+        result = build(op, wire, given, **attributes)
+    if op == "ReduceMean" and x.dtype.is_float and x.shape and any(x.shape[axis] == 0 for axis in axes):
+        # ONNX Runtime takes 0 for the mean of nothing.
+        result = (
+            result if result.is_constant else filled(build, call.like(np.nan), build.shape(Value(result)))
+        )
     # The largest of no integers is negative.
-    result = build("Greater", result, build.constant(0, _INT32)) if x.dtype == _BOOL else result
+    result = build("Greater", result, build.constant(0, INT32)) if x.dtype == BOOL else result
     return x._replace(wire=result) if keeps else without_axes(result, x, axes)
 
 
 @translates("ArgMax ArgMin")
 def arg_extreme(call: Call) -> Result:
-    x, axis = call[0], call.numbers(1, "axis")
-    wire = call.build.cast(x.wire, _INT32) if x.dtype == _BOOL else x.wire
+    x, axis = call[0], call.axis(1, call[0])
+    if x.shape and x.shape[axis] == 0:
+        raise UnsupportedError(f"its axis {axis} is empty")
+    wire = call.build.cast(x.wire, INT32) if x.dtype == BOOL else x.wire
     found = call.build(call.node.op, wire, axis=x.axis(axis), keepdims=0)
     return without_axes(call.build.cast(found, call.dtype("output_type", TF_INT64)), x, [axis])
 
@@ -106,11 +109,21 @@ def softmax(call: Call) -> Result:
 @translates("Cumsum")
 def cumulative_sum(call: Call) -> Result:
     x, flags = call[0], {name: int(call.attribute(name, False)) for name in ("exclusive", "reverse")}
-    return x._replace(wire=call.build("CumSum", x.wire, x.axis(call.numbers(1, "axis")), **flags))
+    if not call[1].wire.is_constant:
+        return call.build("CumSum", x, call.build.cast(call[1], INT64), **flags)
+    return x._replace(wire=call.build("CumSum", x.wire, x.axis(call.axis(1, x)), **flags))
 
 
 @translates("TopK TopKV2")
 def top(call: Call) -> Result:
-    count = call.build.indexes(call[1] if call.inputs[1:] else call.attribute("k"))
-    values, indexes = call.build.several("TopK", 2, call[0], count)
-    return values, call.build.cast(indexes, call.dtype("index_type", TF_INT32))
+    build, x = call.build, call[0]
+    count, dtype = (
+        build.indexes(call[1] if call.inputs[1:] else call.attribute("k")),
+        call.dtype("index_type", TF_INT32),
+    )
+    if count.array is not None and not count.array.any():  # which ONNX's TopK does not take
+        wire = build.wire(x)
+        nothing = keeping_other_sizes(build("Slice", wire, [0], [0], [-1]), wire, [-1])
+        return nothing, filled(build, build.constant(0, dtype), build.shape(Value(nothing)))
+    values, indexes = build.several("TopK", 2, x, count)
+    return values, build.cast(indexes, dtype)
