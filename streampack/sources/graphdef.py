@@ -54,7 +54,9 @@ def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
             stripper = Stripper(Scanner(partial(file.read_at, descriptor), file.size), _SCHEMA)
         return _model(file, Graph.FromString(stripper.skeleton), stripper.payloads)
     except (WireError, DecodeError) as error:
-        raise SourceError(f"{file.path} is truncated, damaged or not a valid GraphDef: {error}") from None
+        raise SourceError(
+            f"{file.path} is truncated, damaged or not a valid GraphDef: {_reason(error)}"
+        ) from None
 
 
 def read_text(file: InputFile, files: SourceFiles, options: Options) -> Model:
@@ -68,8 +70,21 @@ def read_text(file: InputFile, files: SourceFiles, options: Options) -> Model:
         return _model(file, text_format.Merge(text, Graph(), allow_unknown_field=True), [])
     except (text_format.Error, ValueError, RecursionError, WireError) as error:
         raise SourceError(
-            f"{file.path} is truncated or not a valid GraphDef in text: {error!s:.200}"
+            f"{file.path} is truncated or not a valid GraphDef in text: {_reason(error):.200}"
         ) from None
+
+
+def _reason(error: Exception) -> str:
+    """Only a WireError's text is written for the user."""
+    if isinstance(error, WireError):
+        return str(error)
+    if isinstance(error, text_format.ParseError) and error.GetLine():
+        return f"it cannot be read from line {error.GetLine()}, column {error.GetColumn()} on"
+    if isinstance(error, UnicodeDecodeError):
+        return f"byte {error.start} is not UTF-8"
+    if isinstance(error, RecursionError):
+        return "its messages are nested too deeply"
+    return "one of its fields does not have the type or the length that TensorFlow gives it"
 
 
 def _model(file: InputFile, graph: Graph, payloads: list[Payload]) -> Model:
