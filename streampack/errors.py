@@ -1,11 +1,22 @@
 """Every expected failure. A message names the file or tensor, the cause and the way out."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+
+# In characters.
+_SCREEN, _LONGEST_NAME = 20 * 80, 300
+_LONG_WORD = rf"(?<!\S)\S{{{_LONGEST_NAME + 1},}}"
 
 
 class StreampackError(Exception):
     """Base class of all expected failures."""
+
+    def __str__(self) -> str:
+        # Names and values come from files and callers, and can have any length.
+        return shortened(
+            re.sub(_LONG_WORD, lambda word: shortened(word[0], _LONGEST_NAME), super().__str__())
+        )
 
 
 class UsageError(StreampackError):
@@ -44,10 +55,15 @@ def os_errors_as(kind: type[StreampackError], action: str) -> Iterator[None]:
         raise kind(f"{action}: {error.strerror or error}") from error
 
 
-def name_some(names: Sequence[str]) -> str:
+def name_some(names: Sequence[str], most: int = 3) -> str:
     """The first few names, for a message that has to stay a line or two."""
-    listed = ", ".join(map(repr, names[:3]))
-    return f"{listed} and {len(names) - 3} more" if len(names) > 3 else listed
+    listed = ", ".join(shortened(repr(name), _LONGEST_NAME) for name in names[:most])
+    return f"{listed} and {len(names) - most} more" if len(names) > most else listed
+
+
+def shortened(text: str, limit: int = _SCREEN) -> str:
+    """Without its middle: a message starts with what is at fault, and ends with the cause or the way out."""
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-(limit // 2 - 5) :]}"
 
 
 def size_text(nbytes: float) -> str:

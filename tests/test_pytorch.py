@@ -389,5 +389,6 @@ def test_folders(tmp_path, out):
     with pytest.raises(streampack.SourceError, match=r"00002-of-00002\.bin is missing"):
         streampack.build(folder, out)
     (folder / "pytorch_model-00001-of-00002.bin").rename(folder / "epoch1.PT")
+    torch.save({"a": torch.ones(2)}, folder / "epoch2.pt")
     with pytest.raises(streampack.SourceError, match="several models"):
         streampack.build(folder, out)

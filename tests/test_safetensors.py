@@ -166,7 +166,7 @@ BAD_FOLDERS = {
         "does not list 'x'",
         lambda f: save(f / SECOND, {n: random(0, 1) for n in ("w2", "w3", "x")}),
     ),
-    "repeated tensor": ("'w0' is in both", lambda f: save(f / SECOND, layers(4))),
+    "repeated tensor": ("'w0' is in both", lambda f: [save(f / SECOND, layers(4)), (f / INDEX).unlink()]),
     "parent path": ("escapes", lambda f: point_index_at(f, f"../model/{SECOND}")),
     "absolute path": ("escapes", lambda f: point_index_at(f, str(f / SECOND))),
     "two models": ("several models", lambda f: (f / "model.onnx").touch()),

@@ -105,9 +105,11 @@ def source_notes(model: Model) -> list[str]:
     return notes
 
 
-def describe(entries: list[Path], files: SourceFiles, options: Options, screen: Screen) -> Description:
+def describe(
+    source: Path, entries: list[Path], files: SourceFiles, options: Options, screen: Screen
+) -> Description:
     target = targets.load(options)
-    model = sources.read(entries, files, options)
+    model = sources.read(source, entries, files, options)
     digest = graph_digest(model)
     is_translated = model.graphdef is not None or options.target in ADAPTING_TARGETS
     file = next(iter(files.opened()))
@@ -129,8 +131,8 @@ def describe(entries: list[Path], files: SourceFiles, options: Options, screen: 
     elif model.network and target.RENDERS_GRAPH and options.target != "barracuda":
         raise UsageError("a Barracuda graph only goes to --target barracuda; --weights-only drops it")
     if options.target in ADAPTING_TARGETS:
-        source, model = model, adapted(model, options, file)
-        check_fixed_dtypes(source, model, screen)
+        original, model = model, adapted(model, options, file)
+        check_fixed_dtypes(original, model, screen)
     else:
         if model.graphdef and keeps_graph:
             model = with_its_ends(model, options, file, keeps_graph=True)

@@ -62,7 +62,7 @@ def _checked_manifest(path: Path) -> Manifest:
 
 def _hashed(path: Path, workers: Workers, options: Options, translates: bool) -> Contents:
     files = SourceFiles()
-    model = sources.read(entry_files(path), files, options)
+    model = sources.read(path, entry_files(path), files, options)
     if model.refused:
         raise SourceError(next(iter(model.refused.values())))
     digest = graph_digest(model) if model.any_graph else b""

@@ -39,7 +39,7 @@ def is_output(path: Path) -> bool:
 
 
 def _inspect_source(path: Path, options: Options) -> Inspection:
-    model = sources.read(entry_files(path), SourceFiles(), options)
+    model = sources.read(path, entry_files(path), SourceFiles(), options)
     tensors = [
         TensorInfo(
             name=name,
@@ -65,6 +65,7 @@ def _inspect_source(path: Path, options: Options) -> Inspection:
         live_bytes=None,
         dead_bytes=None,
         source_checksum=None,
+        notes=model.notes,
     )
 
 
@@ -112,4 +113,5 @@ def _inspect_output(manifest_path: Path) -> Inspection:
         live_bytes=live,
         dead_bytes=sum(extent.length for extent in manifest.extents) - live + abandoned,
         source_checksum=manifest.source_checksum.hex(),
+        notes=[],
     )

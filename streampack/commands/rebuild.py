@@ -63,7 +63,7 @@ def _rebuild(
     expects_wide |= bool(options.incremental and owned.previous and not stamps.all_fit_int8)
     screen = Screen(files, options, None if options.dry_run else folder, expects_wide)
     try:
-        description = describe(entries, files, options, screen)
+        description = describe(request.source, entries, files, options, screen)
     except StreampackError:
         request.admit(files.sought)  # a save in progress may be the cause
         raise

@@ -147,6 +147,7 @@ class Inspection(_Record):
     live_bytes: int | None
     dead_bytes: int | None
     source_checksum: str | None
+    notes: list[str]
 
 
 class Verification(_Record):

@@ -96,7 +96,7 @@ def _differences(
     files = SourceFiles()
     screen = Screen(files, options, finds_wide_ranges=True)
     try:
-        description = describe(entry_files(source), files, options, screen)
+        description = describe(source, entry_files(source), files, options, screen)
     except (UsageError, ConversionError) as error:
         yield f"{source} does not fit the options of this build: {error}"
         return
@@ -148,7 +148,7 @@ def _differences_without_names(
 ) -> Iterator[str]:
     """Without the key, a stored tensor is matched with its origin by fingerprint."""
     files = SourceFiles()
-    model = sources.read(entry_files(source), files, options)
+    model = sources.read(source, entry_files(source), files, options)
     digest = graph_digest(model)
     try:
         model = as_stored(model, options, files.opened()[0], keeps_graph=bool(manifest.graph))

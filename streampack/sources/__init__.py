@@ -25,10 +25,12 @@ _READERS = {
 }
 
 
-def read(entries: list[Path], files: "SourceFiles", options: "Options") -> "Model":
+def read(source: Path, entries: list[Path], files: "SourceFiles", options: "Options") -> "Model":
+    """`entries` are the files that the user's path `source` leads to."""
     from streampack.errors import SourceError, name_some
     from streampack.sources.detect import detect
     from streampack.sources.limits import check_model
+    from streampack.sources.pieces import notes_on_choice
     from streampack.sources.subtree import choose_subtree
 
     argument: object
@@ -48,4 +50,5 @@ def read(entries: list[Path], files: "SourceFiles", options: "Options") -> "Mode
         found = name_some([f"{name} ({what})" for name, what in model.skipped.items()])
         raise SourceError(f"{entries[0]} holds no tensor, only {found}")
     check_model(str(entries[0]), model)
+    model.notes += notes_on_choice(source, files, model)
     return model

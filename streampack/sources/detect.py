@@ -1,25 +1,24 @@
 """Telling a file's format by its content."""
 
 import json
+import os
 import re
 from functools import partial
 from itertools import islice
+from pathlib import Path
 
 from streampack.errors import SourceError
 from streampack.formats.wire import LENGTH, VARINT, Scanner, WireError
 from streampack.model.files import InputFile
-from streampack.sources.locate import saved_model_refusal
+from streampack.sources import unread
 
-_UNSUPPORTED = {
-    b"GGUF": "a GGUF model",
-    b"\x89HDF": "an HDF5 file",
-    b"\x1f\x8b": "a gzip archive",
-    b"<!": "a web page, perhaps from a failed download",
-    b"<html": "a web page, perhaps from a failed download",
-}
+# Before a safetensors header stands its length. The library skips white space at the header's start.
+_SAFETENSORS_START = re.compile(rb".{4}\0{4}[ \t\r\n]*(\{|[ \t\r\n]\Z)", re.DOTALL)
 # The number that a legacy checkpoint's first pickle holds, in binary and in text.
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little"), b"L119547037146038801333356L"
 
+# A GraphDef can start with a line feed and a brace too, but then goes on with control characters.
+_JSON_START = re.compile(r"\s*\{[^\0-\x08\x0e-\x1f]*")
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|ccopy_reg\n|\([ci]sloika")
 _GRAPH_TEXT = re.compile(rb"(\xef\xbb\xbf)?(\s|#[^\n]*+)*+(node|library|versions)\s*:?\s*[{<\[]")
 # A node's tag and length, and then the tag of its name.
@@ -27,11 +26,11 @@ _GRAPH_START = re.compile(rb"\n[\x80-\xff]{0,5}[\x0b-\x7f\x01-\x09]\n[^\n]")
 
 
 def detect(file: InputFile) -> str:
-    head = file.head(512)
+    head, name = file.head(512), os.path.basename(file.path)
     if not head:
         raise SourceError(f"{file.path} is empty")
     # The header's length can start with any byte, so this comes first.
-    if head[4:9] == b"\0\0\0\0{":
+    if _SAFETENSORS_START.match(head):
         return "safetensors"
     if len(head) > 8 and 16 <= int.from_bytes(head[:8], "little") <= 20:
         return "barracuda"
@@ -46,10 +45,16 @@ def detect(file: InputFile) -> str:
             f"{file.path} is a tar archive. Unpack it; or, if it is a checkpoint from before PyTorch 0.1.10, "
             "load it with torch and save it again"
         )
-    if head.decode(json.detect_encoding(head), "ignore").lstrip().startswith("{"):
+    # The tests that follow are loose, and could take a damaged index or another protobuf for their own.
+    if name.lower().endswith(".json") or _JSON_START.fullmatch(
+        head.decode(json.detect_encoding(head), "ignore")
+    ):
         return "index"
+    if kind := unread.by_start(head):
+        raise kind.refusal(file.path)
+    unread.refuse(Path(file.path), [name], unread.CORE_ML, unread.TENSORFLOW_CHECKPOINT)
     if head.startswith((b"\x08\x01\x12", b"saved_model_schema_version")):
-        raise saved_model_refusal(file.path)
+        raise unread.SAVED_MODEL.refusal(file.path)
     if _GRAPH_TEXT.match(file.head(1 << 16)):
         return "graphdef text"
     fields = _top_fields(file)
@@ -66,11 +71,9 @@ def detect(file: InputFile) -> str:
         return "graphdef"
     if _PICKLE_START.match(head):
         return "sloika"
-    looks = "".join(
-        f", which looks like {what}" for magic, what in _UNSUPPORTED.items() if head.startswith(magic)
-    )
-    if len(head) < 9:
-        looks = f", and with {len(head)} bytes perhaps truncated"
+    if kind := unread.by_name(name):
+        raise kind.refusal(file.path)
+    looks = f", and with {len(head)} bytes perhaps truncated" if len(head) < 9 else ""
     raise SourceError(
         f"{file.path}: unknown format{looks}; streampack reads ONNX, GraphDef, MACE, Barracuda, Sloika, "
         "safetensors, PyTorch, npy, npz, zarr, and a sharded checkpoint's index or folder"
@@ -91,7 +94,7 @@ def _is_mace(head: bytes, fields: set[tuple[int, int]]) -> bool:
 def shard_format(file: InputFile) -> str:
     head = file.head(64)
     is_pytorch = head.startswith(b"PK\x03\x04") or _is_legacy_checkpoint(head)
-    return "pytorch" if is_pytorch and head[4:9] != b"\0\0\0\0{" else "safetensors"
+    return "pytorch" if is_pytorch and not _SAFETENSORS_START.match(head) else "safetensors"
 
 
 def _is_legacy_checkpoint(head: bytes) -> bool:
@@ -104,6 +107,8 @@ def _archive_format(file: InputFile) -> str:
     names = [name.rpartition("/")[2] for name in members(file)]
     if "data.pkl" in names:
         return "pytorch"
+    if any(map(unread.KERAS.has_name, names)) or {"config.json", "metadata.json"} <= set(names):
+        raise unread.KERAS.refusal(file.path)
     if not names or any(name.lower().endswith(".npy") for name in names):
         return "npz"
     what = "a zipped zarr store; unzip it" if {"zarr.json", ".zarray"} & set(names) else None

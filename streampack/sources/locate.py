@@ -1,104 +1,144 @@
 """From the path that the user gave to the files where reading starts."""
 
+import json
 import os
-import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from streampack.errors import SourceError, name_some, os_errors_as
-from streampack.sources import store
+from streampack.sources import naming, store, unread
+from streampack.sources.naming import CHECKPOINTS, ending
 
-_NUMBERED_SHARD = re.compile(r"(.+-)(\d{5})(-of-(\d{5})\.(?:safetensors|bin|pt|pth))", re.IGNORECASE)
-FREEZING = (
-    "freeze it with tensorflow.python.framework.convert_to_constants.convert_variables_to_constants_v2, "
-    "and save the result's graph"
-)
-_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".npz", ".npy", ".pb", ".pbtxt")
+_LARGEST_CONFIG = 16 << 20
+_DEEPEST, _MOST_FOLDERS = 3, 200
 
 
 def entry_files(path: Path) -> list[Path]:
     """The path itself; or for a folder its index, its shards, its one model or its arrays' metadata."""
     with os_errors_as(SourceError, f"cannot read {path}"):
         if not path.is_dir():
-            _refuse_distributed(path, [path.name])
+            unread.refuse(path, [path.name], unread.DISTRIBUTED)
+            unread.refuse_checkpoint_part(path)
             return store.find_arrays(path.parent) if path.name in store.METADATA_NAMES else [path]
         present = sorted(os.listdir(path))
-        store.refuse_orbax(path, present)
+        unread.refuse(path, present, unread.ORBAX)
         if store.has_metadata(present):
             return store.find_arrays(path)
         # Dot files are editors' and writers' temporaries, or macOS resource forks.
-        names = [name for name in present if not name.startswith(".")]
+        names = [name for name in present if not name.startswith(".") and not naming.is_training_state(name)]
         if found := _exported(path, names):
             return [path / name for name in found]
-        _refuse_distributed(path, names)
-        if {"saved_model.pb", "saved_model.pbtxt"} & set(names):
-            raise saved_model_refusal(path)
+        unread.refuse(path, names, unread.DISTRIBUTED, unread.SAVED_MODEL)
         stores = [name for name in names if store.is_node(path / name)]
         if found := _checkpoint(path, names):
-            _one_model(path, [], [], [found[0], *stores])
+            _only_one(path, [found[0], *stores])
             return [path / name for name in found]
         holding = [name for name in names if store.holds_arrays(path / name)]
-        if holding and holding == _ending(holding, ".zarr"):
-            return store.find_arrays(path / _one_model(path, [], [], holding)[0])
+        if holding and holding == ending(holding, ".zarr"):
+            return store.find_arrays(path / _only_one(path, holding))
         if holding:
             return store.find_arrays(path)
-    raise SourceError(f"{path} is a folder with no model in it; name the model's file")
+        raise _no_model(path, present)
 
 
-def saved_model_refusal(path: str | Path) -> SourceError:
-    return SourceError(f"{path} is a SavedModel, whose weights are not in its graph; {FREEZING}")
-
-
-def _refuse_distributed(path: Path, names: list[str]) -> None:
-    if _ending(names, ".distcp"):
-        raise SourceError(
-            f"{path} is, or is part of, a distributed PyTorch checkpoint; join it with "
-            "torch.distributed.checkpoint.format_utils.dcp_to_torch_save"
-        )
-
-
-def _ending(names: list[str], *suffixes: str) -> list[str]:
-    return [name for name in names if name.lower().endswith(suffixes)]
+def weight_files(folder: Path) -> Iterator[Path]:
+    """Those that could hold a model, in the folder and a little below it. Training state does not."""
+    for parent, folders, names in islice(os.walk(folder), _MOST_FOLDERS):
+        is_below = parent != str(folder)
+        if store.has_metadata(names) or (is_below and store.is_output([*folders, *names])):
+            folders.clear()
+            continue
+        is_deepest = len(Path(parent).relative_to(folder).parts) == _DEEPEST
+        folders[:] = [] if is_deepest else sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(names):
+            could_be = ending([name], ".safetensors", ".onnx", *CHECKPOINTS) or unread.by_name(name)
+            if could_be and not name.startswith(".") and not naming.is_training_state(name):
+                yield Path(parent, name)
 
 
 def _exported(folder: Path, names: list[str]) -> list[str]:
-    shards = _ending(names, ".safetensors")
-    return _one_model(folder, _ending(names, ".safetensors.index.json"), shards, _ending(names, ".onnx"))
+    """safetensors and ONNX come before checkpoints, unless they are side files of a standard checkpoint."""
+    shards, graphs = ending(names, ".safetensors"), ending(names, ".onnx")
+    indexes = naming.indexes(names, ".safetensors")
+    has_config = "config.json" in names
+    if has_config and (named := _named_in_config(folder)):
+        return [named]
+    if standard := _standard(names, naming.STANDARD_SAFETENSORS):
+        # Without a config no library has a say, and nothing tells which of two saves is meant.
+        return standard[:1] if has_config else _with_its_single_file(folder, standard, graphs)
+    series = [name for name in shards if naming.shard(name)]
+    if (has_config and series) or _standard(names, naming.STANDARD_PICKLES):
+        shards = series
+    return _one_model(folder, indexes, shards, graphs)
 
 
 def _checkpoint(folder: Path, names: list[str]) -> list[str]:
-    """Hugging Face's trainer leaves its optimizer and its arguments beside pytorch_model.bin."""
-    indexes = _ending(names, *(f"{suffix}.index.json" for suffix in _CHECKPOINTS))
-    found = [name for name in _ending(names, *_CHECKPOINTS) if not (folder / name).is_dir()]
+    if standard := _standard(names, naming.STANDARD_PICKLES):
+        return standard[:1] if "config.json" in names else _with_its_single_file(folder, standard, [])
+    indexes = naming.indexes(names, *CHECKPOINTS)
+    found = [name for name in ending(names, *CHECKPOINTS) if not (folder / name).is_dir()]
     found = [name for name in found if name.lower().startswith("pytorch_model")] or found
-    is_series = indexes or is_one_series(found)
+    if found and not indexes and (others := naming.other_ranks(found[0], found)):
+        raise SourceError(
+            f"{folder} holds the pieces of several processes ({name_some([found[0], *others])}); "
+            "join them with the tools of the framework that saved them"
+        )
+    is_series = indexes or naming.is_one_series(found)
     return _one_model(folder, indexes, found if is_series else [], [] if is_series else found)
 
 
+def _standard(names: list[str], wanted: tuple[str, ...]) -> list[str]:
+    """In the order of `wanted`. A name in its exact case comes first."""
+    found = [name for name in names if name.lower() in wanted]
+    return sorted(found, key=lambda name: (wanted.index(name.lower()), name != name.lower()))
+
+
+def _named_in_config(folder: Path) -> str | None:
+    """transformers lets a config name the weights. The config's other faults are none of our business."""
+    with suppress(OSError, ValueError, AttributeError, RecursionError):
+        if (path := folder / "config.json").is_file() and path.stat().st_size <= _LARGEST_CONFIG:
+            name = json.loads(path.read_bytes()).get("transformers_weights")
+            if isinstance(name, str) and name and not os.path.isabs(name) and ".." not in Path(name).parts:
+                return name
+    return None
+
+
+def _with_its_single_file(folder: Path, standard: list[str], others: list[str]) -> list[str]:
+    """An index may list the single file that it is named after. Only reading it tells."""
+    indexes = ending(standard, ".json")
+    singles = [name for name in standard if f"{name}.index.json".lower() in map(str.lower, indexes)]
+    return [_only_one(folder, [*(name for name in standard if name not in singles), *others]), *singles]
+
+
 def _one_model(folder: Path, indexes: list[str], shards: list[str], singles: list[str]) -> list[str]:
-    models = [*(indexes or shards[:1]), *singles]
-    if len(models) > 1:
-        raise SourceError(f"{folder} holds several models ({name_some(models)}); name the file that you want")
     if indexes or singles:
+        chosen = _only_one(folder, [*(indexes or shards[:1]), *singles])
         # A save in one file leaves the shards of the save before it, and the other way round.
-        return [models[0], *(name for name in shards if f"{name}.index.json".lower() == models[0].lower())]
-    _refuse_gaps(folder, shards)
+        return [chosen, *(name for name in shards if f"{name}.index.json".lower() == chosen.lower())]
+    if missing := naming.missing_shard(shards):
+        raise SourceError(f"the shard {folder / missing} is missing")
     return shards
 
 
-def is_one_series(names: list[str]) -> bool:
-    matches = [_NUMBERED_SHARD.fullmatch(name.lower()) for name in names]
-    return len({match and (match[1], match[3]) for match in matches}) == 1 and all(matches)
+def _only_one(folder: Path, models: list[str]) -> str:
+    if len(models) > 1:
+        raise SourceError(f"{folder} holds several models ({name_some(models)}); name the file that you want")
+    return models[0]
 
 
-def _refuse_gaps(folder: Path, shards: list[str]) -> None:
-    """Without an index, only the names tell that a shard is missing."""
-    present = {name.lower() for name in shards}
-    series = {
-        (match[1], match[3], int(match[4])) for name in shards if (match := _NUMBERED_SHARD.fullmatch(name))
-    }
-    for prefix, suffix, total in sorted(series):
-        names = [f"{prefix}{number:05}{suffix}" for number in range(total + 1)]
-        # Numbering starts at 1, or now and then at 0.
-        for name in names[:-1] if names[0].lower() in present else names[1:]:
-            if name.lower() not in present:
-                raise SourceError(f"the shard {folder / name} is missing")
+def _no_model(folder: Path, present: list[str]) -> SourceError:
+    found = list(weight_files(folder))
+    for path in found:
+        if (kind := unread.by_name(path.name)) and (path.parent == folder or kind is unread.ORBAX):
+            return kind.refusal(path.parent if kind is unread.ORBAX else path)
+    state = [name for name in present if naming.is_training_state(name)]
+    below = list(
+        dict.fromkeys(str(path.parent.relative_to(folder)) for path in found if path.parent != folder)
+    )
+    return SourceError(
+        f"{folder} is a folder with no model in it"
+        + (f", only training state ({name_some(state)})" if state else "")
+        + (f"; name one of its folders: {name_some(below)}" if below else "; name the model's file")
+    )

@@ -18,7 +18,7 @@ from streampack.model.files import InputFile
 from streampack.model.model import Model
 from streampack.model.tensors import Tensor, View, shape_fault
 from streampack.options import Options
-from streampack.sources.files import SourceFiles
+from streampack.sources.files import SourceFiles, in_one_hub_cache
 from streampack.stream.decoding.runs import entries_for
 
 _VALUE_FIELDS = [
@@ -119,7 +119,8 @@ class _Lifter:
             file = self._files.open_beside(self._file, location, f"the external data of {name!r}")
             # Any bytes pass for external data, so a link could smuggle a private file into the output.
             model, target = Path(self._file.path), Path(file.path).resolve()
-            if not any(map(target.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
+            is_beside = any(map(target.is_relative_to, (model.parent.resolve(), model.resolve().parent)))
+            if not is_beside and not in_one_hub_cache(model.resolve(), target):
                 raise SourceError(
                     f"{file.path} escapes the model's folder through a link to {target}; "
                     "keep the model and its data in one folder, and link to both or to neither"

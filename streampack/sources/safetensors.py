@@ -33,7 +33,7 @@ def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
 
 def _read_header(file: InputFile) -> tuple[list[Entry], dict[str, str]]:
     head = file.head(9)
-    if head[8:] != b"{":
+    if len(head) < 9 or head[8:] not in b"{ \t\r\n":
         cause = "is not a safetensors file" if len(head) == 9 else "is truncated" if head else "is empty"
         raise SourceError(f"{file.path} {cause}")
     length = int.from_bytes(head[:8], "little")
@@ -101,6 +101,9 @@ def parse_object(file: InputFile, text: bytes, what: str) -> dict[str, Any]:
         return result
 
     try:
-        return dict(json.loads(text, object_pairs_hook=without_repeats))
+        parsed = json.loads(text, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
         raise SourceError(f"{file.path}: the {what} is truncated or not valid JSON ({error})") from None
+    if not isinstance(parsed, dict):
+        raise SourceError(f"{file.path}: the {what} is not a JSON object")
+    return parsed

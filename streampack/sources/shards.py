@@ -10,7 +10,7 @@ from streampack.options import Options
 from streampack.sources import safetensors
 from streampack.sources.detect import shard_format
 from streampack.sources.files import SourceFiles
-from streampack.sources.locate import is_one_series
+from streampack.sources.naming import is_one_series
 
 
 def read_folder(entries: Sequence[InputFile], files: SourceFiles, options: Options) -> Model:
@@ -24,68 +24,73 @@ def read_folder(entries: Sequence[InputFile], files: SourceFiles, options: Optio
                 f"{folder} holds several models ({name_some(names)}); name the file that you want"
             )
         return model
-    model, _ = _read_shards(entries, files, options)
+    model, homes = Model({}), dict[str, InputFile]()
+    for shard in entries:
+        part = _read_shard(shard, files, options)
+        for name in (*part.tensors, *part.refused):
+            if homes.setdefault(name, shard) != shard:
+                raise SourceError(
+                    f"tensor {name!r} is in both {homes[name].path} and {shard.path}, and no index says "
+                    "which counts; name the file that you want"
+                )
+        _add(model, part)
     if not is_one_series(names):
         model.notes.append(f"{name_some(names)} were read as one model; name a file to read it alone")
     return model
 
 
 def read_index(index: InputFile, files: SourceFiles, options: Options) -> Model:
-    listed = files.remembered(index, "index", _read_weight_map)
-    shards = {location: files.open_beside(index, location, "a shard") for location in sorted(listed)}
-    model, homes = _read_shards(list(dict.fromkeys(shards.values())), files, options)
+    listed = files.remembered(index, "index", read_weight_map)
+    # Two spellings of a path can name one shard.
+    names_by_shard: dict[InputFile, list[str]] = {}
+    for location in sorted(listed):
+        names_by_shard.setdefault(files.open_beside(index, location, "a shard"), []).extend(listed[location])
+    model, strays = Model({}), []
     advice = "the index and the shards come from different saves"
-    for location, names in listed.items():
+    for shard, names in names_by_shard.items():
+        part, own = _read_shard(shard, files, options), set(names)
         for name in names:
-            if homes.pop(name, None) != shards[location] and name not in model.skipped:
+            if name not in part.tensors and name not in part.refused and name not in part.skipped:
                 raise SourceError(
-                    f"{index.path} puts tensor {name!r} in {location}, which lacks it; {advice}"
+                    f"{index.path} puts tensor {name!r} in {shard.path}, which lacks it; {advice}"
                 )
-    if homes:
-        raise SourceError(
-            f"{index.path} does not list {name_some(list(homes))}, found in its shards; {advice}"
-        )
+        for name in [name for name in (*part.tensors, *part.refused) if name not in own]:
+            strays.append(name)
+            del (part.tensors if name in part.tensors else part.refused)[name]
+        _add(model, part)
+    if unlisted := [name for name in strays if name not in model.tensors and name not in model.refused]:
+        raise SourceError(f"{index.path} does not list {name_some(unlisted)}, found in its shards; {advice}")
+    if strays:
+        model.notes.append(f"several files hold {name_some(strays)}; the index says which one counts")
     return model
 
 
-def _read_shards(
-    shards: Sequence[InputFile], files: SourceFiles, options: Options
-) -> tuple[Model, dict[str, InputFile]]:
-    """Also the shard of each name."""
-    model = Model({})
-    homes: dict[str, InputFile] = {}
-    for shard in shards:
-        if files.remembered(shard, "shard format", shard_format) == "pytorch":
-            from streampack.sources import pytorch
+def _read_shard(shard: InputFile, files: SourceFiles, options: Options) -> Model:
+    if files.remembered(shard, "shard format", shard_format) == "pytorch":
+        from streampack.sources import pytorch
 
-            part = pytorch.read(shard, files, options)
-        else:
-            part = safetensors.read(shard, files, options)
-        names = dict.fromkeys((*part.tensors, *part.refused), shard)
-        for name in filter(homes.__contains__, names):
-            if homes[name] != shard:
-                raise SourceError(
-                    f"tensor {name!r} is in both {homes[name].path} and {shard.path}; "
-                    "name the one file or index that you want"
-                )
-        homes |= names
-        model.tensors |= part.tensors
-        model.refused |= part.refused
-        model.skipped |= part.skipped
-        for key, text in part.metadata.items():
-            if model.metadata.setdefault(key, text) != text:
-                model.skipped[f"__metadata__.{key}"] = "the value of a later shard"
-    return model, homes
+        return pytorch.read(shard, files, options)
+    return safetensors.read(shard, files, options)
 
 
-def _read_weight_map(index: InputFile) -> dict[str, list[str]]:
+def _add(model: Model, part: Model) -> None:
+    model.tensors |= part.tensors
+    model.refused |= part.refused
+    model.skipped |= part.skipped
+    for key, text in part.metadata.items():
+        if model.metadata.setdefault(key, text) != text:
+            model.skipped[f"__metadata__.{key}"] = "the value of a later shard"
+
+
+def read_weight_map(index: InputFile) -> dict[str, list[str]]:
     """The names in each shard."""
     if index.size > safetensors.MAX_JSON_BYTES:
         raise SourceError(f"{index.path}: an index of {index.size} bytes is above the limit of 100 MB")
     weight_map = safetensors.parse_object(index, index.head(index.size), "index").get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise SourceError(
-            f"{index.path}: unknown format; it is JSON, but has no weight_map of tensors to shards"
+            f"{index.path}: unknown format; it is JSON, but has no weight_map of tensors to shards. "
+            "Name the model's weights or its folder"
         )
     listed: dict[str, list[str]] = {}
     for name, location in weight_map.items():

@@ -11,6 +11,7 @@ from typing import Any
 from streampack.errors import SourceError
 from streampack.model.files import Stamp
 from streampack.pack.folder import CACHE_FOLDER, DATA_NAME
+from streampack.sources import unread
 
 # Where a folder has both, zarr takes the first.
 METADATA_NAMES = ("zarr.json", ".zarray", ".zgroup")
@@ -30,7 +31,7 @@ def holds_arrays(folder: Path) -> bool:
     for _, folders, files in islice(os.walk(folder), _FOLDERS_TO_GUESS_FROM):
         if has_metadata(files):
             return True
-        if _is_output([*folders, *files]):
+        if is_output([*folders, *files]):
             folders.clear()
     return False
 
@@ -39,16 +40,8 @@ def is_node(folder: Path) -> bool:
     return folder.suffix.lower() == ".zarr" or any((folder / name).is_file() for name in METADATA_NAMES)
 
 
-def _is_output(names: list[str]) -> bool:
+def is_output(names: list[str]) -> bool:
     return CACHE_FOLDER in names or any(map(DATA_NAME.fullmatch, names))
-
-
-def refuse_orbax(folder: Path, names: list[str]) -> None:
-    if "manifest.ocdbt" in names:
-        raise SourceError(
-            f"{folder} is an Orbax checkpoint, whose arrays are inside an OCDBT database; "
-            "save it with use_ocdbt=False"
-        )
 
 
 def find_arrays(root: Path) -> list[Path]:
@@ -67,8 +60,8 @@ def find_arrays(root: Path) -> list[Path]:
             yield document
             return
         names = sorted(os.listdir(folder))
-        refuse_orbax(folder, names)
-        if depth and (_is_output(names) or folder.name.startswith(".")) and not has_metadata(names):
+        unread.refuse(folder, names, unread.ORBAX)
+        if depth and (is_output(names) or folder.name.startswith(".")) and not has_metadata(names):
             return
         for path in (folder / name for name in names):
             if path.is_dir():

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from streampack.errors import UsageError, name_some
 from streampack.model.model import Model
+from streampack.spelling import suggestion
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ def choose_subtree(model: Model, subtree: str) -> Model:
     if prefix is None:
         tops = list(dict.fromkeys(name.partition(".")[0] for name in names if "." in name))
         there = f"there are some under {name_some(tops)}" if tops else "no name here is nested"
-        raise UsageError(f"--subtree {subtree!r} holds no tensor; {there}")
+        raise UsageError(f"--subtree {subtree!r} holds no tensor; {there}{suggestion(stem, tops)}")
 
     def inside(things: dict[str, T]) -> dict[str, T]:
         return {name.removeprefix(prefix): thing for name, thing in things.items() if name.startswith(prefix)}

@@ -10,7 +10,8 @@ from streampack.commands.watching.settings import Settings
 from streampack.model.files import Stamp, StampsByPath
 from streampack.pack.folder import listing
 from streampack.pack.stamps import Stamps
-from streampack.sources.locate import is_one_series
+from streampack.sources.locate import weight_files
+from streampack.sources.naming import is_one_series, is_standard
 
 # The safetensors library's temporary file, or the usual ones that are named after their target.
 _TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}|\.?(?P<target>.+?)\.(tmp\w*|partial|incomplete)")
@@ -41,6 +42,8 @@ class Gate:
         earlier = Stamps.load(settings.folder).sources
         self._admitted: StampsByPath = {Path(path): Stamp(*stamp) for path, stamp in earlier.items() if stamp}
         self._marker: Stamp | None = None
+        # The weights in a folder that the last save left out.
+        self._passed_over: StampsByPath = {}
 
     def admit(self, files: StampsByPath, settled: StampsByPath) -> None:
         """`files` starts with the one where reading began."""
@@ -48,6 +51,7 @@ class Gate:
         unseen = [stamp for path, stamp in files.items() if stamp and settled.get(path) != stamp]
         if any(abs(_age(stamp)) < self._settings.quiet_period for stamp in unseen):
             raise UnsettledError
+        self._await_weights(files)
         if self._settings.ready:
             self._await_marker(self._settings.ready, files)
         else:
@@ -55,6 +59,17 @@ class Gate:
             self._await_graph(files)
         if all(files.values()):
             self._admitted = dict(files)
+            others = (path.absolute() for path in weight_files(self._settings.source))
+            self._passed_over = {path: Stamp.at(path) for path in others if path not in files}
+
+    def _await_weights(self, files: StampsByPath) -> None:
+        """While a folder's weights are gone, a side file or an older copy would pass for the model."""
+        first = next(iter(files), None)
+        gone = [path for path in self._admitted if path not in files and not path.exists()]
+        if not first or not gone or first not in self._passed_over:
+            return
+        if files[first] == self._passed_over[first] or not is_standard(first.name):
+            raise NotYetError(f"waiting for {gone[0]} to come back; restart to convert {first.name} instead")
 
     def _await_marker(self, ready: Path, files: StampsByPath) -> None:
         marker = Stamp.at(ready)

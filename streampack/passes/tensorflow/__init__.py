@@ -33,7 +33,7 @@ from streampack.passes.tensorflow.call import TABLE, Call
 from streampack.passes.tensorflow.ends import FIXED, Ends, find_ends
 from streampack.passes.tensorflow.flatten import SWITCHES, Flat, Port
 from streampack.passes.tensorflow.widening import INT32, WideningBuilder
-from streampack.sources.locate import FREEZING
+from streampack.sources.unread import FREEZING
 
 # Importing them fills the table.
 _FAMILIES = (

@@ -1,0 +1,110 @@
+"""What the names of checkpoint files mean to the libraries that write them. Letter case does not matter."""
+
+import re
+from collections.abc import Collection, Iterable
+from itertools import count
+from typing import NamedTuple
+
+CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".npz", ".npy", ".pb", ".pbtxt")
+# What transformers and then diffusers look for in a folder, in their order.
+STANDARD_SAFETENSORS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+)
+STANDARD_PICKLES = (
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.bin.index.json",
+    "diffusion_pytorch_model.bin",
+)
+
+# A variant can stand before the suffix or after "index": model.safetensors.index.fp16.json.
+_INDEX = re.compile(r".+(\.safetensors|\.bin|\.pth?|\.ckpt|\.np[yz])\.index(\.[^.]+)?\.json", re.IGNORECASE)
+_SUFFIX = r"(?:\D.*)?\.(?:safetensors|bin|pth?|ckpt)"
+_NUMBERED = re.compile(rf"(.*\D|)(\d{{1,9}})([-_. ]?of[-_. ]?(\d{{1,9}}){_SUFFIX})", re.IGNORECASE)
+_COUNTED = re.compile(r"(.*(?:model|part|shard|weights)[-_.]?)(0\d{1,8})(\.safetensors)", re.IGNORECASE)
+# One process's share of tensor-parallel or sharded training.
+_RANK = re.compile(r"rank|^consolidated\.\d|[-_](mp|tp|pp)_?\d|model_states", re.IGNORECASE)
+_TRAINING_STATE = re.compile(
+    r"""(
+        (optimi[sz]er|optim|(lr_)?scheduler|rng|random_states?|(grad_)?scaler|sampler|training_args|dl_state)
+        ([-_.](states?|dict|rank|step|\d+|of))*\d*
+        | opt
+        | (?!.*(model|weights).*(and|with)).*[-_.]
+        (optimi[sz]er(_states?)?|optim_states|distrib_optim|scheduler|rng_state)
+    )\.(safetensors|bin|pth?|ckpt|npz)""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+class Shard(NamedTuple):
+    """A name such as model-00002-of-00003.safetensors, taken apart."""
+
+    before: str
+    digits: str
+    after: str
+    total: int | None
+
+    @property
+    def series(self) -> tuple[str, str]:
+        return self.before.lower(), self.after.lower()
+
+
+def ending(names: Iterable[str], *suffixes: str) -> list[str]:
+    return [name for name in names if name.lower().endswith(suffixes)]
+
+
+def indexes(names: Iterable[str], *suffixes: str) -> list[str]:
+    """The indexes of shards that have one of these suffixes."""
+    return [name for name in names if (match := _INDEX.fullmatch(name)) and match[1].lower() in suffixes]
+
+
+def shard(name: str) -> Shard | None:
+    if match := _NUMBERED.fullmatch(name):
+        return Shard(match[1], match[2], match[3], int(match[4]))
+    return None
+
+
+def is_one_series(names: Collection[str]) -> bool:
+    shards = list(map(shard, names))
+    return all(shards) and len({found.series for found in shards if found}) == 1
+
+
+def missing_shard(names: Iterable[str]) -> str | None:
+    """Without an index, only the names tell that one is missing. Without a total, only a gap does."""
+    by_series: dict[tuple[str, str], list[Shard]] = {}
+    for name in names:
+        counted = _COUNTED.fullmatch(name)
+        if found := shard(name) or (counted and Shard(counted[1], counted[2], counted[3], None)):
+            by_series.setdefault(found.series, []).append(found)
+    for shards in by_series.values():
+        numbers, (before, _, after, total) = {int(found.digits) for found in shards}, shards[0]
+        # Numbering starts at 1, or now and then at 0.
+        first = min(numbers) if total is None else min(*numbers, 1)
+        gap = next(number for number in count(first) if number not in numbers)
+        if gap < (max(numbers) if total is None else first + total):
+            return f"{before}{gap:0{min(len(found.digits) for found in shards)}}{after}"
+    return None
+
+
+def other_ranks(name: str, names: Iterable[str]) -> list[str]:
+    """The files of the other processes, if `name` is that of one."""
+    pattern = re.sub(r"\d+", "0", name)
+    is_rank = _RANK.search(name)
+    return [other for other in names if is_rank and other != name and re.sub(r"\d+", "0", other) == pattern]
+
+
+def other_parts(name: str, names: Iterable[str]) -> list[str]:
+    """The same for a series without a total, such as model-00001.safetensors."""
+    matches = {other: match.group(1, 3) for other in names if (match := _COUNTED.fullmatch(other))}
+    return [other for other, series in matches.items() if other != name and series == matches.get(name)]
+
+
+def is_training_state(name: str) -> bool:
+    return _TRAINING_STATE.fullmatch(name) is not None
+
+
+def is_standard(name: str) -> bool:
+    return name.lower() in (*STANDARD_SAFETENSORS, *STANDARD_PICKLES)
