@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 from streampack.errors import UsageError
+from streampack.spelling import choose, choose_dtype, suggestion
 
 DTYPES = ("keep", "f32", "f16", "bf16", "int8")
 RUNTIMES = ("cpu", "gpu", "dsp")
@@ -99,6 +100,7 @@ class Options(NamedTuple):
     id: str = ""
     scale: bool = False
     scheduler: str | None = None
+    quiet: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], others: Collection[str] = ()) -> Self:
@@ -172,21 +174,8 @@ def keyed_hash(key: str, name: str) -> str:
     return "n" + hmac.digest(os.fsencode(key), name.encode(errors="surrogatepass"), "sha256")[:10].hex()
 
 
-def choose(option: str, value: object, choices: Collection[str]) -> str:
-    chosen = str(value).strip().lower()
-    if chosen not in choices:
-        raise UsageError(f"{option}: {value!r} is not one of {', '.join(choices)}")
-    return chosen
-
-
 def _usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def suggestion(name: str, known: Collection[str]) -> str:
-    from difflib import get_close_matches
-
-    return "".join(f"; did you mean {match!r}?" for match in get_close_matches(name, known, n=1))
 
 
 def flag(option: str, value: object) -> bool:
@@ -206,13 +195,13 @@ def _rules(option: str, value: object) -> tuple[str, ...]:
     if isinstance(value, Mapping):
         if nested := [glob for glob, dtype in value.items() if isinstance(dtype, Mapping)]:
             raise UsageError(f"{option}: put quotes around the glob that starts with {nested[0]!r}")
-        value = [f"{glob}={dtype}" for glob, dtype in value.items()]
+        value = [f"{glob}={choose_dtype(option, dtype, DTYPES)}" for glob, dtype in value.items()]
     rules = []
     for rule in _texts(option, value):
         glob, _, dtype = rule.rpartition("=")
         if not glob:
             raise UsageError(f"{option}: {rule!r} is not GLOB=DTYPE, such as 'encoder.*=f16'")
-        rules.append(f"{glob}={choose(f'{option} {rule!r}', dtype, DTYPES)}")
+        rules.append(f"{glob}={choose_dtype(f'{option} {rule!r}', dtype, DTYPES)}")
     return tuple(rules)
 
 
@@ -250,10 +239,7 @@ def _net_arguments(option: str, value: object) -> tuple[str, ...]:
 
 
 def _raw_dtypes(option: str, value: object) -> tuple[str, ...]:
-    names = {
-        choose(option, "bfloat16" if text.lower() == "bf16" else text, RAW_DTYPES)
-        for text in _texts(option, value)
-    }
+    names = {choose_dtype(option, text, RAW_DTYPES) for text in _texts(option, value)}
     if len(names - {"bfloat16"}) > 1:
         raise UsageError(f"{option}: only one type can stand for 1-byte records")
     return tuple(sorted(names))
@@ -332,7 +318,7 @@ def _address(option: str, value: object) -> str | None:
 
 _PARSERS: dict[str, Any] = {
     "target": lambda _, value: str(value).strip().lower(),  # the table of targets checks the name
-    "dtype": lambda option, value: choose(option, value, (*DTYPES, "uint8")),
+    "dtype": lambda option, value: choose_dtype(option, value, (*DTYPES, "uint8")),
     "on_overflow": lambda option, value: choose(option, value, OVERFLOW_POLICIES),
     "rule": _rules,
     "include": _texts,
@@ -348,7 +334,7 @@ _PARSERS: dict[str, Any] = {
     "max_memory": _memory,
     "subtree": _subtree,
     # f32 lets a flag switch off what the config file asks for.
-    "compute": lambda option, value: choose(option, value, ("f16", "f32")).removeprefix("f32") or None,
+    "compute": lambda option, value: choose_dtype(option, value, ("f16", "f32")).removeprefix("f32") or None,
     "keep_f32": _texts,
     "input_node": _nodes,
     "output_node": _nodes,

@@ -108,9 +108,9 @@ def test_statistics_are_taken_once_and_only_when_asked_for(build, tmp_path, out)
     assert (compacted.bytes_read, compacted.statistics.tensors) == (0, changed.tensors)
 
 
-def test_a_dry_run_writes_only_the_report(build, tmp_path, out):
+def test_a_dry_run_gives_the_figures_and_writes_nothing(build, tmp_path, out):
     assert by_name(build(layers(1), dtype="int8", dry_run=True))["w0"].relative_error > 1e-3
-    assert sorted(os.listdir(tmp_path)) == ["m", "r.html"]
+    assert sorted(os.listdir(tmp_path)) == ["m"]
 
 
 def test_it_overwrites_no_other_file(tmp_path, out):

@@ -1,13 +1,17 @@
 """The command line's grammar. Option values are checked in streampack.options."""
 
+import re
 from argparse import ArgumentParser, BooleanOptionalAction
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Mapping
+from itertools import takewhile
+from typing import Any, NoReturn
 
 from streampack import __version__
 from streampack.cli.config import CONFIG_NAME
 from streampack.commands.build import DEFAULT_OUTPUT
+from streampack.errors import printable, shortened
 from streampack.options import DTYPES, EMBEDDINGS, OVERFLOW_POLICIES, RUNTIMES, WATCH_OPTIONS, Options
+from streampack.spelling import nearest
 from streampack.targets import TARGETS
 
 _FLAPPIE = "print the C header of a flip-flop network for Flappie"
@@ -15,10 +19,41 @@ _FLAPPIE = "print the C header of a flip-flop network for Flappie"
 
 class Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"streampack: error: {message}; see '{self.prog} --help'\n")
+        self.exit(2, f"streampack: error: {shortened(printable(message))}; see '{self.prog} --help'\n")
+
+    @property
+    def flags(self) -> list[str]:
+        return [flag for action in self._actions for flag in action.option_strings]
 
 
-def parser() -> ArgumentParser:
+def parse(words: list[str]) -> dict[str, Any]:
+    root, commands = _parsers()
+    if words and not words[0].startswith("-") and words[0] not in commands:
+        near = nearest(words[0], commands)
+        hint = f"did you mean {near}?" if near else f"choose from {', '.join(commands)}"
+        root.error(f"unknown command {words[0]!r} ({hint})")
+    # Before argparse, which would take an unknown flag's value for the source, or miss an argument first.
+    if words and (command := commands.get(words[0])):
+        flags = (word.partition("=")[0] for word in takewhile("--".__ne__, words[1:]))
+        for flag in flags:
+            # After one dash, "-oout" is -o with its value, and a negative number is no flag.
+            is_known = flag in command.flags or flag[:2] in ("-o", "-h")
+            if re.fullmatch(r"--?[A-Za-z][\w-]*", flag) and not is_known:
+                command.error(_unknown_flag(flag, command, commands))
+    arguments, unknown = root.parse_known_args(words)
+    if unknown:
+        commands[arguments.command].error(f"unrecognized arguments: {' '.join(unknown)}")
+    return vars(arguments)
+
+
+def _unknown_flag(flag: str, command: Parser, commands: Mapping[str, Parser]) -> str:
+    if owners := [name for name, other in commands.items() if flag in other.flags]:
+        return f"unrecognized arguments: {flag} is an option of {' and '.join(owners)}"
+    near = nearest("--" + flag.lstrip("-").replace("_", "-"), command.flags)
+    return f"unrecognized arguments: {flag}" + (f" (did you mean {near}?)" if near else "")
+
+
+def _parsers() -> tuple[Parser, Mapping[str, Parser]]:
     # Without abbreviations, a new option cannot break an old command.
     root = Parser(
         prog="streampack", description="Convert very large models, incrementally.", allow_abbrev=False
@@ -29,6 +64,7 @@ def parser() -> ArgumentParser:
     def command(name: str, summary: str) -> ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.add_argument("--json", action="store_true", help="print the result as one line of JSON")
+        sub.add_argument("--quiet", action=BooleanOptionalAction, help="print only errors")
         return sub
 
     _add_build_arguments(command("build", "convert a model into an output folder"))
@@ -49,11 +85,12 @@ def parser() -> ArgumentParser:
     command("compact", "drop the dead bytes of an output folder").add_argument("output", metavar="DIR")
     flappie = commands.add_parser("flappie", help=_FLAPPIE, description=_FLAPPIE, allow_abbrev=False)
     flappie.set_defaults(json=False)
+    flappie.add_argument("--quiet", action="store_true", help="print only the header, and errors")
     flappie.add_argument("model", metavar="MODEL", help="a Sloika pickle")
     _add_flappie_arguments(flappie.add_argument)
     # Its own parser reads what follows.
     commands.add_parser("mace-convert", help="the flags of MACE's converter of 2018", add_help=False)
-    return root
+    return root, commands.choices
 
 
 def _add_flappie_arguments(add: Callable[..., object]) -> None:

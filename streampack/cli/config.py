@@ -7,7 +7,8 @@ from typing import Any
 
 from streampack.commands.build import DEFAULT_OUTPUT
 from streampack.errors import UsageError, os_errors_as
-from streampack.options import PATH_OPTIONS, WATCH_OPTIONS, Options, choose, flag, suggestion
+from streampack.options import PATH_OPTIONS, WATCH_OPTIONS, Options, flag
+from streampack.spelling import choose, suggestion
 from streampack.targets import TARGETS
 
 CONFIG_NAME = "streampack.toml"

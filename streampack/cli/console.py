@@ -9,20 +9,30 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from streampack.cli.progress import ProgressBar
-from streampack.errors import OutputError, printable
+from streampack.errors import OutputError, printable, shortened
+
+_LONGEST_MESSAGE = 22 * 80
 
 
 class Console:
-    def __init__(self, *, as_json: bool) -> None:
+    def __init__(self, *, as_json: bool, quiet: bool) -> None:
         self._as_json = as_json
-        self.progress = ProgressBar()
+        # Then only errors are printed, and the JSON that was asked for.
+        self.quiet = quiet
+        self._bar = ProgressBar()
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
 
-    def result(self, result: object, lines: Iterable[str]) -> None:
-        self.progress.clear()
+    def progress(self, done: int, due: int) -> None:
+        if not self.quiet:
+            self._bar(done, due)
+
+    def result(self, result: object, lines: Iterable[str], *, is_error: bool = False) -> None:
+        self._bar.clear()
         for note in getattr(result, "notes", ()):
             self.say(note)
+        if self.quiet and not (self._as_json or is_error):
+            return
         with _printing():
             for line in [json.dumps(result, default=vars)] if self._as_json else lines:
                 print(printable(line))
@@ -33,13 +43,17 @@ class Console:
                 sys.stdout.buffer.write(piece)
 
     def say(self, message: str) -> None:
-        self.progress.clear()
-        # A log that is full or closed must not end the work.
-        with suppress(OSError):
-            print(f"streampack: {printable(message)}", file=sys.stderr)
+        if not self.quiet:
+            self._print(message)
 
     def error(self, error: Exception) -> None:
-        self.say(f"error: {error}")
+        self._print(f"error: {error}")
+
+    def _print(self, message: str) -> None:
+        self._bar.clear()
+        # A log that is full or closed must not end the work.
+        with suppress(OSError):
+            print(f"streampack: {shortened(printable(message), _LONGEST_MESSAGE)}", file=sys.stderr)
 
 
 @contextmanager

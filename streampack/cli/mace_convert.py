@@ -8,7 +8,8 @@ from typing import Any
 from streampack.cli.arguments import Parser
 from streampack.cli.console import Console
 from streampack.commands.mace_export import export
-from streampack.options import RUNTIMES, choose
+from streampack.options import RUNTIMES
+from streampack.spelling import choose, nearest
 
 _DTYPES = {"dt_float": "f32", "dt_half": "f16"}
 _BOOLEANS = dict.fromkeys(("yes", "true", "t", "y", "1"), True) | dict.fromkeys(
@@ -22,7 +23,7 @@ def _boolean(text: str) -> bool:
     return _BOOLEANS[text.strip().lower()]
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> Parser:
     parser = Parser(
         prog="streampack mace-convert", description="Convert with the flags of MACE's converter of 2018."
     )
@@ -45,8 +46,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def run(console: Console, words: list[str]) -> None:
-    flags, unknown = _parser().parse_known_args(words)
+    parser = _parser()
+    flags, unknown = parser.parse_known_args(words)
     notes = [f"ignored {' '.join(unknown)}, as the converter of 2018 did"] if unknown else []
+    notes += [
+        f"{word} is no flag; did you mean {near}?"
+        for word in unknown
+        if word.startswith("-") and (near := nearest(word, parser.flags))
+    ]
     notes += [
         f"--{name} without a value means false, as in 2018; write --{name} true"
         for name in ("obfuscate", "winograd")

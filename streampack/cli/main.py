@@ -11,7 +11,7 @@ from typing import Any
 
 import streampack
 from streampack.cli import config, summaries
-from streampack.cli.arguments import parser
+from streampack.cli.arguments import parse
 from streampack.cli.console import Console
 from streampack.cli.signals import exit_on_bus_error
 
@@ -21,10 +21,13 @@ OK, FINDING, FAILED, INTERRUPTED = 0, 1, 2, 130
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else list(argv)
     if words[:1] == ["mace-convert"]:
-        arguments: dict[str, Any] = {"command": words[0], "json": False, "words": words[1:]}
+        arguments: dict[str, Any] = {"command": words[0], "json": False, "quiet": False, "words": words[1:]}
     else:
-        arguments = vars(parser().parse_args(words))
-    command, console = _COMMANDS[arguments.pop("command")], Console(as_json=arguments.pop("json"))
+        arguments = parse(words)
+    name = arguments.pop("command")
+    # For a build it is an option like the others, which the config file can set too.
+    quiet = arguments["quiet"] if name == "build" else arguments.pop("quiet")
+    command, console = _COMMANDS[name], Console(as_json=arguments.pop("json"), quiet=bool(quiet))
     try:
         _prepare_process()
         return command(console, **arguments)
@@ -49,6 +52,7 @@ def _prepare_process() -> None:
 def _build(console: Console, **flags: Any) -> int:
     config_path = config.config_path(flags)
     settings = config.merged(flags, config_path)
+    console.quiet = bool(settings.get("quiet"))
     if settings.pop("watch"):
         return _watch(console, flags, config_path)
     if ready := settings.pop("ready", None):
@@ -72,6 +76,7 @@ def _watch(console: Console, flags: dict[str, Any], config_path: Path | None) ->
     def load() -> Settings:
         settings = config.merged(flags | {"watch": True}, config_path)
         del settings["watch"]
+        console.quiet = bool(settings.get("quiet"))
         return Settings.parse(settings.pop("source"), settings.pop("output"), settings, here, exec_folder)
 
     def shown(path: Path) -> str:
@@ -97,7 +102,7 @@ def _inspect(console: Console, path: str, **reading: Any) -> int:
 
 def _verify(console: Console, output: str, source: str | None, ranges: str | None) -> int:
     result = streampack.verify(output, source, ranges=ranges, progress=console.progress)
-    console.result(result, summaries.of_verification(result, output))
+    console.result(result, summaries.of_verification(result, output), is_error=not result.ok)
     return OK if result.ok else FINDING
 
 

@@ -20,12 +20,16 @@ def of_build(report: BuildReport, folder: str) -> Iterator[str]:
     head = "".join([f"{folder}: ", *(f"{part}; " for part in _what_changed(report.difference))])
     if report.bytes_resumed:
         head += f"resumed after {size_text(report.bytes_resumed)}; "
-    tensors = f"{report.converted:,} of {_count(report.tensors, 'tensor')}"
+    # With no earlier build to reuse, the tensors that were not converted equal others that were.
+    stored = report.converted if report.difference else report.tensors
+    tensors = f"{stored:,} of {_count(report.tensors, 'tensor')}"
+    others = report.tensors - stored
+    rest = f"; the other {'one is' if others == 1 else f'{others:,} are'} reused" if others else ""
     appended, files = size_text(report.bytes_appended), _count(len(report.files_written), "file")
     if report.dry_run:
-        yield f"{head}would store {tensors}, append {appended} and write {files}"
+        yield f"{head}would store {tensors}, append {appended} and write {files}{rest}"
     else:
-        yield f"{head}stored {tensors}, appended {appended}, wrote {files} ({report.seconds:.2f} s)"
+        yield f"{head}stored {tensors}, appended {appended}, wrote {files}{rest} ({report.seconds:.2f} s)"
 
 
 def _what_changed(difference: Difference | None) -> Iterator[str]:

@@ -87,5 +87,10 @@ def _write_report(path: Path, request: Request, build: Finished) -> Statistics:
     from streampack.commands.reporting.page import render
 
     statistics = statistics_of(build.manifest, build.items)
-    side_files.REPORT.write(path, render(statistics, request.source.absolute().name, request.options))
+    if request.options.dry_run:
+        build.description.model.notes.append(
+            f"a dry run writes no {path}; --json prints the report's figures"
+        )
+    else:
+        side_files.REPORT.write(path, render(statistics, request.source.absolute().name, request.options))
     return statistics

@@ -17,7 +17,7 @@ TEMPORARY_PREFIX = ".streampack-tmp-"
 
 def as_path(path: str | os.PathLike[str], what: str) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"{what} {path!r} is not a path")
+        raise UsageError(f"{what} is not a path, but of type {type(path).__name__}")
     # Path("") would silently mean the current folder.
     if not os.fspath(path) or "\0" in os.fspath(path):
         raise UsageError(f"{what} {os.fspath(path)!r} is not a path")

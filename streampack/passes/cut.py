@@ -14,7 +14,8 @@ from streampack.model import dataflow, graph
 from streampack.model.dataflow import Scope
 from streampack.model.model import Model
 from streampack.model.tensors import Tensor
-from streampack.options import Options, suggestion
+from streampack.options import Options
+from streampack.spelling import suggestion
 from streampack.stream.workers import read_whole
 
 
@@ -68,9 +69,7 @@ def cut(model: Model, options: Options) -> Model:
 def _value_of(option: str, name: str, main: Scope, made_by: Mapping[str, str]) -> str:
     """A node's name stands for its first output."""
     if name not in main.values and name not in made_by:
-        raise UsageError(
-            f"{option}: the graph has no value or node {name!r}{suggestion(name, list(main.values)[:20_000])}"
-        )
+        raise UsageError(f"{option}: the graph has no value or node {name!r}{suggestion(name, main.values)}")
     return name if name in main.values else made_by[name]
 
 

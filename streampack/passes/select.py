@@ -8,6 +8,7 @@ from fnmatch import translate
 from streampack.errors import SourceError, UsageError, name_some
 from streampack.model.model import Model
 from streampack.options import Options
+from streampack.spelling import suggestion
 
 # Shorter lists in Constant nodes are shapes and axes, which nobody misses.
 _LONG_LIST = 128
@@ -18,10 +19,20 @@ def matching(glob: str, names: Collection[str]) -> list[str]:
     return [glob] if glob in names else list(filter(re.compile(translate(glob)).match, names))
 
 
+def glob_suggestion(glob: str, names: Collection[str]) -> str:
+    """For a glob that matches nothing. One that ends in a star is compared with the names' first parts."""
+    stem = glob.removesuffix("*")
+    if stem != glob and (depth := len(re.findall(r"[./]", stem))) and stem[-1] in "./":
+        starts = (re.match(rf"([^./]*[./]){{{depth}}}", name) for name in names)
+        names = dict.fromkeys(f"{start[0]}*" for start in starts if start)
+    return suggestion(glob, names)
+
+
 def require_match(option: str, glob: str, model: Model) -> list[str]:
     names = matching(glob, model.tensors.keys() | model.refused.keys() if model.refused else model.tensors)
     if not names:
-        raise UsageError(f"{option} {glob!r} matches no tensor; 'streampack inspect' lists their names")
+        hint = glob_suggestion(glob, model.tensors) or "; 'streampack inspect' lists their names"
+        raise UsageError(f"{option} {glob!r} matches no tensor{hint}")
     return names
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
 from streampack.errors import UsageError
-from streampack.options import ADAPTING_TARGETS, Options, choose
+from streampack.options import ADAPTING_TARGETS, Options
+from streampack.spelling import choose
 
 if TYPE_CHECKING:
     from streampack.model.model import Model

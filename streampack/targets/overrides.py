@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from streampack.errors import UsageError, os_errors_as
-from streampack.options import Options, suggestion
+from streampack.options import Options
+from streampack.spelling import suggestion
 from streampack.targets import override_files, template_files
 
 MAX_TEMPLATE_BYTES = 1 << 20

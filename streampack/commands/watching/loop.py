@@ -64,7 +64,8 @@ def watch(
     A failure goes to `on_error`, and watching goes on.
     """
     settings = Settings.parse(source, output, options, Path.cwd(), Path.cwd())
-    listener = Listener(lambda report: None, on_error, _LOG.warning, progress)
+    waiting = _LOG.debug if settings.options.quiet else _LOG.warning
+    listener = Listener(lambda report: None, on_error, waiting, progress)
     return Watcher(lambda: settings, None, listener, stop or Event()).run()
 
 

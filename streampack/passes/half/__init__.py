@@ -16,7 +16,7 @@ from streampack.passes.half.choice import BY_REQUEST, choose
 from streampack.passes.half.rewrite import rewrite
 from streampack.passes.keeping import kept_notes
 from streampack.passes.pinning import OVERRIDABLE
-from streampack.passes.select import matching
+from streampack.passes.select import glob_suggestion, matching
 
 _OLDEST_OPSET = 6  # before it, Cast named its type in text
 _OPSET_WITHOUT_LIMIT_ATTRIBUTES = 11
@@ -103,6 +103,9 @@ def _named_ops(main: Scope, options: Options) -> set[Op]:
     named: set[Op] = set()
     for glob in options.keep_f32:
         if not (labels := matching(glob, by_label)):
-            raise UsageError(f"--keep-f32 {glob!r} matches no op type, no node's name and no node's output")
+            hint = glob_suggestion(glob, by_label)
+            raise UsageError(
+                f"--keep-f32 {glob!r} matches no op type, no node's name and no node's output{hint}"
+            )
         named.update(op for label in labels for op in by_label[label])
     return named | {inner for op in named for scope in op.subgraphs for inner in scope.all_ops()}

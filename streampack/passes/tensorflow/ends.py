@@ -7,9 +7,10 @@ from streampack.errors import UsageError
 from streampack.model import dtypes, graphdef
 from streampack.model.graphdef_pb2 import Graph
 from streampack.model.model import Model
-from streampack.options import Options, suggestion
+from streampack.options import Options
 from streampack.passes.building.wires import Sizes, Wire
 from streampack.passes.tensorflow.flatten import Flat, Port, between, flatten
+from streampack.spelling import suggestion
 
 # The attributes that give a result's type, the most specific first.
 _TYPE_ATTRIBUTES = (
@@ -100,7 +101,7 @@ def find_ends(model: Model, options: Options) -> Ends:
 def _port(option: str, name: str, nodes: Mapping[str, Flat]) -> Port:
     port = graphdef.split(name)
     if port[0] not in nodes:
-        hint = suggestion(port[0], list(nodes)[:20_000]) or "; 'streampack inspect' shows the likely ones"
+        hint = suggestion(port[0], nodes) or "; 'streampack inspect' shows the likely ones"
         raise UsageError(f"{option}: the graph has no node {name!r}{hint}")
     return port
 
