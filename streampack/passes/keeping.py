@@ -78,7 +78,7 @@ def keep_by_purpose(
     """Only where the new dtype would do harm: a mask of 0 and 1 is as good in f16."""
     from streampack.passes.purposes import Purpose
 
-    casts = {}
+    doubtful = {}
     for name, dtype in wanted.items():
         if name not in purposes or name in reasons:
             continue
@@ -88,8 +88,8 @@ def keep_by_purpose(
         elif dtype == INT8:
             reasons.advisory[name] = purpose.value
         elif purpose != Purpose.ADDEND:
-            casts[name] = Cast(tensor.source, dtype, "clamp")
-    for name, figures in screen.figures(casts).items():
+            doubtful[name] = dtype
+    for name, figures in screen.figures(model.tensors, doubtful).items():
         if harmed := [purpose for purpose in purposes[name] if is_harmed(purpose, figures, wanted[name])]:
             reasons.advisory[name] = harmed[0].value
 
@@ -107,13 +107,9 @@ def is_harmed(purpose: "Purpose", figures: Figures, dtype: DType) -> bool:
 
 
 def keep_flushed(reasons: Reasons, model: Model, wanted: Mapping[str, DType], screen: Screen) -> None:
-    casts = {
-        name: Cast(model.tensors[name].source, dtype, "clamp")
-        for name, dtype in wanted.items()
-        if dtype != INT8 and name not in reasons
-    }
-    for name in screen.flushed(casts):
-        reasons.advisory[name] = f"the values are too small for {wanted[name].name}, and would become zero"
+    for name in screen.flushed(model.tensors, wanted):
+        why = f"the values are too small for {wanted[name].name}, and would become zero"
+        reasons.advisory.setdefault(name, why)
 
 
 def check_fixed_dtypes(source: Model, lowered: Model, screen: Screen) -> None:
@@ -125,12 +121,12 @@ def check_fixed_dtypes(source: Model, lowered: Model, screen: Screen) -> None:
         from streampack.passes.purposes import purposes_of_tensors
 
         # Lone numbers become arguments of ops, which stay f32.
-        purposes = purposes_of_tensors(source.graph)
+        purposes = purposes_of_tensors(source.graph, wanted)
         lists = {name: dtype for name, dtype in wanted.items() if casts[name].count > 1}
         keep_by_purpose(reasons, lowered, lists, purposes, screen)
     keep_flushed(reasons, lowered, wanted, screen)
-    lost = {name: casts[name] for name in reasons.advisory if casts[name].count >= _SMALLEST_LOSS}
-    for name, figures in screen.figures(lost).items():
+    lost = {name: wanted[name] for name in reasons.advisory if casts[name].count >= _SMALLEST_LOSS}
+    for name, figures in screen.figures(casts, lost).items():
         if figures.error_norm > figures.norm / 2:
             raise ConversionError(
                 f"tensor {name!r} would become zero in {wanted[name].name}; use --dtype f32"

@@ -50,7 +50,8 @@ def choose_dtypes(
     )
     reasons.binding |= dict.fromkeys(wide, TOO_WIDE)
     model.notes += reasons.notes(ruled)
-    wanted = {name: dtype for name, dtype in wanted.items() if not reasons.keeps(name, ruled)}
+    for name in [name for name in (*reasons.binding, *reasons.advisory) if reasons.keeps(name, ruled)]:
+        wanted.pop(name, None)
     if model.graph and wanted:
         model.notes += _removed_inputs(model.graph, wanted)
     in_f16: set[str] = set()
@@ -129,7 +130,7 @@ def _keep_for_the_graph(
     # That a tensor is only added is a mere suspicion, which is not worth a warning against a rule.
     purposes = {
         name: found
-        for name, found in purposes_of_tensors(model.graph).items()
+        for name, found in purposes_of_tensors(model.graph, wanted).items()
         if found != [Purpose.ADDEND] or (keeps_graph and name not in ruled)
     }
     keep_by_purpose(reasons, model, wanted, purposes, screen)

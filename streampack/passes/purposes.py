@@ -181,17 +181,34 @@ def _is_code(value: Value) -> bool:
     return value.type in _CODE_TYPES and (value.constant is None or len(value.constant.dims) > 1)
 
 
-def purposes_of_tensors(model: ModelProto) -> dict[str, list[Purpose]]:
-    """For each of the model's tensors that has any, with the gravest first."""
+def purposes_of_tensors(model: ModelProto, names: Collection[str]) -> dict[str, list[Purpose]]:
+    """For each of these tensors that has any, with the gravest first."""
+    if _are_layer_weights(model, names):
+        return {}
     main = dataflow.resolve(_inlined(model))
     found: dict[str, list[Purpose]] = {}
     values = Purposes(main).values
     for purpose in Purpose:
         for name in {graph.placeholder_name(value.constant) for value in values[purpose]}:
-            if name is not None:
+            if name is not None and name in names:
                 found.setdefault(name, []).append(purpose)
     main.release()
     return found
+
+
+def _are_layer_weights(model: ModelProto, names: Collection[str]) -> bool:
+    """Every trail ends at a layer, so if only layers read the tensors, a large graph need not be resolved."""
+    slots = [slot for name, slot in graph.each_placeholder(model) if name in names]
+    read = {
+        output.name for body in graph.bodies(model) for output in body.output if not isinstance(output, str)
+    }
+    # A small matrix can hold frequencies.
+    is_periodic, layers = False, _LAYERS - {"Attention", "DeformConv"}
+    for node in graph.nodes(model):
+        is_periodic |= node.op_type in _PERIODIC
+        if node.op_type not in layers:
+            read.update(node.input[:])
+    return not (is_periodic or model.functions or read.intersection(slot.name for slot in slots))
 
 
 def _inlined(model: ModelProto) -> ModelProto:

@@ -1,25 +1,26 @@
 """Looking at a tensor's values before its dtype is chosen, to see what narrowing would do to them."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cache
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_128_hexdigest
 
 from streampack.model.dtypes import BF16, F16, F32, F64, DType
 from streampack.model.figures import Figures
 from streampack.model.files import InputFile
-from streampack.model.tensors import Cast, Scales
+from streampack.model.tensors import Cast, Scales, Tensor, View
 from streampack.options import Options
 from streampack.sources.files import SourceFiles
 from streampack.stream.fingerprints import CHUNK, SAMPLE
 from streampack.stream.spans import Job, Outcome, Span
 from streampack.stream.workers import Workers
 
-Recipe = TypeVar("Recipe", Cast, Scales)
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 # The casts that lose exponents, and the smallest number that each result can be.
 _SMALLEST = {
@@ -29,7 +30,9 @@ _SMALLEST = {
 }
 # A value of this many times the smallest still has seven bits, as in int8.
 _ENOUGH_STEPS = 128
+# A tensor is ruined if its relative error, or the share of its values that become zero, is above these.
 _MOST_ERROR, _MOST_FLUSHED = 0.02, 0.9
+_GLANCE = 32  # elements
 
 
 @dataclass
@@ -41,54 +44,58 @@ class Screen:
     finds_wide_ranges: bool = False
     found_wide: bool = False
 
-    def figures(self, casts: Mapping[str, Cast]) -> dict[str, Figures]:
-        """Converts all of each tensor, in memory."""
-        jobs = [Job(name, replace(cast, on_overflow="clamp"), measure=True) for name, cast in casts.items()]
+    def figures(self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType]) -> dict[str, Figures]:
+        """Converts all of each `wanted` tensor, in memory."""
+        jobs = [Job(name, Cast(tensors[name].source, wanted[name], "clamp"), measure=True) for name in wanted]
         with self._workers() as workers:
             results = workers.run(jobs)
-        return {name: digests.figures or Figures() for name, digests in zip(casts, results, strict=True)}
+        return {name: digests.figures or Figures() for name, digests in zip(wanted, results, strict=True)}
 
-    def flushed(self, casts: Mapping[str, Cast]) -> list[str]:
+    def flushed(self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType]) -> list[str]:
         """Those whose values are too small for their new dtype, throughout or nearly so."""
-        losing = {name: cast for name, cast in casts.items() if (cast.source.dtype, cast.dtype) in _SMALLEST}
-        return self._remembered("flushed", losing, self._find_flushed)
+
+        def find(names: list[str]) -> Iterator[str]:
+            # Nearly always a tensor's first values clear it. An embedding can start with a row of zeros.
+            names = _small_at_a_glance(tensors, wanted, names)
+            for first in (SAMPLE, CHUNK):
+                names = self._starting_small(tensors, wanted, names, first)
+            for name, figures in self.figures(tensors, {name: wanted[name] for name in names}).items():
+                is_blurred = figures.error_norm > _MOST_ERROR * figures.norm and not figures.clamped
+                if is_blurred or figures.flushed > _MOST_FLUSHED * tensors[name].count:
+                    yield name
+
+        losing = (name for name, dtype in wanted.items() if (tensors[name].source.dtype, dtype) in _SMALLEST)
+        return self._remembered("flushed", tensors, losing, lambda name: wanted[name].name, find)
 
     def too_wide(self, scales: Mapping[str, Scales]) -> list[str]:
         """Those whose range int8 cannot span."""
-        if not self.finds_wide_ranges:
-            return []
-        with self._workers() as workers:
-            found = self._remembered("too wide", scales, workers.find_too_wide)
+
+        def find(names: list[str]) -> list[str]:
+            with self._workers() as workers:
+                return workers.find_too_wide({name: scales[name] for name in names})
+
+        asked = scales if self.finds_wide_ranges else ()
+        found = self._remembered("too wide", scales, asked, lambda name: scales[name].recipe, find)
         self.found_wide = bool(found)
         return found
 
     def _workers(self) -> Workers:
         return Workers(self.options, scratch_folder=self.scratch_folder)
 
-    def _find_flushed(self, casts: Mapping[str, Cast]) -> Iterator[str]:
-        # Nearly always a tensor's first values clear it. An embedding can start with a row of zeros.
-        doubtful = self._starting_small(self._starting_small(casts, SAMPLE), CHUNK)
-        for name, figures in self.figures(doubtful).items():
-            is_blurred = figures.error_norm > _MOST_ERROR * figures.norm and not figures.clamped
-            if is_blurred or figures.flushed > _MOST_FLUSHED * casts[name].count:
-                yield name
-
-    def _starting_small(self, casts: Mapping[str, Cast], first: int) -> dict[str, Cast]:
-        import numpy as np
-
-        found = {}
+    def _starting_small(
+        self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType], names: list[str], first: int
+    ) -> list[str]:
+        found = []
 
         def look(span: Span, outcome: Outcome) -> None:
-            cast = casts[span.job.name]
-            magnitudes = np.frombuffer(outcome.picked, _unsigned(cast.source.dtype)) << 1
-            enough = np.count_nonzero(magnitudes >= _least_bits(cast.source.dtype, cast.dtype) << 1)
-            is_all_zeros = len(magnitudes) == cast.count and not magnitudes.any()
-            if enough <= (1 - _MOST_FLUSHED) * len(magnitudes) and not is_all_zeros:
-                found[span.job.name] = cast
+            name, view = span.job.name, span.job.tensor.source
+            is_all_zeros = view.count <= first and not outcome.picked.strip(b"\0")
+            if not is_all_zeros and _are_small(outcome.picked, 1, view.dtype, wanted[name])[0]:
+                found.append(name)
 
+        sample = first == SAMPLE
         jobs = [
-            Job(name, cast.source, first=first, is_sample=first == SAMPLE, pick_stride=1)
-            for name, cast in casts.items()
+            Job(name, tensors[name].source, first=first, is_sample=sample, pick_stride=1) for name in names
         ]
         with self._workers() as workers:
             workers.run(jobs, look)
@@ -97,38 +104,61 @@ class Screen:
     def _remembered(
         self,
         topic: str,
-        recipes: Mapping[str, Recipe],
-        find: Callable[[Mapping[str, Recipe]], Collection[str] | Iterator[str]],
+        tensors: Mapping[str, Tensor],
+        names: Iterable[str],
+        recipe_of: Callable[[str], str],
+        find: Callable[[list[str]], Iterable[str]],
     ) -> list[str]:
         """`find`, but not again for a file that has not changed since it was asked the same."""
         by_file: dict[InputFile, list[str]] = {}
-        for name, recipe in recipes.items():
-            by_file.setdefault(recipe.source.origin.file, []).append(name)
+        for name in names:
+            by_file.setdefault(tensors[name].source.origin.file, []).append(name)
         found: set[str] = set()
         questions = {}
-        for file, names in by_file.items():
-            text = "\n".join(f"{recipes[name].source.place} {recipes[name].recipe}" for name in names)
+        for file, listed in by_file.items():
+            text = "\n".join(f"{tensors[name].source.place} {recipe_of(name)}" for name in listed)
             question = xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
             asked, positions = json.loads(self.files.memo(file).get(topic, "[null, null]"))
             if asked == question:
-                found.update(names[position] for position in positions)
+                found.update(listed[position] for position in positions)
             else:
                 questions[file] = question
         if questions:
-            found.update(find({name: recipes[name] for file in questions for name in by_file[file]}))
+            found.update(find([name for file in questions for name in by_file[file]]))
         for file, question in questions.items():
             positions = [position for position, name in enumerate(by_file[file]) if name in found]
             self.files.memo(file)[topic] = json.dumps([question, positions])
-        return [name for name in recipes if name in found]
+        return [name for name in tensors if name in found] if found else []
 
 
-def _unsigned(dtype: DType) -> str:
-    return f"u{dtype.bits // 8}"
+def _small_at_a_glance(
+    tensors: Mapping[str, Tensor], wanted: Mapping[str, DType], names: list[str]
+) -> list[str]:
+    """Clears plain tensors in bulk. A job for each would add a third to a build of very many small ones."""
+    doubtful = []
+    groups: dict[tuple[InputFile, DType, DType], dict[str, View]] = {}
+    for name in names:
+        if (view := tensors[name].source).layout is None and view.count >= _GLANCE:
+            groups.setdefault((view.file, view.dtype, wanted[name]), {})[name] = view
+        else:
+            doubtful.append(name)
+    for (file, source, target), views in groups.items():
+        size = source.nbytes(_GLANCE)
+        with file.open() as descriptor:
+            heads = b"".join([os.pread(descriptor, size, view.offset) for view in views.values()])
+        if len(heads) < size * len(views):
+            raise file.changed()
+        are_small = _are_small(heads, len(views), source, target)
+        doubtful += [name for name, is_small in zip(views, are_small, strict=True) if is_small]
+    return doubtful
 
 
-@cache
-def _least_bits(source: DType, target: DType) -> int:
-    """The bits of magnitudes order like integers, which numpy compares faster than bf16."""
+def _are_small(values: bytes, rows: int, source: DType, target: DType) -> "NDArray[Any]":
+    """For each row, whether nearly all of its values are too small for the target."""
     import numpy as np
 
-    return int(np.array(_ENOUGH_STEPS * _SMALLEST[source, target], source.numpy()).view(_unsigned(source)))
+    # Without the sign, a float's bits order like its magnitude, and numpy compares them faster than bf16.
+    unsigned = f"u{source.bits // 8}"
+    least = np.array([_ENOUGH_STEPS * _SMALLEST[source, target]], source.numpy()).view(unsigned) << 1
+    magnitudes = np.frombuffer(values, unsigned).reshape(rows, -1) << 1
+    return np.asarray((magnitudes < least).mean(axis=1) >= _MOST_FLUSHED)
