@@ -19,6 +19,7 @@ import embedding
 import flappie
 import frozen
 import large
+import runtime
 import scale
 import spread
 
@@ -30,6 +31,7 @@ SUITES = {
     "tensorflow": frozen,
     "flappie": flappie,
     "embedding": embedding,
+    "runtime": runtime,
     "scale": scale,
     "large": large,
     "cluster": spread,
