@@ -48,6 +48,7 @@ class _Reader:
         self._file, self._stream, self._version = file, stream, 0
         # Of each dataset: its name, its shape, and its offset and length in elements.
         self._places: list[tuple[str, list[int], int, int]] = []
+        self._indexes: dict[tuple[int, int], int] = {}
 
     def _bytes(self, size: int) -> bytes:
         if len(content := self._stream.read(size)) < size:
@@ -87,8 +88,12 @@ class _Reader:
 
     def _dataset(self) -> Dataset:
         name, shape, (offset, item_size, length) = self._text(), self._shape(), self._numbers("qii")
-        self._places.append((name, shape, offset, length))
-        return Dataset(name=name, shape=shape, item_size=item_size, tensor=len(self._places) - 1)
+        # With a length of 0, it shares the numbers of an earlier dataset.
+        index = None if length or min(shape) < 1 else self._indexes.get((offset, prod(shape)))
+        if index is None:
+            index = self._indexes[offset, length] = len(self._places)
+            self._places.append((name, shape, offset, length))
+        return Dataset(name=name, shape=shape, item_size=item_size, tensor=index)
 
     def _layers(self) -> list[Layer]:
         name, (kind, activation) = self._text(), self._numbers("ii")

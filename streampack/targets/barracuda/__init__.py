@@ -1,17 +1,19 @@
 """Target `barracuda`: a .nn file of version 20."""
 
 import struct
-from collections.abc import Iterable, Sequence
-from math import prod
+from collections.abc import Hashable, Iterable, Sequence
+
+from xxhash import xxh3_128_digest
 
 from streampack.errors import ConversionError, UsageError, size_text
 from streampack.model import barracuda
-from streampack.model.barracuda_pb2 import Layer, Network, Pair
+from streampack.model.barracuda_pb2 import Dataset, Layer, Network, Pair
 from streampack.model.model import Model
 from streampack.options import Options
 from streampack.pack.commit import GeneratedFile
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.targets import exports
+from streampack.targets.barracuda.sharing import Layout, Place, laid_out, with_loads
 
 RENDERS_GRAPH = True
 COPIES_WEIGHTS = True
@@ -30,8 +32,10 @@ def index_files(options: Options) -> list[str]:
 
 def lower(model: Model, options: Options) -> bytes:
     assert model.network
-    sizes = [tensor.nbytes for tensor in model.tensors.values()]
-    size = sum(sizes[dataset.tensor] for layer in model.network.layers for dataset in layer.datasets)
+    tensors = list(model.tensors.values())
+    # Tensors that are not alike here can still turn out equal, so the file may be smaller.
+    layout = _layout(model.network, tensors, len(tensors))
+    size = sum(tensors[index].nbytes for index in layout.tensors)
     if size > MAX_BYTES:
         raise ConversionError(
             f"the weights would take {size_text(size)}, and Barracuda loads less than 2 GiB; "
@@ -42,18 +46,33 @@ def lower(model: Model, options: Options) -> bytes:
 
 def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
     network = Network.FromString(manifest.graph)
-    head = _head(network)
-    weights = (manifest.tensors[dataset.tensor] for layer in network.layers for dataset in layer.datasets)
+    extents = [manifest.extents[tensor.extent] for tensor in manifest.tensors]
+    keys = None if _is_repacked(network, manifest) else [extent.key for extent in extents]
+    layout = _layout(network, keys, len(extents))
+    head = _head(network, layout)
     tail = b"".join([*map(_text, network.origin), _pairs(network.warnings), _pairs(network.metadata)])
     # The loader always skips something, even at an aligned place.
     padding = barracuda.ALIGN - len(head) % barracuda.ALIGN
-    parts: list[exports.Part] = [
-        head,
-        padding,
-        *(manifest.extents[tensor.extent] for tensor in weights),
-        tail,
-    ]
+    parts: list[exports.Part] = [head, padding, *(extents[index] for index in layout.tensors), tail]
     return [GeneratedFile(f"{tag}.nn", exports.copy_of(parts), is_index=True)]
+
+
+def _is_repacked(network: Network, manifest: Manifest) -> bool:
+    """Whether the source was a .nn file with these layers, in either type."""
+    source = Network()
+    source.CopyFrom(network)
+    source.is_half = not network.is_half
+    digests = (
+        xxh3_128_digest(graph) for graph in (manifest.graph, source.SerializeToString(deterministic=True))
+    )
+    return manifest.source_graph_checksum in digests
+
+
+def _layout(network: Network, contents: Sequence[Hashable] | None, count: int) -> Layout:
+    """Without `contents` the layers are those of a .nn source, which goes on sharing only what it did."""
+    if contents is None:
+        return laid_out(network.layers, range(count))
+    return laid_out(with_loads(network, contents), contents)
 
 
 def _integers(numbers: Sequence[int]) -> bytes:
@@ -73,15 +92,16 @@ def _pairs(pairs: Iterable[Pair]) -> bytes:
     return _list(_text(pair.key) + _text(pair.value) for pair in pairs)
 
 
-def _head(network: Network) -> bytes:
-    layers, offset = [], 0
-    for layer in network.layers:
-        datasets = []
-        for dataset in layer.datasets:
-            place = struct.pack("<qii", offset, dataset.item_size, prod(dataset.shape))
-            datasets.append(_text(dataset.name) + _integers(dataset.shape) + place)
-            offset += prod(dataset.shape)
-        layers.append(_layer(layer) + _list(datasets))
+def _dataset(dataset: Dataset, place: Place) -> bytes:
+    numbers = struct.pack("<qii", place.offset, dataset.item_size, place.length)
+    return _text(dataset.name) + _integers(dataset.shape) + numbers
+
+
+def _head(network: Network, layout: Layout) -> bytes:
+    layers = (
+        _layer(layer) + _list(map(_dataset, layer.datasets, places))
+        for layer, places in zip(layout.layers, layout.places, strict=True)
+    )
     return b"".join(
         [
             struct.pack("<q", barracuda.VERSION),
