@@ -14,6 +14,7 @@ from streampack.sources.files import SourceFiles
 from streampack.stream.workers import read_whole
 
 RANDOM = np.random.default_rng(0)
+LARGEST = float(np.finfo(np.float32).max)
 
 
 def load(path):
@@ -170,7 +171,7 @@ POINTWISE = {
     "LogicalOr": np.logical_or,
     "LogicalXor": np.logical_xor,
 }
-REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "ArgMax", "ArgMin")
+REDUCTIONS = ("ReduceMean", "ReduceProd", "ReduceSum", "ArgMax", "ArgMin")
 LAYERS = {
     **{
         name: lambda _, *inputs, function=function: reduce(function, inputs)
@@ -195,7 +196,7 @@ LAYERS = {
     "Flatten": lambda _, x: flat(x),
     "Gather": lambda layer, x, indexes: x.take(indexes.ravel().astype(np.uint32), layer.axis),
     "GlobalAvgPool2D": lambda _, x: x.mean((5, 6), keepdims=True),
-    "GlobalMaxPool2D": lambda _, x: x.max((5, 6), keepdims=True),
+    "GlobalMaxPool2D": lambda _, x: x.max((5, 6), keepdims=True, initial=-LARGEST),
     "LogicalNot": lambda _, x: x == 0,
     "MatMul": matmul,
     "MaxPool2D": lambda layer, x: sliding(layer, x, layer.pool[::-1], -np.inf).max((4, 5)),
@@ -209,6 +210,8 @@ LAYERS = {
     "Pad2DReflect": lambda layer, x: pad(layer, x, "reflect"),
     "RandomNormal": random(RANDOM.standard_normal),
     "RandomUniform": random(RANDOM.random),
+    "ReduceMax": lambda layer, x, *_: x.max(layer.axis, keepdims=True, initial=-LARGEST),
+    "ReduceMin": lambda layer, x, *_: x.min(layer.axis, keepdims=True, initial=LARGEST),
     "Reshape": lambda layer, x: x.reshape(layer.pool),
     "ScaleBias": lambda _, x, scale, bias: x * scale + bias,
     "Sign": lambda _, x: np.sign(x),
@@ -221,11 +224,28 @@ LAYERS = {
 }
 
 
+def without_identities(network):
+    """A worker drops these layers when it is created, and their readers then name the layer before."""
+    kept = {
+        *network.outputs,
+        *(name for memory in network.memories for name in (memory.input, memory.output)),
+    }
+    earlier = {}
+    for layer in network.layers:
+        layer.inputs[:] = [earlier.get(name, name) for name in layer.inputs]
+        is_identity = (TYPE_NAMES[layer.type], layer.activation) == ("Activation", ACTIVATIONS["None"])
+        if is_identity and layer.name not in kept:
+            earlier[layer.name] = layer.inputs[0]
+        else:
+            yield layer
+
+
 def evaluate(path, feeds):
     """Each output by name. An array's axes go to the slots that its rank has."""
     network, weights = load(path)
     values = {name: widened(np.array(x, float, ndmin=1)) for name, x in feeds.items()}
-    for layer in network.layers:
+    values = {memory.input: np.zeros(memory.shape) for memory in network.memories} | values
+    for layer in without_identities(network):
         inputs = [
             *(values[name] for name in layer.inputs),
             *(weights[dataset.tensor].astype(float) for dataset in layer.datasets),
@@ -234,8 +254,9 @@ def evaluate(path, feeds):
             if TYPE_NAMES[layer.type] == "LSTM":
                 result, *states = lstm(*inputs)
                 for name, state in zip(layer.inputs[1:], states, strict=True):
-                    (memory,) = (memory.input for memory in network.memories if memory.input in name)
-                    values[memory] = widened(state)
+                    values |= {
+                        memory.input: widened(state) for memory in network.memories if memory.input in name
+                    }
             else:
                 result = LAYERS[TYPE_NAMES[layer.type]](layer, *inputs)
             values[layer.name] = activate(layer, widened(result).astype(float))

@@ -1,19 +1,43 @@
 """Graphs for the targets that lower them: each op's cases, and random chains of ops."""
 
-import warnings
+import re
 
+import barracuda_evaluator
+import mace_evaluator
 import numpy as np
-import onnx
 import onnxruntime
-from frozen import freeze
+from frozen import freeze, v1
 from mace_evaluator import error
-from onnx import helper, numpy_helper
-from onnx.backend.test.loader import load_model_tests
-from support import make_model, random, save_model, value
+from onnx import ValueInfoProto, helper
+from support import make_model, random, run, save_model, value
 from tensorflow_cases import CASES
 
 import streampack
 from streampack import ConversionError
+
+FAULT = re.compile(r"(?P<op>[\w.]+) at (?P<nodes>'.*?)(?: and \d+ more)? \((?P<reason>[^()]+)\)")
+# Words of Python's own errors, and of the reason that is given for an error that nobody foresaw.
+NO_REASON = re.compile(
+    r"Error|None|index out of|to unpack|argument|zip\(|object|reshape array|not valid|with these inputs"
+)
+
+
+def faults_in(refusal, nodes):
+    """Each op and its reason. Checks them against `nodes`, which has the op of each of the user's nodes."""
+    listed = re.fullmatch(r".*? cannot run (.*?)(; and \d+ more, of .*)?\. --output-node .*", str(refusal))
+    assert listed, refusal
+    assert len(str(refusal)) <= 1500
+    found = []
+    for entry in re.split(r"(?<=\)); ", listed[1]):
+        fault = FAULT.fullmatch(entry)
+        assert fault, entry
+        assert not NO_REASON.search(fault["reason"]), entry
+        for name in re.findall(r"'(.*?)'", fault["nodes"]):
+            start, gap, end = name.partition("...")
+            names = [one for one in nodes if one.startswith(start) and one.endswith(end)] if gap else [name]
+            assert fault["op"] in map(nodes.get, names), entry
+        found.append((fault["op"], fault["reason"]))
+    return found
 
 
 def built(source, out, **options):
@@ -26,51 +50,55 @@ def built(source, out, **options):
 
 
 def check_tensorflow_cases(folder, compute, **options):
-    """Returns the ops of the cases that were not refused."""
-    lowered, wrong = set(), []
+    """Returns the ops of the cases that were built, and for each other case the ops that were refused."""
+    lowered, refused, wrong, source = set(), {}, [], folder / "model.pb"
     for number, (name, (function, arrays)) in enumerate(CASES.items()):
-        feeds, expected = freeze(folder / "model.pb", function, arrays)
+        feeds, expected = freeze(source, function, arrays)
+        nodes = {node.name: node.op for node in v1.GraphDef.FromString(source.read_bytes()).node}
         for index, wanted in enumerate(map(np.asarray, expected)):
             out, tolerance = folder / f"{number}.{index}", 1e-3 if wanted.dtype == np.float16 else 1e-5
-            if built(folder / "model.pb", out, output_node=f"y{index}", **options):
-                lowered.update(streampack.inspect(folder / "model.pb").ops)
-                wrong += [(name, index)] * (not error(*compute(out, feeds, [wanted]), wanted) < tolerance)
+            try:
+                streampack.build(source, out, output_node=f"y{index}", **options)
+            except ConversionError as refusal:
+                refused.setdefault(name, set()).update(op for op, _ in faults_in(refusal, nodes))
+                continue
+            lowered.update(nodes.values())
+            wrong += [(name, index)] * (not error(*compute(out, feeds, [wanted]), wanted) < tolerance)
     assert not wrong, wrong
-    return lowered
+    return lowered, refused
 
 
-def with_weights(case):
-    """All inputs but the first, so that they can be filters, axes and sizes."""
-    model, arrays = onnx.ModelProto(), case.data_sets[0][0]
-    model.CopyFrom(case.model)
-    for info, array in zip(model.graph.input[1:], arrays[1:], strict=True):
-        model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), info.name))
-    del model.graph.input[1:]
-    return model, {model.graph.input[0].name: np.asarray(arrays[0])}
+def computed(target, out, feeds, expected, is_onnx=True):
+    """The outputs of a built model, in the source's layout."""
+    if target == "barracuda":
+        return barracuda_evaluator.run_as_source(out / "model.nn", feeds, expected, is_onnx)
+    return mace_evaluator.run_as_source(out / "model.pb", feeds, is_onnx)
 
 
-def check_onnx_node_cases(folder, compute, known, **options):
-    """Returns the ops of the cases that were not refused."""
-    with warnings.catch_warnings(action="ignore"):
-        cases = load_model_tests(kind="node")
-    lowered, wrong = set(), []
-    for case in cases:
-        (inputs, expected), ops = case.data_sets[0], {node.op_type for node in case.model.graph.node}
-        are_numbers = all(
-            isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fib" for x in (*inputs, *expected)
-        )
-        if inputs and ops & known and are_numbers and not any(op.startswith("Random") for op in ops):
-            model, feeds = with_weights(case)
-            out = folder / case.name
-            if all(x.size for x in feeds.values()) and built(
-                save_model(folder / "m.onnx", model), out, **options
-            ):
-                lowered |= ops
-                wrong += [case.name] * (
-                    not max(map(error, compute(out, feeds, expected), expected)) < case.rtol
-                )
-    assert not wrong, wrong
-    return lowered
+def with_inputs(nodes, weights, feeds, outputs=("y",), **fields):
+    """A model whose inputs have the types and shapes of `feeds`."""
+    inputs = [value(name, x.shape, helper.np_dtype_to_tensor_dtype(x.dtype)) for name, x in feeds.items()]
+    return make_model(nodes, weights, inputs, [ValueInfoProto(name=name) for name in outputs], **fields)
+
+
+def check_onnx(folder, model, feeds, expected=None, tolerance=1e-5, **options):
+    """Compares with ONNX Runtime, unless `expected` is given. Returns the build's report."""
+    source = save_model(folder / "m.onnx", model)
+    expected = expected or run(source, **feeds)
+    report = streampack.build(source, folder / "out", **options)
+    found = computed(options["target"], folder / "out", feeds, expected)
+    assert all(error(*pair) < tolerance for pair in zip(found, expected, strict=True))
+    return report
+
+
+def check_frozen(folder, function, *arrays, shapes=None, tolerance=1e-5, **options):
+    """Compares with TensorFlow. Returns the build's report."""
+    feeds, expected = freeze(folder / "model.pb", function, arrays, shapes)
+    outputs = [f"y{index}" for index in range(len(expected))]
+    report = streampack.build(folder / "model.pb", folder / "out", output_node=outputs, **options)
+    found = computed(options["target"], folder / "out", feeds, expected, False)
+    assert all(error(*pair) < tolerance for pair in zip(found, expected, strict=True))
+    return report
 
 
 class RandomGraph:

@@ -18,7 +18,7 @@ DTYPES = {
     6: ml_dtypes.bfloat16,
     8: np.int8,
 }
-UINT8 = 2
+UINT8, INT32 = 2, 4
 ARITHMETIC = {
     0: np.add,
     1: np.subtract,
@@ -136,9 +136,21 @@ def matmul(given, a, b, bias=0):
 
 
 def softmax(given, x):
-    shifted = x - x.max(-1, keepdims=True)
-    logarithms = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-    return logarithms if given.get("use_log") else np.exp(logarithms)
+    """As in the runtime, the logarithm is taken of probabilities in f32."""
+    powers = np.exp(x - x.max(-1, keepdims=True)).astype(np.float32)
+    shares = powers / powers.sum(-1, keepdims=True)
+    return np.log(shares) if given.get("use_log") else shares
+
+
+def gather(given, x, indexes):
+    assert indexes.dtype == np.int32
+    assert indexes.min() >= 0  # The runtime would read outside the table.
+    return x.take(indexes, given["axis"])
+
+
+def batch_norm(given, x, scale, offset):
+    assert (x.ndim, scale.ndim, offset.ndim) == (4, 1, 1)
+    return activate(given, x * scale + offset)
 
 
 def reshape(given, x, _=None):
@@ -189,7 +201,7 @@ def space_to_depth(given, x):
 OPS = {
     "Activation": activate,
     "AddN": lambda _, *inputs: reduce(np.add, inputs),
-    "BatchNorm": lambda given, x, scale, offset: activate(given, x * scale + offset),
+    "BatchNorm": batch_norm,
     "BiasAdd": lambda _, x, bias: x + bias,
     "Concat": lambda given, *inputs: np.concatenate(inputs, given["axis"]),
     "Conv2D": lambda given, *inputs: convolve(given, *inputs, axes="ohwc" if given["T"] == UINT8 else "ochw"),
@@ -203,7 +215,7 @@ OPS = {
     "FullyConnected": lambda given, *inputs: convolve(
         given | {"padding": 0, "strides": (1, 1)}, *inputs, axes="ochw"
     ),
-    "Gather": lambda given, x, indexes: x.take(indexes, given["axis"]),
+    "Gather": gather,
     "MatMul": matmul,
     "Pad": pad,
     "Pooling": pool,
@@ -229,7 +241,10 @@ def evaluate(path, feeds):
             values[tensor.name] = (values[tensor.name].astype(float) - tensor.zero_point) * tensor.scale
         elif tensor.data_type != 4:
             values[tensor.name] = values[tensor.name].astype(np.float32)
-    values |= {end.name: np.reshape(feeds[end.name], end.dims) for end in net.input_info}
+    for end in net.input_info:
+        values[end.name] = np.reshape(feeds[end.name], end.dims).astype(
+            np.int32 if end.data_type == INT32 else np.float32
+        )
     outputs = {end.name for end in net.output_info}
     for op in net.op:
         given = arguments(op)
@@ -240,6 +255,8 @@ def evaluate(path, feeds):
             given.pop("activation", None)
         with np.errstate(all="ignore"):
             result = np.atleast_1d(OPS[op.type](given, *(values[name] for name in op.input)))
+        assert result.ndim <= 4 or op.type not in ("Reduce", "StridedSlice", "Transpose")
+        result = result.astype(np.int32) if given["T"] == INT32 else result
         assert result.shape == tuple(op.output_shape[0].dims), op
         if given.get("find_range_every_time"):
             result = snapped(result, result.min(), result.max())
@@ -263,4 +280,6 @@ def error(found, expected):
     expected = np.array(expected, float, ndmin=1)
     assert found.shape == expected.shape
     finite = np.isfinite(expected)
-    return np.abs(found - expected)[finite].max(initial=0) / (np.abs(expected[finite]).max(initial=0) or 1)
+    return np.abs(found[finite] - expected[finite]).max(initial=0) / (
+        np.abs(expected[finite]).max(initial=0) or 1
+    )

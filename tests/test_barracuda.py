@@ -192,7 +192,7 @@ def test_all_faults_are_reported_at_once(tmp_path, out):
         )
 
     freeze(tmp_path / "model.pb", function, [random(0, 1, 5, 6, 4)])
-    with pytest.raises(ConversionError, match=r"cannot run ConvTranspose at 'a' \(.*strides.*CumSum at 'b'"):
+    with pytest.raises(ConversionError, match=r"run Conv2DBackpropInput at 'a' \(.*strides.*Cumsum at 'b'"):
         converted(tmp_path / "model.pb", out)
     assert not list(out.glob("*.data"))
 

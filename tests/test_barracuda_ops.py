@@ -5,8 +5,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from barracuda_evaluator import load, run_as_source
-from lowering_cases import MENU, RandomGraph, built, check_onnx_node_cases, check_tensorflow_cases
+from lowering_cases import (
+    MENU,
+    RandomGraph,
+    built,
+    check_frozen,
+    check_onnx,
+    check_tensorflow_cases,
+    with_inputs,
+)
 from mace_evaluator import error
 from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
@@ -16,14 +25,13 @@ import streampack
 from streampack.targets.barracuda.lowering import TABLE
 
 pytestmark = pytest.mark.usefixtures("no_waiting")
-RANDOM = {"Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
 def test_tensorflow_ops(tmp_path):
     def compute(out, feeds, expected):
         return run_as_source(out / "model.nn", feeds, expected, False)
 
-    lowered = check_tensorflow_cases(tmp_path, compute, target="barracuda")
+    lowered, refused = check_tensorflow_cases(tmp_path, compute, target="barracuda")
     assert len(lowered) > 130
     assert lowered >= {
         "Conv2DBackpropInput",
@@ -32,13 +40,15 @@ def test_tensorflow_ops(tmp_path):
         "StridedSlice",
         "BatchMatMul",
     }
-
-
-def test_onnx_node_cases(tmp_path):
-    def compute(out, feeds, expected):
-        return run_as_source(out / "model.nn", feeds, expected, True)
-
-    assert check_onnx_node_cases(tmp_path, compute, TABLE.keys(), target="barracuda") >= TABLE.keys() - RANDOM
+    # The translation spells these with ops that the graph does not have.
+    spelled = ("Log1p", "FloorDiv", "MatrixBandPart", "GatherV2", "All", "Any", "ConcatV2", "Concat")
+    assert lowered >= set(spelled)
+    assert not set().union(*refused.values()) & {*spelled, "Identity"}
+    assert (refused["FloorMod"], refused["Cumsum"], refused["TopKV2"]) == (
+        {"FloorMod"},
+        {"Cumsum"},
+        {"TopKV2"},
+    )
 
 
 def test_the_manual_lists_every_op():
@@ -122,3 +132,35 @@ def test_sampling(tmp_path, out):
         [normal.mean(), normal.std(), uniform.min(), uniform.max()], [1, 2, 2, 5], atol=0.15
     )
     np.testing.assert_allclose(np.bincount(chosen.ravel().astype(int)) / 3000, [0.1, 0.7, 0.2], atol=0.05)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_the_ops_that_tensorflows_are_spelled_with(tmp_path, dtype):
+    def function(x, at, whole):
+        return (
+            tf.math.log1p(tf.abs(x)),
+            tf.linalg.band_part(tf.transpose(x, [0, 2, 1]), 1, 2),
+            tf.gather(x, at, axis=2, batch_dims=1),
+            tf.math.floormod(x, 0.5),
+            whole // -7,
+            tf.truncatemod(whole, 4097),
+        )
+
+    whole = np.int32([-16_777_215, -4097, -7, -1, 0, 6, 7, 8193, 16_777_213])
+    arrays = random(0, 2, 5, 7), np.int32([[6, 0, 3], [1, 1, 5]]), whole
+    check_frozen(tmp_path, function, *arrays, tolerance=1e-6, target="barracuda", dtype=dtype)
+
+
+def test_points_with_negative_indexes(tmp_path):
+    feeds = {"x": random(0, 2, 3, 4, 5), "at": np.int64([[[-1, 0], [1, -4]], [[2, 3], [-3, -1]]])}
+    nodes = [helper.make_node("GatherND", ["x", "at"], ["y"], batch_dims=1)]
+    check_onnx(tmp_path, with_inputs(nodes, {}, feeds), feeds, target="barracuda")
+
+
+@pytest.mark.parametrize(("op", "sign"), [("ReduceMax", -1), ("ReduceMin", 1)])
+def test_an_infinite_extreme_is_told_from_the_last_finite_float(tmp_path, op, sign):
+    feeds = {"x": sign * np.float32([[np.inf, np.inf], [np.inf, np.finfo(np.float32).max], [np.inf, 1]])}
+    nodes = [helper.make_node(op, ["x"], ["m"], axes=[1]), helper.make_node("IsInf", ["m"], ["y"])]
+    check_onnx(
+        tmp_path, with_inputs(nodes, {}, feeds), feeds, [np.array([[1], [0], [0]])], target="barracuda"
+    )

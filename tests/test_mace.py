@@ -302,7 +302,8 @@ def test_all_faults_are_reported_at_once(tmp_path, out):
 
     freeze(tmp_path / "model.pb", function, [random(0, 1, 5, 6, 4)])
     with pytest.raises(
-        ConversionError, match=r"gpu cannot run Conv at 'second'.*Erf at 'first'.*Pad at .*--output-node"
+        ConversionError,
+        match=r"run DepthwiseConv2dNative at 'second'.*Erf at 'first'.*Pad at .*--output-node",
     ):
         streampack.build(tmp_path / "model.pb", out, target="mace", runtime="gpu")
     assert not list(out.glob("*.data"))

@@ -9,8 +9,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from frozen import freeze
-from lowering_cases import MENU, RandomGraph, built, check_onnx_node_cases, check_tensorflow_cases
+from lowering_cases import (
+    MENU,
+    RandomGraph,
+    built,
+    check_onnx,
+    check_tensorflow_cases,
+    with_inputs,
+)
 from mace_evaluator import error, evaluate, run_as_source
+from onnx.helper import make_node as node
 from support import random, run, save_model
 
 import streampack
@@ -18,10 +26,10 @@ from streampack.targets.mace.lowering import TABLE
 
 SUPPORTED = """
     Abs Add AddN AddV2 AvgPool BatchMatMul BiasAdd ClipByValue ConcatV2 Conv2D Conv2DBackpropInput
-    DepthToSpace DepthwiseConv2dNative Div Elu ExpandDims Floor FusedBatchNormV3 GatherV2 LeakyRelu LogSoftmax
-    MatMul Max MaxPool Maximum Mean Min Minimum MirrorPad Mul Neg Pack Pad Pow Prod RealDiv Relu Relu6 Reshape
-    ResizeBilinear ResizeNearestNeighbor Rsqrt Sigmoid Slice Softmax SpaceToDepth Split Sqrt Square
-    SquaredDifference Squeeze StridedSlice Sub Sum Tanh Transpose Unpack
+    DepthToSpace DepthwiseConv2dNative Div Elu Exp ExpandDims Expm1 Floor FusedBatchNormV3 GatherV2 LeakyRelu
+    LogSoftmax MatMul Max MaxPool Maximum Mean Min Minimum MirrorPad Mul Neg Pack Pad Pow Prod RealDiv Relu
+    Relu6 Reshape ResizeBicubic ResizeBilinear ResizeNearestNeighbor Rsqrt Sigmoid Slice Softmax SpaceToDepth
+    Split Sqrt Square SquaredDifference Squeeze StridedSlice Sub Sum Tanh Transpose Unpack
 """
 
 
@@ -30,17 +38,11 @@ pytestmark = pytest.mark.usefixtures("no_waiting")
 
 @pytest.mark.parametrize("runtime", ["cpu", "gpu"])
 def test_tensorflow_ops(tmp_path, runtime):
-    lowered = check_tensorflow_cases(
+    lowered, refused = check_tensorflow_cases(
         tmp_path, lambda out, feeds, _: evaluate(out / "model.pb", feeds), target="mace", runtime=runtime
     )
     assert lowered >= {*(SUPPORTED if runtime == "cpu" else "Conv2D MatMul MaxPool Softmax").split()}
-
-
-def test_onnx_node_cases(tmp_path):
-    def compute(out, feeds, _):
-        return run_as_source(out / "model.pb", feeds, True)
-
-    assert check_onnx_node_cases(tmp_path, compute, TABLE.keys(), target="mace") >= TABLE.keys()
+    assert all(refused[op] == {op} for op in ("Log1p", "Erfc", "DivNoNan", "FloorMod"))
 
 
 def test_the_manual_lists_every_op():
@@ -97,3 +99,47 @@ def test_quantized_image_ops(tmp_path, out, runtime):
     streampack.build(tmp_path / "model.pb", out, target="mace", runtime=runtime, dtype="uint8")
     found = (hexagon_evaluator.evaluate if runtime == "dsp" else evaluate)(out / "model.pb", feeds)
     assert all(error(*pair) < 0.02 for pair in zip(found, expected, strict=True))
+
+
+@pytest.mark.parametrize("runtime", ["cpu", "gpu"])
+def test_exp_keeps_its_digits_over_the_whole_range(tmp_path, out, runtime):
+    feeds = {"x": np.linspace(-87, 88, 120, dtype=np.float32).reshape(2, 3, 4, 5)}
+    check_onnx(
+        tmp_path, with_inputs([node("Exp", ["x"], ["y"])], {}, feeds), feeds, target="mace", runtime=runtime
+    )
+    np.testing.assert_allclose(*run_as_source(out / "model.pb", feeds, True), np.exp(feeds["x"]), rtol=1e-5)
+
+
+@pytest.mark.parametrize("runtime", ["cpu", "gpu"])
+@pytest.mark.parametrize("axis", [1, 3])
+def test_log_softmax_far_below_the_smallest_probability(tmp_path, runtime, axis):
+    feeds = {"x": 200 * random(0, 2, 3, 4, 5)}
+    model = with_inputs([node("LogSoftmax", ["x"], ["y"], axis=axis)], {}, feeds)
+    check_onnx(tmp_path, model, feeds, target="mace", runtime=runtime)
+
+
+def test_negative_indexes_count_from_the_end_or_get_a_warning(tmp_path, out):
+    feeds = {"at": np.int64([[-5, -1, 0], [4, 2, -2]])}
+    model = with_inputs([node("Gather", ["w", "at"], ["y"])], {"w": random(0, 5, 3)}, feeds)
+    assert not check_onnx(tmp_path, model, feeds, target="mace").notes
+    (note,) = streampack.build(tmp_path / "m.onnx", out, target="mace", runtime="gpu").notes
+    assert "indexes of 'y' must not be negative" in note
+
+
+@pytest.mark.parametrize("shape", [(), (3, 4), (2, 3, 4, 5), (2, 30, 4, 5)])
+def test_an_output_that_is_a_cast_of_a_constant(tmp_path, shape):
+    nodes, feeds = [node("Cast", ["w"], ["c"], to=1), node("Relu", ["x"], ["y"])], {"x": random(0, 2)}
+    model = with_inputs(nodes, {"w": random(1, *shape).astype(np.float16)}, feeds, ["y", "c"])
+    check_onnx(tmp_path, model, feeds, target="mace")
+
+
+@pytest.mark.parametrize("axes", [[0], [1, 2], [0, 2, 5], [4, 5], [0, 1, 2, 3, 4, 5]])
+@pytest.mark.parametrize("op", ["ReduceMean", "ReduceMax"])
+def test_reductions_of_more_than_four_axes(tmp_path, op, axes):
+    feeds = {"x": random(0, 2, 3, 4, 1, 5, 2)}
+    check_onnx(
+        tmp_path,
+        with_inputs([node(op, ["x"], ["y"], axes=axes, keepdims=0)], {}, feeds),
+        feeds,
+        target="mace",
+    )

@@ -30,6 +30,9 @@ class Model:
     is_channels_last: bool = False
     # For values of the graph, the least and the largest number that a fake quantization leaves them.
     limits: dict[str, tuple[float, float]] = field(default_factory=dict)
+    # For values of a graph that was translated from TensorFlow, the node whose translation made them.
+    # A value that has the name of that node is left out.
+    origins: dict[str, str] = field(default_factory=dict)
     # What the user should know about how the options applied.
     notes: list[str] = field(default_factory=list)
     # The source's free text, for the targets that can keep it.

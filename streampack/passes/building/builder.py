@@ -11,7 +11,7 @@ from streampack.model import dtypes
 from streampack.model.dtypes import DType
 from streampack.model.tensors import View
 from streampack.passes.building import folding, weights
-from streampack.passes.building.wires import UNKNOWN, Order, Step, Value, Wire, inverse, is_small
+from streampack.passes.building.wires import UNKNOWN, Order, Origin, Step, Value, Wire, inverse, is_small
 
 INT64 = dtypes.BY_NAME["int64"]
 # Python's integers, and lists of them, become int64 constants.
@@ -28,7 +28,7 @@ class Builder:
         self.keeps_limits = keeps_limits
         self.steps: list[Step] = []
         # Of the source's node that is being translated.
-        self.label = ""
+        self.label, self.origin = "", Origin()
         self._transposed: dict[tuple[Wire, Order], Wire] = {}
         self._inferences = folding.Inferences()
 
@@ -42,6 +42,7 @@ class Builder:
         return self.add(step, count)
 
     def add(self, step: Step, count: int) -> list[Wire]:
+        step.origin = self.origin
         folding.add_results(step, count, self._inferences)
         self.steps.append(step)
         return step.outputs

@@ -81,8 +81,11 @@ def finish(build: Builder, inputs: Mapping[str, Wire], outputs: Mapping[str, Wir
         key=lambda wire: not wire.view,
     ):
         name_of(wire)
+    origins = {}
     for step in steps:
         results = [name_of.fresh(wire.label) if wire.is_constant else name_of(wire) for wire in step.outputs]
+        if results[0] != step.label:
+            origins[results[0]] = step.label
         node = body.node.add(
             op_type=step.op, input=list(map(name_of, step.inputs)), output=results, name=results[0]
         )
@@ -92,7 +95,7 @@ def finish(build: Builder, inputs: Mapping[str, Wire], outputs: Mapping[str, Wir
     body.input.extend(_declared(name, wire) for name, wire in inputs.items())
     body.output.extend(_declared(name, wire) for name, wire in outputs.items())
     limits = {name: wire.limits for wire, name in names.items() if wire.limits}
-    return Model(name_of.tensors, model, limits=limits)
+    return Model(name_of.tensors, model, limits=limits, origins=origins)
 
 
 def needed(steps: list[Step], wanted: set[Wire]) -> list[Step]:

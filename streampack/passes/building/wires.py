@@ -1,11 +1,13 @@
 """The values of a graph that is being built."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import TensorProto, numpy_helper
 
 from streampack.errors import name_some
 from streampack.model.dtypes import DType
@@ -20,23 +22,62 @@ Order = tuple[int, ...]
 UNKNOWN = -(2**31) + 7
 OPSET = 18
 _SMALL, _LONGEST_VECTOR = 1024, 1 << 18
+# In characters, of a list of faults and its parts.
+_LONGEST_LIST, _LONGEST_PART, _LONGEST_NAME = 1000, 300, 90
 
 
 class UnsupportedError(Exception):
     """Why one op cannot be translated."""
 
 
+class Origin(NamedTuple):
+    """The node of the source's graph that a step is part of. Refusals name it, and not the step."""
+
+    op: str = ""
+    node: str = ""
+
+
 class Faults(dict[tuple[str, str], list[str]]):
     """The nodes that failed, by op and cause, so that one message has them all."""
 
+    def __init__(self, known: Iterable[tuple[tuple[str, str], list[str]]] = ()) -> None:
+        super().__init__(known)
+        self._failed: set[tuple[str, str]] = set()
+
     def add(self, op: str, node: str, cause: object = "") -> None:
-        self.setdefault((op, str(cause)), []).append(node)
+        """Only a node's first fault counts, since its later ones often follow from that."""
+        if (op, node) not in self._failed:
+            self._failed.add((op, node))
+            self.setdefault((op, str(cause)), []).append(node)
 
     def listed(self) -> list[str]:
-        return [
-            f"{op} at {name_some(names)}" + (f" ({cause})" if cause else "")
-            for (op, cause), names in sorted(self.items())
-        ]
+        """The first faults in full, and then only the ops of the others."""
+        entries: list[str] = []
+        faults, room = sorted(self.items()), _LONGEST_LIST
+        for index, ((op, cause), names) in enumerate(faults):
+            entry = f"{_clipped(op)} at {_clipped(name_some(list(map(_clipped, names))), _LONGEST_PART)}"
+            entry += f" ({_clipped(cause, _LONGEST_PART)})" if cause else ""
+            if (room := room - len(entry) - 2) < 0:
+                count = sum(len(names) for _, names in faults[index:])
+                ops = ", ".join(dict.fromkeys(op for (op, _), _ in faults[index:]))
+                return [*entries, f"and {count:,} more, of {_clipped(ops, _LONGEST_PART)}"]
+            entries.append(entry)
+        return entries
+
+
+def _clipped(text: str, length: int = _LONGEST_NAME) -> str:
+    """Without its middle, since the names in a graph tend to differ at their ends."""
+    half = (length - 3) // 2
+    return text if len(text) <= length else f"{text[:half]}...{text[-half:]}"
+
+
+def read_array(name: str, view: View) -> Array:
+    """The whole tensor, so the caller has to bound its size."""
+    content = read_whole(name, view)
+    if view.dtype.bits < 8:  # Several of these share a byte.
+        packed = TensorProto(data_type=view.dtype.onnx, dims=view.shape, raw_data=bytes(content))
+        return numpy_helper.to_array(packed)
+    return np.frombuffer(content, view.dtype.numpy()).reshape(view.shape)
 
 
 def is_small(shape: Sizes | None) -> bool:
@@ -66,9 +107,7 @@ class Wire:
     @property
     def array(self) -> Array | None:
         if self.numbers is None and self.view and is_small(self.shape):
-            self.numbers = np.frombuffer(read_whole(self.label, self.view), self.dtype.numpy()).reshape(
-                self.view.shape
-            )
+            self.numbers = read_array(self.label, self.view)
         return self.numbers
 
     def forget_numbers(self) -> None:
@@ -91,6 +130,7 @@ class Step:
     attributes: dict[str, Any]
     outputs: list[Wire] = field(default_factory=list)
     opset: int = OPSET
+    origin: Origin = field(default_factory=Origin)
 
 
 class Value(NamedTuple):

@@ -14,7 +14,6 @@ from streampack.targets.lowering.windows import (
     Window,
     filter_of,
     image_of,
-    rewritten,
     rows_of,
     whole_size,
     window_of,
@@ -22,6 +21,7 @@ from streampack.targets.lowering.windows import (
 
 _PADS = {"constant": "Border2D", "reflect": "Pad2DReflect", "edge": "Pad2DEdge"}
 _HWIO = (2, 3, 1, 0)
+_LARGEST_SPREAD = 1 << 24  # elements, of a dilated filter with its zeros
 
 
 def _fields(window: Window) -> dict[str, Any]:
@@ -41,7 +41,12 @@ def _undilated(net: Net, filters: Wire, window: Window) -> Wire:
 
     if max(window.dilations) == 1:
         return filters
-    return rewritten(net, filters, with_zeros, growth=prod(window.spans) / prod(window.kernel))
+    if (count := prod((*shape_of(filters)[:2], *window.spans))) > _LARGEST_SPREAD:
+        raise UnsupportedError(
+            f"Barracuda has no dilation, and with zeros between its taps the filter would have {count:,} "
+            f"elements; the limit is {_LARGEST_SPREAD:,}"
+        )
+    return net.rewritten(filters, "dilated", window.dilations, with_zeros)
 
 
 @lowers("Conv")
@@ -110,7 +115,7 @@ def pool(node: Node) -> Placed:
     net, (x, shape, order) = node.net, image_of(node)
     window = window_of(node, node.attribute("kernel_shape"), x.shape, shape)
     if max(window.dilations) > 1:
-        raise UnsupportedError("it is dilated")
+        raise UnsupportedError("Barracuda has no dilated pooling")
     if node.attribute("count_include_pad") and any(window.before + window.after):
         x, window = _padded(net, x, (*window.before, 0), (*window.after, 0)), window._replace(before=(0, 0))
     # Just enough for the last window, which also covers ceil_mode.
@@ -141,7 +146,7 @@ def normalize(node: Node) -> Placed:
 def pad(node: Node) -> Placed:
     net, x, mode = node.net, node.net.placed(node.x), node.attribute("mode", "constant")
     if mode not in _PADS:
-        raise UnsupportedError("it wraps around")
+        raise UnsupportedError(f"Barracuda has no padding of mode {mode}")
     margins, value = padding_of(node, x)
     how, sizes = (_PADS[mode], value), list(x.shape)
     edge = net.reshaped(x.edge, x.shape) if node.rank == 4 else x.edge
@@ -163,7 +168,7 @@ def shuffle_depth(node: Node) -> Placed:
         node.attribute("mode", "DCR") == "DCR",
     )
     if node.op == "SpaceToDepth" and not is_plain:
-        raise UnsupportedError("Barracuda lacks its mode")
+        raise UnsupportedError("Barracuda only has its mode DCR")
     fields = {"pool": [node.attribute("blocksize")] * 2, "axis": int(not is_plain)}
     return plain(net.op(node.op, [net.edge(node.x, CHANNELS_LAST)], shape, **fields), CHANNELS_LAST)
 

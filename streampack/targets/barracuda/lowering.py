@@ -2,26 +2,28 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from streampack.errors import ConversionError
-from streampack.model.barracuda import FIXED_BATCH
+from streampack.model.barracuda import FIXED_BATCH, SLOTS
 from streampack.model.barracuda_pb2 import Network
 from streampack.model.files import InputFile
 from streampack.model.graph import default_opset
 from streampack.model.layouts import Literal
 from streampack.model.model import Model
 from streampack.options import Options
-from streampack.passes import tensorflow
 from streampack.passes.building.builder import weight
 from streampack.passes.building.replay import open_batches, replay
 from streampack.passes.building.wires import Order, Step, UnsupportedError, Wire
-from streampack.targets.barracuda import images, pointwise, products
+from streampack.targets.barracuda import images, indexing, pointwise, products
 from streampack.targets.barracuda.halves import compute_in_floats
 from streampack.targets.barracuda.net import TABLE, Net
 from streampack.targets.barracuda.writing import write
 from streampack.targets.lowering.net import Edge, Placed, needed, plain, shape_of
+from streampack.targets.lowering.refusing import in_onnx_ops, refuse, rounding_notes
 
 # Importing them fills the table.
-_FAMILIES = images, pointwise, products
+_FAMILIES = images, indexing, pointwise, products
 # If two unlikely batch sizes give the same layers, no layer depends on that size.
 _PRIMES = 7919, 7927
 # ML-Agents reads these from a TensorFlow policy, although no op does.
@@ -35,7 +37,7 @@ def lower(model: Model, options: Options, file: InputFile) -> Model:
         if model.graphdef and name in model.tensors
     }
     header = _header(model)
-    model = tensorflow.translate(model, options, file) if model.graphdef else model
+    model = in_onnx_ops(model, options, file)
     assert model.graph
     is_free = bool(open_batches(model.graph))
     result = _with_any_batch(model, options, file, kept) if is_free else None
@@ -46,7 +48,7 @@ def lower(model: Model, options: Options, file: InputFile) -> Model:
             model.notes.append(f"warning: {FIXED_BATCH}; --input-node sets another")
     assert result.network
     result.network.MergeFrom(header)
-    return replace(result, notes=model.notes)
+    return replace(result, notes=model.notes + result.notes)
 
 
 def _header(model: Model) -> Network:
@@ -73,11 +75,17 @@ def _with_any_batch(model: Model, options: Options, file: InputFile, kept: dict[
     return first if (first.network, first.tensors) == (second.network, second.tensors) else None
 
 
+def _tests_for_infinity(step: Step) -> bool:
+    constants = (wire.array for wire in step.inputs if wire and wire.dtype.is_float and step.op == "Equal")
+    return step.op == "IsInf" or any(numbers is not None and np.isinf(numbers).any() for numbers in constants)
+
+
 def _lower(
     model: Model, options: Options, file: InputFile, kept: dict[str, Wire], batch: int | None
 ) -> Model:
-    build, steps, inputs, outputs, faults = replay(model, file, TABLE, batch=batch or 1)
+    build, steps, inputs, outputs, origins, faults = replay(model, file, TABLE, batch=batch or 1)
     net = Net(build, batch)
+    net.tests_for_infinity = any(map(_tests_for_infinity, steps))
 
     def order_at_ends(wire: Wire) -> Order | None:
         rank = len(shape_of(wire))
@@ -85,6 +93,8 @@ def _lower(
 
     starts = {name: Edge(name, shape_of(wire, order_at_ends(wire)) or (1,)) for name, wire in inputs.items()}
     for name, wire in inputs.items():
+        if len(shape_of(wire)) >= len(SLOTS):
+            faults.add("the input", name, "it has more than eight axes")
         net.values[wire] = (
             plain(starts[name], order_at_ends(wire)) if wire.shape else Placed(starts[name], (), ())
         )
@@ -119,15 +129,15 @@ def _lower(
                 raise UnsupportedError("it cuts the batch")
 
     TABLE.run(net, steps, outputs.values(), faults, prepare)
-    if faults:
-        raise ConversionError(
-            f"Barracuda cannot run {'; '.join(faults.listed())}. "
-            "--output-node or --input-node cuts the graph short of them"
-        )
+    refuse(faults, "Barracuda", model)
     ends = {}
     for name, wire in outputs.items():
-        net.label = name
-        ends[name] = net.edge(with_batch(wire) or wire, order_at_ends(wire))
+        net.label, build.origin = name, origins[name]
+        try:
+            ends[name] = net.edge(with_batch(wire) or wire, order_at_ends(wire))
+        except UnsupportedError as cause:
+            faults.add(*origins[name], cause)
+    refuse(faults, "Barracuda", model)
     if options.dtype == "f16" and starts:
         net.ops = needed(net.ops, {*ends.values(), *net.recurrent()})
         compute_in_floats(net, next(iter(starts.values())))
@@ -135,4 +145,4 @@ def _lower(
     net.release_steps()
     written = write(net, starts, ends, constants, file)
     net.release_ops()
-    return written
+    return replace(written, notes=rounding_notes(net.unrounded))

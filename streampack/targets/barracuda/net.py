@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from streampack.model.barracuda import ACTIVATIONS, SLOTS, slotted
 from streampack.passes.building.builder import Builder
-from streampack.passes.building.wires import Order, UnsupportedError
+from streampack.passes.building.wires import Order, UnsupportedError, Wire
 from streampack.targets.lowering import net as shared
 from streampack.targets.lowering.moving import MOVING
 from streampack.targets.lowering.net import Edge, Shape
@@ -17,6 +19,8 @@ _FUSING = ("Conv2D", "Conv2DTrans", "Dense", "DepthwiseConv2D", "Normalization")
 _FUSABLE = ("Relu", "Relu6", "Sigmoid", "Tanh")
 # No layer: the same slots under another rank.
 ALIAS = "alias"
+LARGEST_WHOLE = 1 << 24  # up to which a float has every integer
+LARGEST = float(np.finfo(np.float32).max)
 
 
 def slot(edge: Edge, axis: int) -> int:
@@ -28,6 +32,8 @@ class Net(shared.Net):
         """`batch` is the prime that stands for a batch of any size."""
         super().__init__(build)
         self._batch = batch
+        # Only then is it worth more layers to tell an infinity from the last finite float.
+        self.tests_for_infinity = False
         # Of each LSTM: the state as it leaves it, and the layer that reads that.
         self.memories: list[tuple[Edge, Edge]] = []
 
@@ -45,6 +51,17 @@ class Net(shared.Net):
             raise UnsupportedError("it has more than eight axes")
         return super().op(kind, inputs, shape, **arguments)
 
+    def weight(self, wire: Wire | None, order: Order | None = None, shape: Shape | None = None) -> Edge:
+        edge = super().weight(wire, order, shape)
+        if len(edge.shape) >= len(SLOTS):
+            raise UnsupportedError("it has more than eight axes")
+        numbers = edge.weight.array if edge.weight and edge.is_integer else None
+        if numbers is not None and (abs(numbers.astype(float)) > LARGEST_WHOLE).any():
+            raise UnsupportedError(
+                f"Barracuda has integers as floats, which cannot hold those in {edge.name!r}"
+            )
+        return edge
+
     def activation(self, name: str, x: Edge, **arguments: Any) -> Edge:
         maker = None if x.is_shared or name not in _FUSABLE else x.maker
         if maker and maker.type in _FUSING and "activation" not in maker.arguments:
@@ -53,8 +70,9 @@ class Net(shared.Net):
         return self.op("Activation", [x], x.shape, activation=ACTIVATIONS[name], **arguments)
 
     def pointwise(self, kind: str, *edges: Edge) -> Edge:
-        """On edges of one rank, which broadcast."""
-        return self.op(kind, edges, tuple(map(max, zip(*(edge.shape for edge in edges), strict=True))))
+        """On edges of one rank, which broadcast. A scalar has the same slots as a vector of one."""
+        shapes = (edge.shape or (1,) for edge in edges)
+        return self.op(kind, edges, tuple(map(max, zip(*shapes, strict=True))))
 
     def number(self, number: float, like: Edge) -> Edge:
         return self.reshaped(self.numbers("number", [number]), (1,) * len(like.shape))

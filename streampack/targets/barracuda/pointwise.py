@@ -1,13 +1,15 @@
 """Activations, arithmetic, logic and sampling. Barracuda has integers and booleans as floats."""
 
 from functools import partial, reduce
-from math import inf, prod
+from math import inf
 
 import numpy as np
 
 from streampack.model.barracuda import slotted
+from streampack.passes.building.shortcuts import keeps_values
 from streampack.passes.building.wires import UnsupportedError
-from streampack.targets.barracuda.net import Net, Node, lowers
+from streampack.targets.barracuda.net import LARGEST, Net, Node, lowers
+from streampack.targets.lowering.casting import check_rounding
 from streampack.targets.lowering.moving import operands, scalar
 from streampack.targets.lowering.net import Edge, Placed, plain, shape_of
 
@@ -29,7 +31,6 @@ _LAYERS = {
     "LessOrEqual": "LessEqual",
     "Sum": "Add",
 }
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 def _each(node: Node, name: str, **arguments: float) -> Placed:
@@ -46,7 +47,7 @@ def activation(node: Node) -> Placed:
 @lowers("Clip")
 def clip(node: Node) -> Placed:
     bounds = node.setting("min", 1, -inf), node.setting("max", 2, inf)
-    low, high = (float(np.clip(np.ravel(bound)[0], -_LARGEST, _LARGEST)) for bound in bounds)
+    low, high = (float(np.clip(np.ravel(bound)[0], -LARGEST, LARGEST)) for bound in bounds)
     return (
         _each(node, "Relu6")
         if (low, high) == (0, 6)
@@ -89,12 +90,52 @@ def binary(node: Node) -> Placed:
     return Placed(truncated(net, result) if is_whole else result, shape_of(node.result, order), order)
 
 
+@lowers("Mod")
+def remainder(node: Node) -> Placed:
+    """From a quotient, which is only exact enough for integers, and for a divisor that is a power of two."""
+    net, ((x, divisor), order), numbers = node.net, operands(node), node.inputs[1].array
+    if node.result.dtype.is_float and (
+        numbers is None or (abs(np.frexp(numbers.astype(float))[0]) != 0.5).any()
+    ):
+        raise UnsupportedError("Barracuda has no remainder, and only one by a power of two can be made exact")
+    quotient = net.pointwise("Div", x, divisor)
+    whole = truncated(net, quotient) if node.attribute("fmod") else net.activation("Floor", quotient)
+    result = net.pointwise("Sub", x, net.pointwise("Mul", whole, divisor))
+    return Placed(result, shape_of(node.result, order), order)
+
+
+@lowers("IsNaN")
+def is_nan(node: Node) -> Placed:
+    net, x = node.net, node.net.placed(node.x)
+    return x._replace(edge=net.pointwise("LogicalNot", net.pointwise("Equal", x.edge, x.edge)))
+
+
+@lowers("IsInf")
+def is_infinite(node: Node) -> Placed:
+    net, x = node.net, node.net.placed(node.x)
+    signs = {
+        (True, True): "Abs",
+        (True, False): "None",
+        (False, True): "Neg",
+    }.get((bool(node.attribute("detect_positive", 1)), bool(node.attribute("detect_negative", 1))))
+    if signs is None:
+        return x._replace(edge=net.pointwise("Less", x.edge, x.edge))
+    return x._replace(
+        edge=net.pointwise("Greater", net.activation(signs, x.edge), net.number(LARGEST, x.edge))
+    )
+
+
+def selected(net: Net, condition: Edge, first: Edge, second: Edge) -> Edge:
+    # If the two choices have one shape, the faster worker does not broadcast the condition.
+    if (condition.shape or (1,)) != (first.shape or (1,)) == (second.shape or (1,)):
+        condition = net.pointwise("LogicalOr", condition, net.pointwise("Less", first, first))
+    return net.pointwise("Where", condition, first, second)
+
+
 @lowers("Where")
 def where(node: Node) -> Placed:
-    net, ((condition, first, second), order) = node.net, operands(node)
-    if condition.shape != first.shape == second.shape:  # then the faster worker does not broadcast it
-        condition = net.pointwise("LogicalOr", condition, net.pointwise("Less", first, first))
-    return Placed(net.pointwise("Where", condition, first, second), shape_of(node.result, order), order)
+    edges, order = operands(node)
+    return Placed(selected(node.net, *edges), shape_of(node.result, order), order)
 
 
 @lowers("LeakyRelu PRelu")
@@ -105,7 +146,7 @@ def parametric_relu(node: Node) -> Placed:
         return _each(node, "LeakyRelu", alpha=slope)
     net, ((x, *given), order) = node.net, operands(node)
     x.is_shared, slopes = True, given[0] if given else net.number(node.attribute("alpha"), x)
-    below = net.pointwise("Mul", net.activation("Clip", x, alpha=-_LARGEST, beta=0), slopes)
+    below = net.pointwise("Mul", net.activation("Clip", x, alpha=-LARGEST, beta=0), slopes)
     return Placed(net.pointwise("Add", net.activation("Relu", x), below), shape_of(node.result, order), order)
 
 
@@ -114,21 +155,10 @@ def cast(node: Node) -> Placed:
     net, x, old, new = node.net, node.net.placed(node.x), node.x.dtype, node.result.dtype
     if new.name == "bool":
         return x._replace(edge=net.pointwise("LogicalNot", net.pointwise("LogicalNot", x.edge)))
-    if new.bits < 16 and old.name != "bool":
-        raise UnsupportedError(f"it narrows to {new.name}")
+    check_rounding(node)
+    if new.bits < 16 and old.name != "bool" and not keeps_values(old, new):
+        raise UnsupportedError(f"Barracuda has integers as floats, and so cannot narrow them to {new.name}")
     return x._replace(edge=truncated(net, x.edge)) if old.is_float and not new.is_float else x
-
-
-@lowers("OneHot")
-def one_hot(node: Node) -> Placed:
-    net, shape, (off, on) = node.net, shape_of(node.result), node.setting("values", 2)
-    axis = range(len(shape))[node.attribute("axis", -1)]
-    indexes = net.wrapped(net.edge(node.x, None, (prod(shape_of(node.x)),)), shape[axis])
-    result = net.op(
-        "OneHot", [indexes], (*indexes.shape, shape[axis]), pool=[shape[axis]], axis=1, alpha=on, beta=off
-    )
-    order = (*(other for other in range(len(shape)) if other != axis), axis)
-    return Placed(result, shape_of(node.result, order), order)
 
 
 def _seed(node: Node) -> list[int]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from streampack.passes.building.wires import UnsupportedError, Wire
 from streampack.targets.barracuda.images import bias_of
-from streampack.targets.barracuda.net import Net, Node, lowers, slot
+from streampack.targets.barracuda.net import LARGEST, Net, Node, lowers, slot
 from streampack.targets.barracuda.pointwise import truncated
 from streampack.targets.lowering.moving import with_shape
 from streampack.targets.lowering.net import Edge, Placed, plain, shape_of
@@ -22,6 +22,7 @@ _REDUCTIONS = {
     "ReduceL2": "ReduceSum",
 }
 _GLOBAL_POOLS = {"ReduceMean": "GlobalAvgPool2D", "ReduceMax": "GlobalMaxPool2D"}
+_EXTREMES = {"ReduceMax": ("GreaterEqual", -LARGEST), "ReduceMin": ("LessEqual", LARGEST)}
 _GATES = 4
 
 
@@ -30,8 +31,6 @@ def product(node: Node) -> Placed:
     net, (left, right), shape, given = node.net, node.inputs[:2], shape_of(node.result), node.input(2)
     turns = [(1, 0) if node.attribute(f"trans{side}") else None for side in "AB"]
     factor, share = node.attribute("alpha", 1), node.attribute("beta", 1)
-    if min(len(shape_of(left)), len(shape_of(right))) < 2:
-        raise UnsupportedError("an operand has one axis")
     if len(shape_of(right)) > 2:
         return _batched(node, left, right)
     *rows, depth = shape_of(left, turns[0])
@@ -72,20 +71,32 @@ def _batched(node: Node, *operands: Wire) -> Placed:
     return Placed(result, (*batch, columns, rows), (*range(len(batch)), len(batch) + 1, len(batch)))
 
 
+def _reduced(net: Net, kind: str, x: Edge, axes: list[int]) -> Edge:
+    if len(x.shape) == 4 and axes == [1, 2] and kind in _GLOBAL_POOLS:
+        return net.op(_GLOBAL_POOLS[kind], [x], (x.shape[0], 1, 1, x.shape[3]))
+    for axis in axes:
+        x = net.op(kind, [x], (*x.shape[:axis], 1, *x.shape[axis + 1 :]), axis=slot(x, axis))
+    return x
+
+
 @lowers(_REDUCTIONS)
 def reduce(node: Node) -> Placed:
     net, x, kind = node.net, node.net.placed(node.x), _REDUCTIONS[node.op]
     given = range(2, node.rank) if node.op.startswith("Global") else node.setting("axes", 1)
     if node.op.startswith("Arg"):
         given = [node.attribute("axis", 0)]
-    if node.attribute("select_last_index") or (not given and node.attribute("noop_with_empty_axes")):
-        raise UnsupportedError("it selects the last index, or has no axes")
+    if node.attribute("select_last_index"):
+        raise UnsupportedError("among equal values, Barracuda only selects the first")
+    if node.rank == 0 or (not given and node.attribute("noop_with_empty_axes")):
+        return x._replace(edge=net.activation("Abs", x.edge)) if node.op == "ReduceL2" else x
     axes, edge = sorted({x.axis(axis) for axis in given or range(node.rank)}), net.reshaped(x.edge, x.shape)
     edge = net.pointwise("Mul", edge, edge) if node.op == "ReduceL2" else edge
-    if node.rank == 4 and axes == [1, 2] and kind in _GLOBAL_POOLS:
-        edge, axes = net.op(_GLOBAL_POOLS[kind], [edge], (x.shape[0], 1, 1, x.shape[3])), []
-    for axis in axes:
-        edge = net.op(kind, [edge], (*edge.shape[:axis], 1, *edge.shape[axis + 1 :]), axis=slot(edge, axis))
+    whole, edge = edge, _reduced(net, kind, edge, axes)
+    if net.tests_for_infinity and kind in _EXTREMES:
+        # Barracuda starts from the last finite float. Where no value reaches that, a division by 0 mends it.
+        comparison, start = _EXTREMES[kind]
+        reaches = net.pointwise(comparison, whole, net.number(start, whole))
+        edge = net.pointwise("Div", edge, _reduced(net, "ReduceMax", reaches, axes))
     edge = net.activation("Sqrt", edge) if node.op == "ReduceL2" else edge
     if node.op in ("ReduceL2", "ReduceMean") and not node.result.dtype.is_float:
         edge = truncated(net, edge)
@@ -106,17 +117,15 @@ def softmax(node: Node) -> Placed:
 @lowers("LSTM")
 def long_short_term(node: Node) -> list[Placed]:
     net, (steps, batch, _), size = node.net, shape_of(node.x), node.attribute("hidden_size")
-    is_plain = node.attribute("direction", "forward") == "forward" and node.attribute("activations") in (
-        None,
-        [b"Sigmoid", b"Tanh", b"Tanh"],
-    )
-    if (
-        not is_plain
-        or node.input(4)
-        or node.input(7)
-        or any(map(node.attribute, ("clip", "input_forget", "layout")))
-    ):
-        raise UnsupportedError("Barracuda has only the plain forward LSTM, without lengths")
+    extras = {
+        "a reverse direction": node.attribute("direction", "forward") != "forward",
+        "other activations": node.attribute("activations") not in (None, [b"Sigmoid", b"Tanh", b"Tanh"]),
+        "sequence lengths": node.input(4),
+        "peepholes": node.input(7),
+        **{f"the attribute {name}": node.attribute(name) for name in ("clip", "input_forget", "layout")},
+    }
+    if lacking := [what for what, is_there in extras.items() if is_there]:
+        raise UnsupportedError(f"Barracuda has no LSTM with {lacking[0]}")
     matrices = [part for index in (1, 2) for part in _gates(net, node.input(index), _GATES, size)]
     given = node.input(3) or net.build.constant(np.zeros((1, 2 * _GATES * size)), node.x.dtype)
     datasets = [net.weight(part, (1, 0)) for part in matrices]
@@ -125,7 +134,13 @@ def long_short_term(node: Node) -> list[Placed]:
     names, states = [f"lstm{len(net.memories) // 2}_wm_{kind}" for kind in "hc"], []
     for name, wire in zip(names, (node.input(5), node.input(6)), strict=True):
         start = net.edge(wire, None, (batch, size)) if wire else net.numbers("zeros", np.zeros((1, size)))
-        states.append(net.activation("None", start))
+        # A worker drops identity layers when it is created. The LSTM would then not set its memories.
+        is_read = len(node.step.outputs) > 1
+        states.append(
+            net.activation("Clip", start, alpha=-LARGEST, beta=LARGEST)
+            if is_read
+            else net.activation("None", start)
+        )
         states[-1].name = f"{name}_start"
     result = net.op(
         "LSTM", [net.edge(node.x, (0, 2, 1)), *states, *datasets], (steps, batch, size, 1), pool=[size]
@@ -140,7 +155,7 @@ def long_short_term(node: Node) -> list[Placed]:
 
 
 def _gates(net: Net, wire: Wire | None, count: int, size: int) -> list[Wire]:
-    if not wire or not wire.is_constant:
+    if (wire := net.constant(wire)) is None:
         raise UnsupportedError("its weights must be constant")
-    stacked = net.build.reshape(wire, shape_of(wire)[1:])
+    stacked = net.constant_reshaped(wire, shape_of(wire)[1:])
     return [rows_of(net, stacked, gate * size, (gate + 1) * size) for gate in range(count)]

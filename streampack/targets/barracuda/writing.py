@@ -17,8 +17,6 @@ from streampack.passes.building.finishing import view_of
 from streampack.targets.barracuda.net import ALIAS, WITH_DATASETS, Net
 from streampack.targets.lowering.net import Edge, needed
 
-_LARGEST_WHOLE = 1 << 24  # up to which a float has every integer
-
 
 def write(
     net: Net,
@@ -99,15 +97,10 @@ class _Writer:
         wire = edge.weight
         assert wire
         if not wire.dtype.is_float and wire.array is not None:
-            if (abs(wire.array.astype(float)) > _LARGEST_WHOLE).any():
-                raise ConversionError(
-                    f"Barracuda has integers as floats, which cannot hold those in {name!r}"
-                )
             wire = self._net.build.constant(wire.array, F32)
         view = view_of(wire, self._file)
         stored = view if view.dtype.is_castable else weights.scaled(view, 0, np.ones(1))
-        if stored is None or view.dtype.bits < 8 or "complex" in view.dtype.name:
-            raise ConversionError(f"Barracuda cannot hold the {wire.dtype.name} of {name!r}")
+        assert stored
         self.tensors[name] = stored
         return Dataset(
             name=name, shape=slotted(edge.shape), item_size=ITEM_SIZE, tensor=len(self.tensors) - 1

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from streampack.passes.building.rewriting import numbers_of
 from streampack.passes.building.wires import UnsupportedError, Wire, inverse
 from streampack.targets.lowering.net import (
     CHANNELS_LAST,
@@ -154,18 +155,18 @@ def split(node: Node[Any]) -> list[Placed]:
 @MOVING.lowers("Gather")
 def gather(node: Node[Any]) -> Placed:
     net, (table, indexes), axis = node.net, node.inputs, range(node.rank)[node.attribute("axis", 0)]
-    if indexes.array is None and indexes.is_constant:
-        raise UnsupportedError("its constant indexes are too many")
-    if indexes.array is None:
+    if (fixed := net.constant(indexes)) is None:
         edge = net.picked(net.edge(table), net.edge(indexes), axis)
         return Placed(edge, shape_of(node.result), tuple(range(len(shape_of(node.result)))))
-    x = net.placed(table)
-    order = x.order if indexes.array.ndim == 1 else tuple(range(node.rank))
-    numbers = net.numbers("indexes", indexes.array.ravel() % shape_of(table)[axis], INT32)
+    x, places, size = net.placed(table), numbers_of(fixed, "checked"), shape_of(table)[axis]
+    if places.min() < -size or places.max() >= size:
+        raise UnsupportedError(f"one of its indexes lies outside an axis of {size}")
+    order = x.order if places.ndim == 1 else tuple(range(node.rank))
+    numbers = net.numbers("indexes", places.ravel() % size, INT32)
     edge = net.picked(net.edge(table, order), numbers, order.index(axis))
     return (
         plain(edge, order)
-        if indexes.array.ndim == 1
+        if places.ndim == 1
         else Placed(edge, shape_of(node.result), tuple(range(len(shape_of(node.result)))))
     )
 
@@ -174,7 +175,7 @@ def padding_of(node: Node[Any], x: Placed) -> tuple[dict[int, tuple[int, int]], 
     """For a Pad: what it adds before and after each axis of x that it changes, and its constant."""
     pads, axes = node.setting("pads", 1), enumerate(node.setting("axes", 3, range(node.rank)))
     if min(pads) < 0:
-        raise UnsupportedError("it also cuts")
+        raise UnsupportedError("it has negative pads")
     margins = {x.axis(axis): (pads[index], pads[len(pads) // 2 + index]) for index, axis in axes}
     return {axis: pair for axis, pair in margins.items() if any(pair)}, float(
         np.ravel(node.setting("value", 2, 0))[0]

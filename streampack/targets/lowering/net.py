@@ -10,7 +10,18 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from streampack.model.dtypes import BY_NAME, F32
 from streampack.model.tensors import Grid, Stepped
 from streampack.passes.building.builder import Builder
-from streampack.passes.building.wires import Faults, Order, Step, UnsupportedError, Wire, inverse
+from streampack.passes.building.replay import NOT_THESE_INPUTS, UNFORESEEN, not_lowered
+from streampack.passes.building.rewriting import numbers_of, rewritten
+from streampack.passes.building.wires import (
+    Array,
+    Faults,
+    Order,
+    Origin,
+    Step,
+    UnsupportedError,
+    Wire,
+    inverse,
+)
 
 Shape = tuple[int, ...]
 Limits = tuple[float, float]
@@ -47,6 +58,7 @@ class Op:
     is_copy: bool = False  # it only gives an output a buffer of its own
     is_fake: bool = False  # it is the clipping of a fake quantization
     is_uint8: bool = False
+    origin: Origin = field(default_factory=Origin)
 
 
 class Placed(NamedTuple):
@@ -87,7 +99,10 @@ class Net(ABC):
         self.build, self.label = build, ""
         self.ops: list[Op] = []
         self.values: dict[Wire, Placed] = {}
+        # The nodes whose casts to a float of 16 bits were left out.
+        self.unrounded: list[str] = []
         self._made: dict[object, Edge] = {}
+        self._rewritten: dict[object, Wire] = {}
 
     @abstractmethod
     def _reshape(self, x: Edge, shape: Shape) -> Edge: ...
@@ -112,7 +127,7 @@ class Net(ABC):
 
     def op(self, kind: str, inputs: Sequence[Edge], shape: Shape, **arguments: Any) -> Edge:
         edge = Edge(self.label, shape)
-        edge.maker = Op(kind, list(inputs), edge, arguments)
+        edge.maker = Op(kind, list(inputs), edge, arguments, origin=self.build.origin)
         self.ops.append(edge.maker)
         return edge
 
@@ -120,6 +135,7 @@ class Net(ABC):
         """Once the ops are made, the memory of what they were made from is better spent on writing them."""
         self.values.clear()
         self._made.clear()
+        self._rewritten.clear()
         self.build.release()
 
     def release_ops(self) -> None:
@@ -132,10 +148,48 @@ class Net(ABC):
             self._made[key] = make()
         return self._made[key]
 
+    def rewritten(self, wire: Wire, purpose: str, how: object, rewrite: Callable[[Array], Array]) -> Wire:
+        """A constant that is changed in memory. Ops that ask for the same `how` get the same copy."""
+        key = wire.view or wire, wire.label, purpose, how
+        if key not in self._rewritten:
+            self._rewritten[key] = rewritten(self.build, wire, purpose, rewrite)
+            self._rewritten[key].limits = wire.limits
+        return self._rewritten[key]
+
+    def constant_transposed(self, wire: Wire, order: Order | None) -> Wire:
+        if (moved := self.build.wire(wire, order)).is_constant:
+            return moved
+        return self.rewritten(wire, "transposed", order, lambda numbers: numbers.transpose(order))
+
+    def constant_reshaped(self, wire: Wire, shape: Shape) -> Wire:
+        if (moved := wire if shape_of(wire) == shape else self.build.reshape(wire, shape)).is_constant:
+            return moved
+        return self.rewritten(wire, "reshaped", shape, lambda numbers: numbers.reshape(shape))
+
+    def constant(self, wire: Wire | None) -> Wire | None:
+        """The wire if it is constant, or else the weight that it is only a cast or a move of."""
+        if wire is None or wire.is_constant:
+            return wire
+        edge, shape, order = self.values[wire]
+        if edge.weight is None:
+            return None
+        return self.constant_transposed(self.constant_reshaped(edge.weight, shape), inverse(order))
+
+    def _unpacked(self, wire: Wire) -> Wire:
+        if wire.dtype.bits >= 8:
+            return wire
+        numbers = self.build.constant(numbers_of(wire, "unpacked"), F32 if wire.dtype.is_float else INT32)
+        numbers.label = wire.label
+        return numbers
+
     def weight(self, wire: Wire | None, order: Order | None = None, shape: Shape | None = None) -> Edge:
-        moved = wire and self.build.wire(wire, order)
-        if not moved or not moved.is_constant:
+        if (moved := self.constant(wire)) is None:
             raise UnsupportedError("its weights must be constant")
+        if 0 in shape_of(moved):
+            raise UnsupportedError("one of its inputs is empty")
+        if "complex" in moved.dtype.name:
+            raise UnsupportedError(f"it works on {moved.dtype.name}")
+        moved = self.constant_transposed(self._unpacked(moved), order)
         dims = shape_of(moved) if shape is None else shape
         if prod(dims) != prod(shape_of(moved)):
             raise UnsupportedError(f"the shape of {moved.label!r} does not fit")
@@ -235,13 +289,14 @@ class Table(dict[str, Lowering[N]]):
             value.edge.is_shared |= readers[wire] > 1
         for step in steps:
             net.label = net.build.label = step.outputs[0].label
+            net.build.origin = step.origin
             try:
                 for wire, value in zip(step.outputs, self._lower(net, step, before), strict=False):
                     net.values[wire] = value
                     value.edge.is_shared |= readers[wire] > 1
                     after(wire)
             except UnsupportedError as cause:
-                faults.add(step.op, net.label, cause)
+                faults.add(*step.origin, cause)
                 # Stand-ins, so that the faults of later ops show too.
                 known = [wire for wire in step.inputs if wire and wire in net.values]
                 for wire in step.outputs:
@@ -252,16 +307,16 @@ class Table(dict[str, Lowering[N]]):
 
     def _lower(self, net: N, step: Step, before: Callable[[Step], None]) -> list[Placed]:
         if step.op not in self:
-            raise UnsupportedError
+            raise not_lowered(step.op)
         if any(wire and not wire.is_constant and wire not in net.values for wire in step.inputs):
             return []
-        if any(0 in shape_of(wire) for wire in step.outputs):
-            raise UnsupportedError("its result is empty")
+        if all(0 in shape_of(wire) for wire in step.outputs):
+            return []  # Its readers have an empty constant instead.
         before(step)
         try:
             result = self[step.op](Node(net, step))
-        except (IndexError, KeyError, TypeError, ValueError, ArithmeticError) as error:
-            raise UnsupportedError(f"its inputs or attributes are not valid: {error!s:.80}") from error
+        except UNFORESEEN as error:
+            raise UnsupportedError(NOT_THESE_INPUTS) from error
         results = result if isinstance(result, list) else [result]
         if len(results) < len(step.outputs):
             raise UnsupportedError("more than its first result is used")

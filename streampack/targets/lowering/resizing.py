@@ -46,13 +46,16 @@ def resizing_of(node: Node[Any]) -> Resizing:
         np.isclose(old[axis] * scale, new[axis], 1e-6)
         for axis, scale in zip(axes, scales or (), strict=False)
     )
-    if node.rank != 4 or not changed <= set(order[1:3]) or not is_exact:
-        raise UnsupportedError("only an image's height and width can be resized, and to whole sizes")
-    is_plain = (
-        not node.attribute("antialias") and node.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
-    )
-    if method == "cubic" or mode not in _MODES or not is_plain:
-        raise UnsupportedError("its mode is not there")
+    if node.rank != 4 or not changed <= set(order[1:3]):
+        raise UnsupportedError("only an image's height and width can be resized")
+    if method == "cubic" or mode not in _MODES:
+        raise UnsupportedError(f"its mode {method if method == 'cubic' else mode} is not lowered")
+    if not is_exact:
+        raise UnsupportedError("its scales do not give whole sizes")
+    if node.attribute("antialias"):
+        raise UnsupportedError("antialiasing is not lowered")
+    if node.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise UnsupportedError("keeping the aspect ratio is not lowered")
     if method != "nearest":
         return Resizing(order, mode, None)
     if is_old and any(map(int.__gt__, old, new)):

@@ -1,17 +1,14 @@
 """Reading the attributes and filters of convolutions and pooling."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streampack.passes.building import weights
 from streampack.passes.building.builder import weight
-from streampack.passes.building.wires import Array, Order, UnsupportedError, Wire
-from streampack.stream.workers import read_whole
+from streampack.passes.building.rewriting import numbers_of
+from streampack.passes.building.wires import Order, UnsupportedError, Wire
 from streampack.targets.lowering.net import Edge, Net, Node, Shape, shape_of
-
-_LARGEST_REWRITTEN = 1 << 20  # elements
 
 
 class Window(NamedTuple):
@@ -37,7 +34,7 @@ def _image(shape: Shape) -> Shape:
 def image_of(node: Node[Any]) -> tuple[Edge, Shape, Order]:
     """The input and the result's shape, as images, and the order of the result."""
     if node.rank not in (3, 4):
-        raise UnsupportedError("it is neither 1-D nor 2-D")
+        raise UnsupportedError(f"it is {node.rank - 2}-D, and only 1-D and 2-D are lowered")
     order = (0, *range(2, node.rank), 1)
     return (
         node.net.edge(node.x, order, _image(shape_of(node.x, order))),
@@ -68,41 +65,31 @@ def same_padding(window: Window, large: Shape, small: Shape) -> tuple[Shape, Sha
 
 
 def filter_of(node: Node[Any]) -> Wire:
-    given = node.inputs[1]
-    if not given.is_constant:
-        raise UnsupportedError("its filter must be constant, and not fake-quantized in a float net")
+    """With four axes."""
+    net: Net = node.net
+    if (given := net.constant(node.inputs[1])) is None:
+        raise UnsupportedError("its filter is computed as the model runs, and must be constant")
     sizes = shape_of(given)
-    return given if len(sizes) == 4 else node.net.build.reshape(given, [*sizes[:2], 1, *sizes[2:]])
+    return given if len(sizes) == 4 else net.constant_reshaped(given, (*sizes[:2], 1, *sizes[2:]))
 
 
-def rows_of(net: Net, wire: Wire, start: int, stop: int) -> Wire:
-    if wire.array is not None:
-        part = net.build.constant(wire.array[start:stop], wire.dtype)
-    elif view := wire.view and weights.rows(wire.view, start, stop):
+def rows_of(net: Net, given: Wire, start: int, stop: int) -> Wire:
+    if (wire := net.constant(given)) is None:
+        raise UnsupportedError("its weights must be constant")
+    if wire.array is None and (view := wire.view and weights.rows(wire.view, start, stop)):
         part = weight(view, "")
     else:
-        raise UnsupportedError("its weights are stored in a way that cannot be cut")
+        whole = wire if wire.array is not None else net.rewritten(wire, "cut", None, np.asarray)
+        part = net.build.constant(numbers_of(whole, "cut")[start:stop], wire.dtype)
     part.label, part.limits = f"{wire.label}/{start}", wire.limits
     return part
-
-
-def rewritten(net: Net, filters: Wire, rewrite: Callable[[Array], Array], growth: float = 1) -> Wire:
-    """For the changes that the engine cannot make as it streams."""
-    numbers = filters.array
-    if numbers is None and filters.view and filters.view.count <= _LARGEST_REWRITTEN:
-        numbers = np.frombuffer(read_whole(filters.label, filters.view), filters.dtype.numpy())
-    if numbers is None or numbers.size * growth > 16 * _LARGEST_REWRITTEN:
-        raise UnsupportedError("its filter would have to be rearranged, and is too large for that")
-    result = net.build.constant(rewrite(numbers.reshape(shape_of(filters))), filters.dtype)
-    result.label = filters.label
-    return result
 
 
 def whole_size(node: Node[Any], window: Window, x: Shape) -> Shape:
     """Of a transposed convolution, before its padding is cut off."""
     is_same = node.attribute("auto_pad", "").startswith("SAME")
     if node.attribute("output_shape") or (is_same and any(node.attribute("output_padding", []))):
-        raise UnsupportedError("its padding follows from an output shape")
+        raise UnsupportedError("its padding follows from an output shape, and must be given instead")
     if node.attribute("group", 1) != 1:
-        raise UnsupportedError("it has groups")
+        raise UnsupportedError("a transposed convolution with groups is not lowered")
     return tuple(((np.array(x[1:3]) - 1) * window.strides + window.spans).tolist())

@@ -62,7 +62,7 @@ def _check_repacking(model: Model, options: Options) -> None:
 
 def _translated(model: Model, options: Options, file: InputFile) -> Model:
     # A MACE source needs none of these, nor ONNX.
-    from streampack.passes import tensorflow
+    from streampack.targets.lowering.refusing import in_onnx_ops
     from streampack.targets.mace import prequantized
     from streampack.targets.mace.hexagon import write_hexagon
     from streampack.targets.mace.lowering import lower
@@ -74,7 +74,7 @@ def _translated(model: Model, options: Options, file: InputFile) -> Model:
     if model.graphdef and options.runtime == "dsp" and prequantized.is_quantized(model.graphdef):
         model.notes += prequantized.write(writer, model, options)
     else:
-        model = tensorflow.translate(model, options, file) if model.graphdef else model
+        model = in_onnx_ops(model, options, file)
         lowered = lower(model, options, file, read_ranges(options.ranges) if options.ranges else {})
         if options.quantizes:
             lowered = quantize(lowered, options, file, model.notes)

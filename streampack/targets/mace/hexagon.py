@@ -11,17 +11,19 @@ from streampack.model import mace_pb2 as proto
 from streampack.model.dtypes import F32, DType
 from streampack.model.layouts import Literal
 from streampack.model.tensors import View
+from streampack.passes.building.replay import NO_LOWERING
 from streampack.passes.building.wires import Faults, UnsupportedError
 from streampack.targets.lowering.net import INT32, Edge, Limits, Op, Shape
+from streampack.targets.lowering.refusing import refuse
 from streampack.targets.mace.grids import grid_for
-from streampack.targets.mace.lowering import Lowered, refuse
-from streampack.targets.mace.lowering.elementwise import CLIP, MAX, MIN, PROD, SUB, SUM
-from streampack.targets.mace.lowering.net import LITERAL
+from streampack.targets.mace.lowering import Lowered
+from streampack.targets.mace.lowering.net import CLIP, LITERAL, MAX, MIN, PROD, SUB, SUM
 from streampack.targets.mace.lowering.products import MEAN
 from streampack.targets.mace.lowering.windows import AVERAGE, SAME, VALID
 from streampack.targets.mace.quantizing import UINT8
 from streampack.targets.mace.writing import Writer
 
+DSP = "MACE's dsp"
 PADDINGS = {"SAME": 1, "VALID": 2}
 _CENTRED = 5
 _ARITHMETIC = {
@@ -119,8 +121,12 @@ def write_hexagon(writer: Writer, lowered: Lowered) -> None:
     # The runtime reads four sizes from each input.
     writer.ends(lowered._replace(inputs=[end._replace(shape=as_image(end.shape)) for end in lowered.inputs]))
     for end in (end for end in lowered.inputs if end.edge.is_integer or len(end.shape) > 4):
-        faults.add("the input", end.name, "it is no floats, or has more than four axes")
-    refuse(faults, "dsp")
+        faults.add(
+            "the input",
+            end.name,
+            "it holds integers" if end.edge.is_integer else "it has more than four axes",
+        )
+    refuse(faults, DSP)
     graph.label = "input"
     ports = graph.op(
         "QuantizeINPUT_f_to_8",
@@ -134,9 +140,9 @@ def write_hexagon(writer: Writer, lowered: Lowered) -> None:
         try:
             graph.values[op.output] = starts[op.inputs[0]] if op.type == "Quantize" else graph.add(op)
         except UnsupportedError as cause:
-            faults.add(op.type, op.output.name, cause)
+            faults.add(*op.origin, cause)
             graph.values[op.output] = ports[:3]
-    refuse(faults, "dsp")
+    refuse(faults, DSP, lowered.source)
     graph.label = "output"
     graph.op(
         "DequantizeOUTPUT_8tof",
@@ -169,7 +175,7 @@ class _Quantized(Graph):
         if op.type == "Dequantize":
             return self.values[op.inputs[0]]
         if op.type not in _TABLE:
-            raise UnsupportedError
+            raise UnsupportedError(NO_LOWERING)
         self.label = op.output.name
         kind, inputs = _TABLE[op.type](self, op, self.value(op.inputs[0]))
         by_mode: dict[object, int] = {SAME: PADDINGS["SAME"], VALID: PADDINGS["VALID"]}
@@ -195,7 +201,7 @@ def _arithmetic(graph: _Quantized, op: Op, x: list[Port]) -> Node:
     if kind == CLIP:
         return "QuantizedClamp_8", [*x, *graph.limits("clip_", op.arguments["coeff"])]
     if kind not in _ARITHMETIC:
-        raise UnsupportedError("only sums, differences, products, minima and maxima are there")
+        raise UnsupportedError("the dsp's arithmetic is only sums, differences, products, minima and maxima")
     if op.inputs[1:]:
         y = graph.value(op.inputs[1])
     else:
@@ -211,7 +217,7 @@ def _arithmetic(graph: _Quantized, op: Op, x: list[Port]) -> Node:
 def _activation(graph: _Quantized, op: Op, x: list[Port]) -> Node:
     arguments = op.arguments
     if arguments["activation"] not in _ACTIVATIONS:
-        raise UnsupportedError(arguments["activation"])
+        raise UnsupportedError(NO_LOWERING)
     if arguments["activation"] == "RELUX":
         x = [*x, graph.numbers("limit", arguments["max_limit"], F32)]
     elif arguments["activation"] == "LEAKYRELU":
@@ -231,20 +237,20 @@ def _concat(graph: _Quantized, op: Op, x: list[Port]) -> Node:
 
 def _mean(graph: _Quantized, op: Op, x: list[Port]) -> Node:
     if op.arguments["reduce_type"] != MEAN:
-        raise UnsupportedError("it is no mean")
+        raise UnsupportedError("the only reduction on the dsp is a mean")
     axes = graph.numbers("axes", [axis + 4 - len(op.output.shape) for axis in op.arguments["axis"]])
     return "QuantizedMean_8", [*x, axes, *graph.own_limits(op)]
 
 
 def _softmax(graph: _Quantized, op: Op, x: list[Port]) -> Node:
     if op.arguments.get("use_log"):
-        raise UnsupportedError("it takes the logarithm")
+        raise UnsupportedError("the dsp has no logarithm")
     return "QuantizedSoftmax_8", x
 
 
 def _pad(graph: _Quantized, op: Op, x: list[Port]) -> Node:
     if op.arguments.get("pad_type") or op.arguments["constant_value"]:
-        raise UnsupportedError("it does not add zeros")
+        raise UnsupportedError("the dsp only pads with zeros")
     sizes = graph.numbers("paddings", np.reshape(op.arguments["paddings"], (1, 1, 4, 2)))
     return "QuantizedPad_8", [*x, sizes, graph.numbers("value", 0, F32)]
 

@@ -12,14 +12,15 @@ from streampack.model.model import Model
 from streampack.options import Options
 from streampack.passes.building.builder import Builder, weight
 from streampack.passes.building.finishing import view_of
+from streampack.passes.building.replay import NO_LOWERING, NOT_THESE_INPUTS, UNFORESEEN
 from streampack.passes.building.wires import Faults, UnsupportedError, Value, Wire
 from streampack.passes.tensorflow.call import TABLE, Call
 from streampack.passes.tensorflow.ends import Ends, find_ends
 from streampack.passes.tensorflow.flatten import Flat
 from streampack.passes.tensorflow.flatten import Port as Source
 from streampack.targets.lowering.net import INT32, shape_of
-from streampack.targets.mace.hexagon import PADDINGS, Graph, Port, Result, as_image, with_limits
-from streampack.targets.mace.lowering import refuse
+from streampack.targets.lowering.refusing import refuse
+from streampack.targets.mace.hexagon import DSP, PADDINGS, Graph, Port, Result, as_image, with_limits
 from streampack.targets.mace.quantizing import UINT8
 from streampack.targets.mace.writing import Writer
 
@@ -116,7 +117,7 @@ class _Mapping:
         for name, port in ends.outputs.items():
             if not faults and (port not in self._wires or self._wires[port].dtype != F32):
                 faults.add("the output", name, "it is no floats")
-        refuse(faults, "dsp")
+        refuse(faults, DSP)
 
         last = [self._nodes.get(name) for name, _ in ends.outputs.values()]
         dequantized = [node for node in last if node and node.op == "Dequantize"]
@@ -137,7 +138,7 @@ class _Mapping:
         if node.op == "Const" and node.tensor in self._model.tensors:
             return [weight(self._model.tensors[node.tensor].source, node.tensor)]
         if node.op not in (*_QUANTIZED, *_PLAIN, "Dequantize", "RequantizationRange"):
-            raise UnsupportedError
+            raise UnsupportedError(NO_LOWERING)
         _check_attributes(node)
         if any(port not in self._wires for port in node.inputs):
             return []
@@ -162,8 +163,8 @@ class _Mapping:
     def _twin(self, node: Flat, inputs: list[Wire]) -> list[Wire]:
         try:
             made = TABLE[node.op](Call(self._build, node, list(map(Value, inputs)), lambda _: None))
-        except (IndexError, KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-            raise UnsupportedError(f"its inputs or attributes are not valid: {error!s:.80}") from error
+        except (*UNFORESEEN, AttributeError) as error:
+            raise UnsupportedError(NOT_THESE_INPUTS) from error
         wires = list(map(self._build.wire, [made] if isinstance(made, Value | Wire) else made))
         if any(wire.shape is None or None in wire.shape or len(wire.shape) > 4 for wire in wires):
             raise UnsupportedError("its result has no fixed shape of up to four axes")

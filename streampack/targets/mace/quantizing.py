@@ -15,8 +15,8 @@ from streampack.stream.workers import Workers
 from streampack.targets.lowering.net import INT32, Edge, Limits, Op, needed
 from streampack.targets.mace.grids import PROBABILITIES, grid_for
 from streampack.targets.mace.lowering import Lowered
-from streampack.targets.mace.lowering.elementwise import CLIP, PROD, is_plain_sum
-from streampack.targets.mace.lowering.net import LITERAL
+from streampack.targets.mace.lowering.elementwise import is_plain_sum
+from streampack.targets.mace.lowering.net import CLIP, LITERAL, PROD
 from streampack.targets.mace.lowering.products import MAXIMUM, MEAN, MINIMUM
 from streampack.targets.mace.lowering.windows import LOWEST
 
@@ -51,7 +51,7 @@ def quantize(lowered: Lowered, options: Options, file: InputFile, notes: list[st
         notes.append(f"MACE's cpu cannot run these in uint8, so they stay in floats: {_counted(kinds)}")
     if net.runtime == "cpu" and any(op.is_uint8 and op.type == "Eltwise" for op in net.ops):
         notes.append("a MACE runtime without NEON, as on x86, cuts each uint8 sum down to a whole number")
-    return Lowered(net, inputs, outputs)
+    return lowered._replace(inputs=inputs, outputs=outputs)
 
 
 def _counted(kinds: Counter[str]) -> str:

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from streampack.errors import ConversionError, name_some
+from streampack.errors import name_some
 from streampack.model.files import InputFile
 from streampack.model.model import Model
 from streampack.options import Options
 from streampack.passes.building.replay import open_batches, replay
-from streampack.passes.building.wires import Faults, Order, Step, UnsupportedError, Wire
+from streampack.passes.building.wires import Order, Step, UnsupportedError, Wire
 from streampack.targets.lowering.net import (
     CHANNELS_LAST,
     Edge,
@@ -21,6 +21,7 @@ from streampack.targets.lowering.net import (
     plain,
     shape_of,
 )
+from streampack.targets.lowering.refusing import refuse, rounding_notes
 from streampack.targets.mace.lowering import elementwise, images, padding, products, windows
 from streampack.targets.mace.lowering.net import TABLE, Net
 
@@ -39,18 +40,13 @@ class Lowered(NamedTuple):
     net: Net
     inputs: list[End]
     outputs: list[End]
-
-
-def refuse(faults: Faults, runtime: str) -> None:
-    if faults:
-        raise ConversionError(
-            f"MACE's {runtime} cannot run {'; '.join(faults.listed())}. "
-            "--output-node or --input-node cuts the graph short of them"
-        )
+    source: Model  # for naming the user's nodes
 
 
 def lower(model: Model, options: Options, file: InputFile, ranges: Mapping[str, Limits]) -> Lowered:
-    build, steps, inputs, outputs, faults = replay(model, file, TABLE, keeps_limits=options.quantizes)
+    build, steps, inputs, outputs, origins, faults = replay(
+        model, file, TABLE, keeps_limits=options.quantizes
+    )
     assert model.graph
     if free := [name for name in open_batches(model.graph) if name in inputs]:
         model.notes.append(f"{name_some(free)} will take a batch of 1; --input-node sets another")
@@ -67,39 +63,62 @@ def lower(model: Model, options: Options, file: InputFile, ranges: Mapping[str, 
 
     starts = []
     for name, wire in inputs.items():
-        if not wire.dtype.is_float and wire.dtype.name not in ("int32", "int64"):
-            faults.add("the input", name, f"it is {wire.dtype.name}")
         edge = Edge(name, shape_of(wire, order_at_ends(wire)) or (1,), is_integer=not wire.dtype.is_float)
         net.values[wire] = plain(edge, order_at_ends(wire)) if wire.shape else Placed(edge, (), ())
         note_limits(wire)
         starts.append(End(name, edge, edge.shape))
     TABLE.run(net, steps, outputs.values(), faults, _check_types, note_limits)
-    for name in (
-        name
-        for name, wire in outputs.items()
-        if wire.is_constant or name in inputs or not wire.dtype.is_float
-    ):
-        if not faults:
-            faults.add("the output", name, "it is a constant, an input, or no floats")
-    refuse(faults, net.runtime)
-    ends = [_output(net, name, wire, order_at_ends(wire)) for name, wire in outputs.items()]
+    refuse(faults, runtime := f"MACE's {net.runtime}", model)
+    ends = []
+    for name, wire in outputs.items():
+        build.origin = origins[name]
+        try:
+            if name in inputs:
+                raise UnsupportedError("it is an input too")
+            ends.append(_output(net, name, wire, order_at_ends(wire)))
+        except UnsupportedError as cause:
+            faults.add(*origins[name], cause)
+    for name, wire in inputs.items():
+        if not faults and not _is_held(wire):
+            faults.add("the input", name, f"it is {wire.dtype.name}")
+    refuse(faults, runtime, model)
+    model.notes += rounding_notes(net.unrounded) + net.notes[:1]
     net.ops = needed(net.ops, {end.edge for end in ends})
     uses = Counter([*(edge for op in net.ops for edge in op.inputs), *(end.edge for end in ends)])
-    ends = [_with_own_buffer(net, end, uses, len(ends) == 1) for end in ends]
+    for index, end in enumerate(ends):
+        build.origin = origins[end.name]
+        ends[index] = _with_own_buffer(net, end, uses, len(ends) == 1)
     net.release_steps()
-    return Lowered(net, starts, ends)
+    return Lowered(net, starts, ends, model)
+
+
+def _is_held(wire: Wire) -> bool:
+    """A net has one type of float, and one of integer."""
+    return wire.dtype.is_float or wire.dtype.name in ("int32", "int64")
 
 
 def _check_types(step: Step) -> None:
+    if odd := [
+        wire.dtype.name
+        for wire in step.inputs
+        if wire and not (wire.is_constant or wire.maker or _is_held(wire))
+    ]:
+        raise UnsupportedError(f"it reads an input of {odd[0]}, and MACE only takes floats and int32")
     if step.op in _ON_INTEGERS:
         return
     operands = [wire for wire in step.inputs if wire and shape_of(wire)] if step.op == "Pow" else []
     if odd := [wire.dtype.name for wire in (step.outputs[0], *operands) if wire and not wire.dtype.is_float]:
-        raise UnsupportedError(f"it works on {odd[0]}")
+        raise UnsupportedError(f"it works on {odd[0]}, and is only lowered for floats")
 
 
 def _output(net: Net, name: str, wire: Wire, order: Order | None) -> End:
-    net.label, shape, value = name, shape_of(wire, order) or (1,), net.values[wire]
+    if not wire.dtype.is_float:
+        raise UnsupportedError(f"its result is an output of {wire.dtype.name}, and only floats are lowered")
+    net.label, shape, value = name, shape_of(wire, order) or (1,), net.placed(wire)
+    if value.edge.weight and (net.runtime != "cpu" or net.quantizes or net.in_bf16):
+        raise UnsupportedError("its result is a constant output, which needs a cpu net in f32 or f16")
+    if value.edge.weight:
+        return End(name, net.edge(wire, order, shape), shape)
     held = value.edge.shape
     # The caller only gets bytes, so a last reshape can go unless the layout of an image depends on it.
     has_no_layout = len(held) != 4 or long_axes(held, (0, 3, 1, 2)) == long_axes(held, range(4))

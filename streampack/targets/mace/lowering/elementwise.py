@@ -1,19 +1,38 @@
 """Activations and arithmetic."""
 
-from math import inf, prod
+from math import e, inf, prod
 from typing import Any
 
 import numpy as np
 
+from streampack.passes.building import weights
+from streampack.passes.building.builder import weight
+from streampack.passes.building.rewriting import numbers_of
 from streampack.passes.building.wires import Array, UnsupportedError
+from streampack.targets.lowering.casting import check_rounding
 from streampack.targets.lowering.moving import as_any_image, operands, scalar
 from streampack.targets.lowering.net import INT32, Edge, Op, Placed, plain, shape_of
-from streampack.targets.mace.lowering.net import Net, Node, lowers
+from streampack.targets.mace.lowering.net import (
+    ABS,
+    CLIP,
+    DIV,
+    FLOOR_DIV,
+    MAX,
+    MIN,
+    NEG,
+    POW,
+    PROD,
+    SUB,
+    SUM,
+    Net,
+    Node,
+    lowers,
+)
 
-SUM, SUB, PROD, DIV, MIN, MAX, NEG, ABS, POW, FLOOR_DIV, CLIP = 0, 1, 2, 3, 4, 5, 6, 7, 9, 11, 12
 _BINARY = {"Add": SUM, "Sub": SUB, "Mul": PROD, "Div": DIV, "Min": MIN, "Max": MAX, "Pow": POW, "Sum": SUM}
 _UNARY: dict[str, dict[str, Any]] = {
     "Abs": {"type": ABS},
+    "Exp": {"type": POW, "scalar_input": e, "scalar_input_index": 0},
     "Floor": {"type": FLOOR_DIV, "scalar_input": 1.0},
     "Neg": {"type": NEG},
     "Reciprocal": {"type": DIV, "scalar_input": 1.0, "scalar_input_index": 0},
@@ -44,7 +63,7 @@ def _with_scalar(net: Net, kind: int, x: Placed, number: float, *, is_first: boo
 
 
 def squared(net: Net, x: Placed) -> Placed:
-    return x._replace(edge=_pair(net, PROD, x.edge, x.edge))
+    return x._replace(edge=combined(net, PROD, x.edge, x.edge))
 
 
 def root(net: Net, x: Placed) -> Placed:
@@ -105,7 +124,7 @@ def clip(net: Net, x: Placed, low: float, high: float, *, is_fake: bool = False)
 def is_plain_sum(op: Op) -> bool:
     """The only arithmetic that the cpu has in uint8."""
     are_alike = len(op.inputs) == 2 and all(
-        edge.shape == op.output.shape and not edge.weight for edge in op.inputs
+        edge.shape == op.output.shape and not (edge.weight or edge.is_integer) for edge in op.inputs
     )
     return op.type == "Eltwise" and op.arguments["type"] in (SUM, SUB) and are_alike
 
@@ -211,11 +230,11 @@ def binary(node: Node) -> Placed:
     ):
         return plain(net.neutral_op("AddN", [result, *others], shape), order)
     for other in others:
-        result = _pair(net, kind, result, other)
+        result = combined(net, kind, result, other)
     return Placed(result, shape, order)
 
 
-def _pair(net: Net, kind: int, first: Edge, second: Edge) -> Edge:
+def combined(net: Net, kind: int, first: Edge, second: Edge) -> Edge:
     shape = np.broadcast_shapes(*(edge.shape for edge in (first, second)))
     for x, vector in ((first, second), (second, first)):
         numbers = _per_channel(vector, shape) if x.shape == shape else None
@@ -231,6 +250,11 @@ def _pair(net: Net, kind: int, first: Edge, second: Edge) -> Edge:
             column = (shape[0], 1, prod(shape[1:]), 1)
             both = [net.reshaped(edge, column) if edge.shape == shape else edge for edge in (first, second)]
             return net.reshaped(net.neutral_op("Eltwise", both, column, type=kind), shape)
+        if shape[0] > 1 and {first.shape, second.shape} == {shape, (1, 1, 1, shape[3])}:
+            # The gpu takes a vector of channels for each image, so the batch becomes one tall image.
+            tall = (1, shape[0] * shape[1], *shape[2:])
+            both = [net.reshaped(edge, tall) if edge.shape == shape else edge for edge in (first, second)]
+            return net.reshaped(net.neutral_op("Eltwise", both, tall, type=kind), shape)
         known = {shape, (shape[0], 1, 1, shape[3]), (*shape[:3], 1)}
         if shape not in (first.shape, second.shape) or not known >= {first.shape, second.shape}:
             raise UnsupportedError("the gpu cannot broadcast its inputs")
@@ -249,7 +273,7 @@ def parametric_relu(node: Node) -> Placed:
         inputs = [x, net.reshaped(slopes, x.shape[3:])]
         return plain(net.neutral_op("Activation", inputs, x.shape, activation="PRELU"), order)
     above, below = (_with_scalar(net, kind, plain(x), 0).edge for kind in (MAX, MIN))
-    return Placed(_pair(net, SUM, above, _pair(net, PROD, below, slopes)), x.shape, order)
+    return Placed(combined(net, SUM, above, combined(net, PROD, below, slopes)), x.shape, order)
 
 
 @lowers("BatchNormalization")
@@ -260,8 +284,18 @@ def batch_norm(node: Node) -> Placed:
 
 @lowers("Cast")
 def cast(node: Node) -> Placed:
-    """A net has one type of float, and one of integer."""
-    kinds = {wire.dtype.name in ("int32", "int64") for wire in (node.x, node.result)}
-    if kinds != {True} and not (node.x.dtype.is_float and node.result.dtype.is_float):
-        raise UnsupportedError(f"it makes {node.result.dtype.name} of {node.x.dtype.name}")
-    return node.net.placed(node.x)
+    """A net has one type of float, and one of integer. Only a weight can go from any type to those."""
+    net, x, old, new = node.net, node.net.placed(node.x), node.x.dtype, node.result.dtype
+    check_rounding(node)
+    stored, is_index = x.edge.weight, new.name in ("int32", "int64")
+    if stored and stored.view and new.is_float and not stored.dtype.is_float:
+        view = weights.scaled(stored.view, 0, np.ones(1))
+        assert view
+        return x._replace(edge=net.weight(weight(view, stored.label), None, x.edge.shape))
+    if stored and (is_index or new.is_float) and stored.dtype.is_float != new.is_float:
+        converted = net.build.constant(numbers_of(stored, f"made {new.name}"), new)
+        converted.label = stored.label
+        return x._replace(edge=net.weight(converted, None, x.edge.shape))
+    if not (is_index or new.is_float) or old.is_float != new.is_float:
+        raise UnsupportedError(f"a cast from {old.name} to {new.name} is not lowered")
+    return x

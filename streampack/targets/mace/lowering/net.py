@@ -15,6 +15,9 @@ from streampack.targets.lowering.net import CHANNELS_LAST, INT32, Edge, Shape, l
 # the last gets them in the runtime's own layout.
 LITERAL, CHANNELS_FIRST, AUTOMATIC = 1, 2, 1000
 TENSORFLOW, ONNX = 0, 2
+# Values of Eltwise's argument type.
+SUM, SUB, PROD, DIV, MIN, MAX, NEG, ABS, POW, FLOOR_DIV, CLIP = 0, 1, 2, 3, 4, 5, 6, 7, 9, 11, 12
+_LARGEST_WHOLE = 1 << 24  # up to which a float argument has every integer
 
 
 class Net(shared.Net):
@@ -26,6 +29,7 @@ class Net(shared.Net):
             options.dtype == "bf16",
         )
         self.is_tensorflow = is_tensorflow
+        self.notes: list[str] = []
 
     def op(self, kind: str, inputs: Sequence[Edge], shape: Shape, **arguments: Any) -> Edge:
         return super().op(kind, inputs, shape, **{"data_format": LITERAL} | arguments)
@@ -41,7 +45,7 @@ class Net(shared.Net):
 
     def transposed(self, edge: Edge, shape: Shape, moves: Order) -> Edge:
         if edge.is_integer:
-            raise UnsupportedError("it transposes integers")
+            raise UnsupportedError("it needs its integers transposed, which MACE cannot do")
         if len(shape) <= 4:
             result = self.op(
                 "Transpose", [self.reshaped(edge, shape)], tuple(shape[axis] for axis in moves), dims=moves
@@ -83,7 +87,24 @@ class Net(shared.Net):
         inputs = [x, *(self.numbers(*item, INT32) for item in numbers.items())]
         return self.neutral_op("StridedSlice", inputs, tuple(map(len, ranges)))
 
+    def _wrapped(self, indexes: Edge, size: int) -> Edge:
+        """In ONNX a negative index counts from the end. MACE would read before the start of the table."""
+        if self.runtime != "cpu" or size > _LARGEST_WHOLE:
+            # The gpu would take the arithmetic on integers for one on floats.
+            self.notes.append(f"warning: the indexes of {self.build.origin.node!r} must not be negative")
+            return indexes
+
+        def integers(*inputs: Edge, **arguments: Any) -> Edge:
+            edge = self.op("Eltwise", inputs, indexes.shape, **arguments)
+            edge.name, edge.is_integer = f"{self.label}/wrapped", True
+            return edge
+
+        signs = integers(indexes, type=CLIP, coeff=[-1.0, 0.0])
+        return integers(indexes, integers(signs, type=PROD, scalar_input=float(size)), type=SUB)
+
     def picked(self, x: Edge, indexes: Edge, axis: int) -> Edge:
+        if not (indexes.weight or self.is_tensorflow):
+            indexes = self._wrapped(indexes, x.shape[axis])
         return self.op(
             "Gather", [x, indexes], (*x.shape[:axis], *indexes.shape, *x.shape[axis + 1 :]), axis=axis
         )

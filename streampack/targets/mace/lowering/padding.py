@@ -21,8 +21,10 @@ def padded(net: Net, x: Edge, pairs: Sequence[tuple[int, int]], **arguments: Any
 @lowers("Pad")
 def pad(node: Node) -> Placed:
     net, x, mode = node.net, node.net.placed(node.x), node.attribute("mode", "constant")
-    if mode not in _PAD_TYPES or node.rank > 4:
-        raise UnsupportedError("MACE only adds a constant or a reflection, to up to four axes")
+    if mode not in _PAD_TYPES:
+        raise UnsupportedError(f"MACE has no padding of mode {mode}")
+    if node.rank > 4:
+        raise UnsupportedError("MACE only pads tensors of up to four axes")
     margins, value = padding_of(node, x)
     # The gpu only pads the two middle axes, so fewer than four are put there.
     start = {1: 1, 2: 1, 3: 0 if 2 in margins else 1, 4: 0}[node.rank]

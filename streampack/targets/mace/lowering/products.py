@@ -1,5 +1,6 @@
 """Products, reductions and Softmax."""
 
+from itertools import groupby
 from math import prod
 
 import numpy as np
@@ -7,8 +8,8 @@ import numpy as np
 from streampack.passes.building.wires import UnsupportedError, Wire
 from streampack.targets.lowering.moving import with_shape
 from streampack.targets.lowering.net import Edge, Placed, plain, shape_of
-from streampack.targets.mace.lowering.elementwise import root, squared
-from streampack.targets.mace.lowering.net import Node, lowers
+from streampack.targets.mace.lowering.elementwise import combined, root, squared
+from streampack.targets.mace.lowering.net import SUB, SUM, Net, Node, lowers
 from streampack.targets.mace.lowering.windows import AVERAGE, VALID
 
 MEAN, MINIMUM, MAXIMUM, _PRODUCT, _SUM = range(5)
@@ -36,8 +37,8 @@ def _bias(node: Node, columns: int) -> list[Edge]:
 def product(node: Node) -> Placed:
     net, (left, right), shape = node.net, node.inputs[:2], shape_of(node.result)
     flip_left, flip_right = (bool(node.attribute(f"trans{side}")) for side in "AB")
-    if node.attribute("alpha", 1) != 1 or min(len(shape_of(left)), len(shape_of(right))) < 2:
-        raise UnsupportedError("it has a factor, or an operand with one axis")
+    if node.attribute("alpha", 1) != 1:
+        raise UnsupportedError("MACE's product has no factor alpha")
     bias, is_matrix = _bias(node, shape[-1]), right.is_constant and len(shape_of(right)) == 2
     if net.quantizes and is_matrix and not flip_left and not left.is_constant:
         return Placed(_as_convolution(node, left, right, bias, flip_right), shape, tuple(range(len(shape))))
@@ -93,9 +94,10 @@ def _reduced(node: Node, x: Placed) -> Placed:
     axes = sorted({x.axis(axis) for axis in given or range(node.rank)})
     if all(x.shape[axis] == 1 for axis in axes):
         return with_shape(net, None, x, shape_of(node.result))
-    if node.rank > 4:
-        raise UnsupportedError("it has more than four axes")
     kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    if node.rank > 4:
+        edge = _reduced_in_steps(net, kind, x, axes)
+        return with_shape(net, None, Placed(edge, kept, x.order), shape_of(node.result))
     # Any other axes of an image would leave the rest in the runtime's own order.
     drops = node.rank == 4 and axes == [1, 2] and len(shape_of(node.result)) == 2 and not net.quantizes
     shape = (kept[0], kept[3]) if drops else kept
@@ -114,6 +116,38 @@ def _reduced(node: Node, x: Placed) -> Placed:
     return with_shape(net, None, Placed(edge, kept, x.order), shape_of(node.result))
 
 
+def _reduced_in_steps(net: Net, kind: int, x: Placed, axes: list[int]) -> Edge:
+    """The runtime stops at four axes, so each run of neighbouring axes becomes the middle one of three."""
+    edge, before, start = x.edge, 1, 0
+    for is_reduced, run in groupby(range(len(x.shape)), axes.__contains__):
+        stop = start + len(list(run))
+        size, after, start = prod(x.shape[start:stop]), prod(x.shape[stop:]), stop
+        if not is_reduced:
+            before *= size
+        elif size > 1:
+            inputs = [net.reshaped(edge, (before, size, after))]
+            edge = net.op("Reduce", inputs, (before, 1, after), reduce_type=kind, axis=[1], keepdims=1)
+    return edge
+
+
+def _log_softmax(net: Net, x: Edge) -> Edge:
+    """MACE takes the logarithm of a probability, which underflows below -87. The largest one never does.
+
+    The results differ from the inputs by the same amount for all classes, so the largest gives the others.
+    """
+    logarithms = net.neutral_op("Softmax", [x], x.shape, use_log=1)
+    if x.shape[-1] == 1:
+        return logarithms
+    rows = (prod(x.shape[:-1]), x.shape[-1])
+
+    def largest(edge: Edge) -> Edge:
+        return net.op(
+            "Reduce", [net.reshaped(edge, rows)], (rows[0], 1), reduce_type=MAXIMUM, axis=[1], keepdims=1
+        )
+
+    return combined(net, SUM, combined(net, SUB, net.reshaped(x, rows), largest(x)), largest(logarithms))
+
+
 @lowers("Softmax LogSoftmax")
 def softmax(node: Node) -> Placed:
     net, sizes = node.net, shape_of(node.x)
@@ -130,5 +164,7 @@ def softmax(node: Node) -> Placed:
         if len(held) in (2, 4) and held[-1] == classes
     ]
     edge = net.edge(node.x, order, usable[0] if usable else (prod(sizes) // classes, classes))
-    more = {"use_log": 1} if node.op == "LogSoftmax" else {}
-    return Placed(net.neutral_op("Softmax", [edge], edge.shape, **more), shape, order)
+    result = (
+        _log_softmax(net, edge) if node.op == "LogSoftmax" else net.neutral_op("Softmax", [edge], edge.shape)
+    )
+    return Placed(result, shape, order)

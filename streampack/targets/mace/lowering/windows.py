@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from streampack.passes.building.rewriting import rewritten
 from streampack.passes.building.wires import Order, UnsupportedError, Wire
 from streampack.targets.lowering.moving import sliced
 from streampack.targets.lowering.net import Edge, Placed, Shape, shape_of
@@ -11,7 +12,6 @@ from streampack.targets.lowering.windows import (
     Window,
     filter_of,
     image_of,
-    rewritten,
     rows_of,
     same_padding,
     whole_size,
@@ -27,10 +27,10 @@ LOWEST = float(np.finfo(np.float32).min)
 
 def _window(node: Node, kernel: Shape, large: Shape, small: Shape) -> Window:
     window = window_of(node, kernel, large, small)
-    if max(window.dilations) > 1 and (
-        node.op != "Conv" or max(window.strides) > 1 or node.net.runtime == "dsp"
-    ):
-        raise UnsupportedError("MACE only dilates a plain convolution of stride 1, and not on the dsp")
+    if max(window.dilations) > 1 and node.net.runtime == "dsp":
+        raise UnsupportedError("the dsp has no dilation")
+    if max(window.dilations) > 1 and (node.op != "Conv" or max(window.strides) > 1):
+        raise UnsupportedError("its dilation is only lowered for a forward convolution of stride 1")
     return window
 
 
@@ -78,7 +78,7 @@ def _with_padding(
         )
         arguments = _padding(net, window._replace(before=(0, 0)), x.shape, result, pools=pools)
     if arguments is None:
-        raise UnsupportedError("MACE cannot pad as it does")
+        raise UnsupportedError("MACE cannot pad as it does, and a Pad before it would change its result")
     return x, arguments | {"strides": window.strides}
 
 
@@ -124,7 +124,12 @@ def _depthwise(net: Net, filters: Wire, channels: int) -> Edge:
     if net.runtime == "gpu":
         raise UnsupportedError("a depth multiplier needs the cpu")
     return net.weight(
-        rewritten(net, filters, lambda numbers: numbers.reshape(channels, -1, *kernel).swapaxes(0, 1))
+        rewritten(
+            net.build,
+            filters,
+            "regrouped",
+            lambda numbers: numbers.reshape(channels, -1, *kernel).swapaxes(0, 1),
+        )
     )
 
 
@@ -150,8 +155,10 @@ def transposed_convolution(node: Node) -> Placed:
     window = _window(node, shape_of(filters)[2:], shape, x.shape)
     whole = np.array(whole_size(node, window, x.shape))
     totals = whole - shape[1:3]
-    if net.quantizes or (totals < window.before).any():
-        raise UnsupportedError("MACE has it in floats only, and without extra padding")
+    if net.quantizes:
+        raise UnsupportedError("MACE has no transposed convolution in uint8")
+    if (totals < window.before).any():
+        raise UnsupportedError("its output padding reaches beyond the last window, which MACE cannot do")
     is_centred = (totals // 2 == window.before).all()
     result = net.image_op(
         "Deconv2D",
