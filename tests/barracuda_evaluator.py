@@ -81,6 +81,11 @@ def sliding(layer, x, kernel, fill):
 
 def convolve(layer, x, kernel, bias):
     kernel = image(kernel)
+    if TYPE_NAMES[layer.type] == "Conv2D":
+        # The faster worker asserts that no column of the filter starts further out in the padding than this.
+        width, left, right, span = x.shape[6], layer.pad[0], layer.pad[2], kernel.shape[1]
+        assert left <= ((width + left + right - span) // layer.stride[0] + 1) * layer.stride[0]
+        assert span - 1 - left <= width
     equation = "nyxchw,hwco->nyxo" if TYPE_NAMES[layer.type] == "Conv2D" else "nyxchw,hwoc->nyxc"
     return np.einsum(equation, sliding(layer, x, kernel.shape[:2], 0), kernel, optimize=True) + bias.ravel()
 

@@ -17,7 +17,7 @@ from lowering_cases import (
     with_inputs,
 )
 from mace_evaluator import error
-from onnx import helper
+from onnx import TensorProto, helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 from support import make_model, random, run, save_model, value
 
@@ -164,3 +164,15 @@ def test_an_infinite_extreme_is_told_from_the_last_finite_float(tmp_path, op, si
     check_onnx(
         tmp_path, with_inputs(nodes, {}, feeds), feeds, [np.array([[1], [0], [0]])], target="barracuda"
     )
+
+
+def test_integers_that_would_wrap_around_get_a_warning(tmp_path):
+    nodes = [
+        helper.make_node("Add", ["x", "x"], ["sum"]),
+        helper.make_node("Cast", ["sum"], ["wide"], to=TensorProto.INT32),
+        helper.make_node("Mul", ["wide", "wide"], ["square"]),
+        helper.make_node("Cast", ["square"], ["y"], to=TensorProto.UINT16),
+    ]
+    feeds = {"x": np.int8([-3, 60])}
+    (note,) = check_onnx(tmp_path, with_inputs(nodes, {}, feeds), feeds, target="barracuda").notes
+    assert note.endswith("do not wrap around at 'sum', 'y'")

@@ -10,7 +10,14 @@ from support import random
 pytestmark = pytest.mark.usefixtures("no_waiting")
 node = helper.make_node
 FEEDS = {"s": np.array(0.75, np.float32), "x": random(0, 2, 3, 4, 5), "v": random(1, 5)}
-WEIGHTS = {"c": np.float32(1.5), "none": np.int64([]), "first": np.int64(0), "sizes": [2, 3], "front": [0]}
+WEIGHTS = {
+    "c": np.float32(1.5),
+    "none": np.int64([]),
+    "first": np.int64(0),
+    "sizes": [2, 3],
+    "front": [0],
+    "pads": [0, 1, 0, 2, 1, 0, 0, 3],
+}
 TOTAL = node("ReduceSum", ["x"], ["t"], keepdims=0)
 FOR_BOTH = {
     **{
@@ -35,6 +42,7 @@ FOR_BOTH = {
     "Gather": [node("Gather", ["v", "first"], ["g"]), node("Mul", ["g", "c"], ["y"])],
     "MatMul": [node("MatMul", ["v", "v"], ["d"]), node("Add", ["d", "c"], ["y"])],
     "MatMul of a stack": [node("MatMul", ["x", "v"], ["y"])],
+    "Pad": [node("Pad", ["x", "pads", "s"], ["y"])],
     "Identity": [node("Identity", ["s"], ["y"])],
 }
 FOR_BARRACUDA = {

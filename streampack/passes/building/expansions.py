@@ -6,7 +6,7 @@ import numpy as np
 
 from streampack.model.dtypes import F32
 from streampack.passes.building import linear
-from streampack.passes.building.builder import Builder
+from streampack.passes.building.builder import INT64, Builder
 from streampack.passes.building.context import Context, Replacement
 from streampack.passes.building.wires import Step, UnsupportedError, Value, Wire
 
@@ -139,6 +139,27 @@ def _clip(context: Context, step: Step, x: Wire, *bounds: Wire) -> Wire | None:
     return _named(x, step)
 
 
+def _pad(context: Context, step: Step, x: Wire, *_: Wire) -> Wire | None:
+    """The runtimes' own ops only pad with a constant, so any other value is repeated and joined to x."""
+    build, (pads, value, axes) = context.build, (*step.inputs, None, None, None)[1:4]
+    if axes and axes.is_constant:  # ONNX allows them in int32, but then infers no shape.
+        step.inputs[3] = build.cast(axes, INT64)
+    if not value or value.is_constant or step.attributes.get("mode", b"constant") != b"constant":
+        return None
+    if not pads or pads.array is None or (pads.array < 0).any() or (axes and axes.array is None):
+        return None
+    _start_parts(build, step)
+    result, value = x, build.reshape(value, [])
+    padded = axes.array.tolist() if axes and axes.array is not None else range(len(_sizes(x)))
+    for axis, lengths in zip(padded, pads.array.reshape(2, -1).T.tolist(), strict=True):
+        sizes, parts = _sizes(result), []
+        for length in lengths:
+            sizes[axis] = length
+            parts.append([build("Expand", value, sizes)] if length else [])
+        result = build("Concat", *parts[0], result, *parts[1], axis=axis) if any(lengths) else result
+    return x if result is x else _named(result, step)
+
+
 EXPANSIONS: dict[str, Replacement] = {
     "BatchNormalization": _batch_norm,
     "Clip": _clip,
@@ -146,4 +167,5 @@ EXPANSIONS: dict[str, Replacement] = {
     "InstanceNormalization": _instance_norm,
     "LayerNormalization": _layer_norm,
     "MatMul": _product,
+    "Pad": _pad,
 }

@@ -31,7 +31,7 @@ _LEFT_OVER = {
     "ConstantOfShape": "its shape is not constant",
     "DequantizeLinear": "it is only lowered for weights without blocks or packing, and for MACE in uint8",
     "QuantizeLinear": "it is only lowered as a range for MACE in uint8",
-    "Range": "it is only lowered where it gives a small constant",
+    "Range": "it counts through numbers that are no small constant",
 }
 # The opsets from which ONNX infers what the runtimes always did: negative axes, and dropping a window that
 # starts in the padding.

@@ -11,7 +11,7 @@ from streampack.model.dtypes import F32, F64, DType
 from streampack.model.layouts import Literal
 from streampack.model.tensors import View
 from streampack.passes.building import linear, weights
-from streampack.passes.building.builder import INT64, weight
+from streampack.passes.building.builder import weight
 from streampack.passes.building.context import Context, Replacement
 from streampack.passes.building.rewriting import LARGEST_REWRITTEN, numbers_of
 from streampack.passes.building.wires import Step, UnsupportedError, Value, Wire, is_small
@@ -75,6 +75,10 @@ def _size(context: Context, step: Step, x: Wire) -> Wire:
     return context.build.constant(prod(size or 0 for size in x.shape or ()))
 
 
+def _has_element(context: Context, step: Step, *given: Wire) -> Wire:
+    return context.build.constant(bool(given), dtypes.BY_NAME["bool"])
+
+
 def keeps_values(old: DType, new: DType) -> bool:
     """Whether a cast changes no number."""
     if old.is_float and old.bits < 16:
@@ -111,12 +115,6 @@ def _cast(context: Context, step: Step, x: Wire) -> Wire | None:
                 numbers = numbers.astype(new.numpy())
         return Wire(dtype, source.shape, source.label, numbers=numbers)
     return x if dtype == x.dtype else None
-
-
-def _pad(context: Context, step: Step, *_: Wire) -> None:
-    """ONNX allows axes in int32, but infers no shape from them."""
-    if step.inputs[3:] and (axes := step.inputs[3]) and axes.is_constant:
-        step.inputs[3] = context.build.cast(axes, INT64)
 
 
 def _quantize(context: Context, step: Step, x: Wire, scale: Wire, zero: Wire | None = None) -> Wire | None:
@@ -187,7 +185,7 @@ SHORTCUTS: dict[str, Replacement] = {
     "DequantizeLinear": _dequantize,
     "Dropout": _dropout,
     "Identity": lambda context, step, x: x,
-    "Pad": _pad,
+    "OptionalHasElement": _has_element,
     "QuantizeLinear": _quantize,
     "Shape": _shape,
     "Size": _size,

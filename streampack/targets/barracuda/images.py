@@ -49,13 +49,20 @@ def _undilated(net: Net, filters: Wire, window: Window) -> Wire:
     return net.rewritten(filters, "dilated", window.dilations, with_zeros)
 
 
+def _strays_into_padding(window: Window, old: int, new: int, *, is_depthwise: bool) -> bool:
+    """Whether a column of the filter only ever sees padding, in a way that the faster worker fails on."""
+    stride, before = window.strides[1], window.before[1]
+    if stride > 1 and (new - 1) * stride < before:
+        return True
+    return not is_depthwise and (before > new * stride or window.spans[1] - 1 - before > old)
+
+
 @lowers("Conv")
 def convolve(node: Node) -> Placed:
     net, (x, shape, order), filters = node.net, image_of(node), filter_of(node)
     window, groups = window_of(node, shape_of(filters)[2:], x.shape, shape), node.attribute("group", 1)
     filters, given, channels = _undilated(net, filters, window), node.input(2), x.shape[3]
-    if window.strides[1] > 1 and (shape[2] - 1) * window.strides[1] < window.before[1]:
-        # The faster worker fails on a column of the filter that only ever sees padding.
+    if _strays_into_padding(window, x.shape[2], shape[2], is_depthwise=1 < groups == channels):
         x = _padded(net, x, (*window.before, 0), (*window.after, 0))
         window = window._replace(before=(0, 0), after=(0, 0))
     if groups in (1, channels):

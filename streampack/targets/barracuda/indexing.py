@@ -35,7 +35,7 @@ def triangle(node: Node) -> Placed:
     net, x = node.net, node.net.placed(node.x)
     edge = net.reshaped(x.edge, x.shape)
     rows, columns = (_counting(net, x.shape, x.axis(axis)) for axis in (-2, -1))
-    diagonal = net.pointwise("Add", rows, net.number(int(np.ravel(node.setting("k", 1, 0))[0]), edge))
+    diagonal = net.pointwise("Add", rows, net.number(np.ravel(node.setting("k", 1, 0))[0], edge))
     is_kept = net.pointwise("GreaterEqual" if node.attribute("upper", 1) else "LessEqual", columns, diagonal)
     return plain(selected(net, is_kept, edge, net.number(0, edge)), x.order)
 

@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from streampack.errors import ConversionError
+from streampack.errors import ConversionError, name_some
 from streampack.model.barracuda import FIXED_BATCH, SLOTS
 from streampack.model.barracuda_pb2 import Network
 from streampack.model.files import InputFile
-from streampack.model.graph import default_opset
+from streampack.model.graph import default_opset, op_set
 from streampack.model.layouts import Literal
 from streampack.model.model import Model
 from streampack.options import Options
 from streampack.passes.building.builder import weight
 from streampack.passes.building.replay import open_batches, replay
+from streampack.passes.building.shortcuts import keeps_values
 from streampack.passes.building.wires import Order, Step, UnsupportedError, Wire
 from streampack.targets.barracuda import images, indexing, pointwise, products
 from streampack.targets.barracuda.halves import compute_in_floats
@@ -26,6 +27,7 @@ from streampack.targets.lowering.refusing import in_onnx_ops, refuse, rounding_n
 _FAMILIES = images, indexing, pointwise, products
 # If two unlikely batch sizes give the same layers, no layer depends on that size.
 _PRIMES = 7919, 7927
+_OVERFLOWING = op_set("Abs Add Div Mul Neg Pow Sub")
 # ML-Agents reads these from a TensorFlow policy, although no op does.
 _DESCRIPTIVE = ("version_number", "memory_size", "is_continuous_control", "action_output_shape")
 
@@ -78,6 +80,22 @@ def _with_any_batch(model: Model, options: Options, file: InputFile, kept: dict[
 def _tests_for_infinity(step: Step) -> bool:
     constants = (wire.array for wire in step.inputs if wire and wire.dtype.is_float and step.op == "Equal")
     return step.op == "IsInf" or any(numbers is not None and np.isinf(numbers).any() for numbers in constants)
+
+
+def _wrapping_notes(steps: list[Step]) -> list[str]:
+    """Short integers soon overflow, and so does a negative one that is cast to an unsigned type."""
+
+    def may_wrap(step: Step) -> bool:
+        new = step.outputs[0].dtype
+        if step.op != "Cast":
+            return step.op in _OVERFLOWING and "int" in new.name and new.bits <= 16
+        (old,) = (wire.dtype for wire in step.inputs if wire)
+        is_at_risk = new.name == "int16" or new.name.startswith("uint")
+        return is_at_risk and not old.is_float and not keeps_values(old, new)
+
+    nodes = list(dict.fromkeys(step.origin.node for step in filter(may_wrap, steps)))
+    text = "Barracuda has integers as floats, so they do not wrap around at"
+    return [f"warning: {text} {name_some(nodes)}"] if nodes else []
 
 
 def _lower(
@@ -142,7 +160,8 @@ def _lower(
         net.ops = needed(net.ops, {*ends.values(), *net.recurrent()})
         compute_in_floats(net, next(iter(starts.values())))
     constants = {name: net.weight(wire) for name, wire in kept.items() if name not in ends}
+    notes = rounding_notes(net.unrounded) + _wrapping_notes(steps)
     net.release_steps()
     written = write(net, starts, ends, constants, file)
     net.release_ops()
-    return replace(written, notes=rounding_notes(net.unrounded))
+    return replace(written, notes=notes)
