@@ -119,10 +119,10 @@ def _differences(
     if description.lowered_graph == manifest.graph:
         return
     # A graph also holds small tensors, which have been compared.
-    if description.source_graph_digest != manifest.source_graph_checksum or (
-        description.is_translated and not _restores_early(manifest.graph, description)
-    ):
+    if description.source_graph_digest != manifest.source_graph_checksum:
         yield "the graph differs from the source's"
+    elif description.is_translated and not _restores_early(manifest.graph, description):
+        yield "the graph differs from the source's: a constant has changed, or the translation of an op has"
     elif all(
         digests.checksum == stored[job.name].checksum for job, digests in zip(jobs, results, strict=True)
     ):

@@ -12,6 +12,7 @@ from streampack.options import Options
 from streampack.passes.precision import apply_rules, is_large
 
 _FLOATS = (proto.DT_FLOAT, proto.DT_HALF, proto.DT_FLOAT16, proto.DT_BFLOAT16)
+_REDUCE_MIN_AND_MAX = (1, 2)
 
 
 def is_quantized(net: proto.Net) -> bool:
@@ -28,7 +29,7 @@ def choose_storage(model: Model, options: Options) -> Model:
             raise UsageError("the source's net is quantized, so --dtype and --rule cannot change it")
         if chosen and chosen != _dtype(net.data_type):
             _retype(net, chosen)
-        if chosen == BF16 and (sums := [op.name for op in net.op if op.type == "Reduce"]):
+        if chosen == BF16 and (sums := [op.name for op in net.op if _adds_up(op)]):
             model.notes.append(
                 f"warning: MACE adds up {name_some(sums)} in bf16, which is far off beyond a few values"
             )
@@ -44,6 +45,11 @@ def choose_storage(model: Model, options: Options) -> Model:
                 truncates = options.truncate_bf16 and dtype == BF16
                 tensors[name] = Cast(tensors[name].source, dtype, options.on_overflow, truncates)
     return replace(model, tensors=tensors)
+
+
+def _adds_up(op: proto.Op) -> bool:
+    kind = mace.argument(op, "reduce_type")
+    return op.type == "Reduce" and (kind is None or kind.i not in _REDUCE_MIN_AND_MAX)
 
 
 def _dtype(data_type: int) -> DType:
