@@ -7,6 +7,7 @@ from itertools import islice
 from streampack.errors import UsageError
 
 _LIBRARY = re.compile(r"(torch|numpy|np|tf|jnp|jax\.numpy|ml_dtypes)\.")
+_OTHER_TYPE = re.compile(r"(u?int|float|fp?)(4|8|16|32|64)")
 _DTYPE_SPELLINGS = {
     **dict.fromkeys(("float32", "fp32", "float", "single"), "f32"),
     **dict.fromkeys(("float16", "fp16", "half"), "f16"),
@@ -23,7 +24,8 @@ def choose(option: str, value: object, choices: Collection[str], aliases: Mappin
     typed = str(value).strip().lower()
     meanings = {alias: meant for alias, meant in aliases.items() if meant in choices}
     if (chosen := meanings.get(typed, typed)) not in choices:
-        near = nearest(typed, [*choices, *meanings])
+        # Another type, such as float64, is no slip of the finger.
+        near = None if _OTHER_TYPE.fullmatch(typed) else nearest(typed, [*choices, *meanings])
         hint = f"; did you mean {meanings.get(near, near)!r}?" if near else ""
         raise UsageError(f"{option}: {value!r} is not one of {', '.join(choices)}{hint}")
     return chosen

@@ -288,6 +288,20 @@ EXTREMES = {
         node("Add", "q one", "a"),
         node("Sqrt", "a"),
     ],
+    "the best of a beam": [node("Softmax", "s", "p"), node("TopK", "p all", "t i"), node("Log", "t")],
+    "a Gemm between": [node("Softmax", "s", "p"), node("Gemm", "p identity", "m"), node("Log", "m")],
+    "attention by hand": [
+        node("Exp", "s", "e"),
+        node("MatMul", "e identity", "m"),
+        node("ReduceSum", "e", "t"),
+        node("Div", "m t", "q"),
+        node("Tanh", "q"),
+    ],
+    "a norm by Einsum": [
+        node("Mul", "s hundred", "h"),
+        node("Einsum", "h h", "q", equation="ij,ij->i"),
+        node("Sqrt", "q"),
+    ],
     "Softplus": [node("Softplus", "s")],
     "LogSoftmax": [node("LogSoftmax", "s")],
     "ReduceL2": [node("Mul", "s hundred", "h"), node("ReduceL2", "h")],
@@ -298,7 +312,9 @@ EXTREMES = {
 def test_exponentials_stay_f32_until_they_are_undone(check, case):
     identity = np.eye(40, dtype=np.float32)
     constants = {"one": f32(1), "five": f32(5), "hundred": f32(100), "eps": f32(1e-10), "identity": identity}
-    model = make_model([node("MatMul", "x w", "s"), *EXTREMES[case]], {"w": identity, **constants})
+    model = make_model(
+        [node("MatMul", "x w", "s"), *EXTREMES[case]], {"w": identity, "all": [40], **constants}
+    )
     assert "MatMul" in check(model, {"x": np.arange(-30, 30, 1.5, np.float32)[None]})
 
 

@@ -91,6 +91,8 @@ def test_the_choice_is_that_of_transformers(tmp_path, out, saves):
         ("Model.SafeTensors", "consolidated.safetensors", "2_Dense/model.safetensors"),
         ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.fp16.safetensors", "tf_model.h5"),
         ("adapter_model.safetensors", "adapter_model.bin"),
+        ("adapter_model.bin", "new_embeddings.safetensors"),
+        ("pytorch_model.fp16.bin", "value_head.safetensors"),
     ],
     ids=str,
 )
@@ -110,6 +112,7 @@ TRAINING_STATE = [
         "scheduler.pt",
         "scaler.pt",
     ),
+    *("optimizer_latest.safetensors", "sched_200.pt", "rng_state_latest.pth"),
     *("rng_state.pth", "rng_state_3.pth", "training_args.bin", "zero_pp_rank_0_mp_rank_00_optim_states.pt"),
 ]
 
@@ -120,6 +123,23 @@ def test_training_state_is_never_the_model(tmp_path, out):
     (folder / "opt-125m.pt").unlink()
     with pytest.raises(streampack.SourceError, match="no model in it, only training state"):
         streampack.build(folder, out)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["checkpoint_with_optimizer.pt", "net_cosine_scheduler.pth", "opt.safetensors", "epoch_3_of_10.pt"],
+)
+def test_a_model_may_be_named_after_its_training(tmp_path, out, name):
+    assert streampack.build(folder_of(tmp_path, name), out).notes == []
+
+
+def test_an_index_that_adds_to_the_single_file(tmp_path, out):
+    folder = folder_of(tmp_path, "model.safetensors", "mtp.safetensors")
+    (folder / "config.json").write_text("{}")
+    (folder / INDEX).write_text(
+        json.dumps({"weight_map": {"t0": "model.safetensors", "t1": "mtp.safetensors"}})
+    )
+    assert streampack.build(folder, out).notes == [] and list(stored(out)) == ["t0", "t1"]
 
 
 def test_training_state_is_known_by_its_content_too(tmp_path, out):
@@ -178,14 +198,18 @@ def test_other_pieces_and_files_that_are_none(tmp_path, out):
     def notes(path):
         return " ".join(streampack.build(path, out).notes)
 
-    whole = ["epoch1.pt", "epoch2.pt", "consolidated.00.pth", "model-00001-of-00001.safetensors"]
+    whole = ["lora_rank8.pt", "lora_rank16.pt", "model_001.safetensors", "model_002.safetensors"]
+    whole += ["epoch1.pt", "epoch2.pt", "consolidated.00.pth", "model-00001-of-00001.safetensors"]
     folder = folder_of(tmp_path, "a.safetensors", "b.safetensors", "unet/w.pt", "adapter_model.bin", *whole)
     (folder / INDEX).write_text(json.dumps({"weight_map": {"t0": "a.safetensors", "t1": "b.safetensors"}}))
     (folder / "model_index.json").write_text("{}")
     assert f"name {INDEX!r} to convert all of it" in notes(folder / "b.safetensors")
     assert "one component of the model" in notes(folder / "unet")
     assert "only a model together with its base" in notes(folder / "adapter_model.bin")
-    assert [notes(folder / name) for name in [*whole, INDEX]] == [""] * 5
+    assert [notes(folder / name) for name in [*whole, INDEX]] == [""] * 9
+    write(folder / "mp_rank_00/w.pt", 0)
+    write(folder / "mp_rank_01/w.pt", 1)
+    assert all("one piece" in notes(folder / path) for path in ("mp_rank_00", "mp_rank_01/w.pt"))
     zarr.open_group(tmp_path / "store").create_array("w", data=random(0, 3))
     assert "one part of the zarr store" in notes(tmp_path / "store/w") and not notes(tmp_path / "store")
 

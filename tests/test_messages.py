@@ -84,6 +84,8 @@ def source(tmp_path):
         ("build M --incr", "did you mean --incremental?"),
         ("verify --sorce M out", "did you mean --source?); see 'streampack verify --help'"),
         ("inspect M --dtype f16", "--dtype is an option of build"),
+        ("--verison", "did you mean --version?"),
+        ("build M -output there", "did you mean --output?"),
         ("biuld M", "did you mean build?"),
         ("build M extra", "extra; see 'streampack build --help'"),
         ("build M --target safetensor", "did you mean 'safetensors'?"),

@@ -60,6 +60,8 @@ HELPERS = {
     "turns": np.int64(2),
     "two": np.float32(2),
     "yes": np.True_,
+    "nought": np.float32(0),
+    "pruning": np.eye(SIDE, dtype=np.uint8),
 }
 
 X = random(0, SIDE, SIDE)
@@ -86,6 +88,8 @@ USES = {
     "thresholds": (X * 1.0001, [node("Greater", "x v", "g"), node("Cast", "g", to=FLOAT)], "comparison", 0),
     "ids": (X, [node("Equal", "x v", "g"), node("Cast", "g", to=FLOAT)], "comparison", 0),
     "angles": (X * 1000, [node("Sin", "v")], "angle", 3e-3),
+    "frequencies": (X * 100, [node("Gemm", "x v", "a"), node("Sin", "a")], "angle", 3e-3),
+    "a mask in a Gemm": (MASK, [node("Gemm", "x x v", "s"), node("Softmax", "s")], "mask", 3e-3),
     "divisors": (np.exp(X * 4) * 1e-4, [node("Div", "x v", "q"), node("Tanh", "q")], "divisors", 5e-3),
 }
 
@@ -156,6 +160,17 @@ NARROWED = {
         node("Gather", "c rows", "e"),
         node("Add", "e x", "s"),
         node("MatMul", "s x"),
+    ],
+    "an embedding whose padding is masked": [
+        node("Gather", "c rows", "e"),
+        node("Equal", "e nought", "padding"),
+        node("Where", "padding x e", "s"),
+        node("MatMul", "s x"),
+    ],
+    "a pruned weight": [
+        node("Cast", "pruning", "m", to=FLOAT),
+        node("Mul", "c m", "w"),
+        node("MatMul", "x w"),
     ],
     "a layer before a softmax": [node("MatMul", "x c", "s"), node("Softmax", "s")],
     "a layer before a choice": [

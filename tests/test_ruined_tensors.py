@@ -66,6 +66,14 @@ def test_a_tensor_that_grows_is_narrowed_and_a_rule_insists(tmp_path, out):
         assert stored(out)["w"][0] == dtype
 
 
+@pytest.mark.parametrize("options", [{"dtype": "f16"}, {"compute": "f16"}], ids=str)
+@pytest.mark.parametrize("faint", [slice(4, None), slice(96)])
+def test_a_few_ordinary_rows_do_not_hide_the_others(tmp_path, out, faint, options):
+    weights = {"w": with_rows(random(7, 100, 100), faint, 1e-10)}
+    streampack.build(save_model(tmp_path / "m", mlp(weights)), out, **options)
+    assert stored(out) == contents(weights)
+
+
 @pytest.mark.parametrize("target", ["mace", "barracuda"])
 def test_a_target_with_one_dtype_refuses(tmp_path, out, target):
     source = save_model(tmp_path / "m", mlp({"w": FAINT["throughout"]}, inputs=[value("x", [1, 40])]))
@@ -102,13 +110,17 @@ def test_the_range_is_that_of_the_channels(tmp_path, out):
     np.testing.assert_array_equal(run(out / "model.onnx", x=x), run(source, x=x))
 
 
-def test_what_was_quantized_unchecked_is_mended(tmp_path, out, monkeypatch):
+@pytest.mark.parametrize("detour", [False, True])
+def test_what_was_quantized_unchecked_is_mended(tmp_path, out, monkeypatch, detour):
     source = save(tmp_path / "m", NARROW | WIDE)
     with monkeypatch.context() as patch:
         patch.setattr("streampack.model.channels.is_too_wide", lambda *_: False)
         streampack.build(source, out, dtype="int8")
     stamps_path(out).unlink()
-    assert "it is int8, not float32" in streampack.verify(out, source).problems[0]
+    result = streampack.verify(out, source)
+    assert result.ok and "a new build would give 'a mask'" in result.notes[-1]
+    if detour:  # which leaves the ruined bytes in the data file
+        streampack.build(source, out, dtype="bf16", incremental=True)
     assert streampack.build(source, out, dtype="int8", incremental=True).converted == 2
     assert stored(out) == quantized(NARROW) | contents(WIDE)
 
@@ -145,6 +157,9 @@ SCHEMES = {
     "HQQ": {"l.W_q": UINT8, "l.scale": SCALES, "l.zero": SCALES},
     "nf4": {"l.weight": UINT8, "l.weight.absmax": SCALES, "l.weight.nested_quant_map": SCALES},
     "bitsandbytes": {"l.weight": INT8, "l.SCB": SCALES},
+    "a quantizer module": {"l.weight": FP8, "l.weight_quantizer._amax": SCALES},
+    "wrapped twice": {"l.weight._data._data": UINT8, "l.weight._scale": SCALES, "l.weight._shift": SCALES},
+    "like a layer scale": {"output_layer": FP8, "output_layer_scale": SCALES},
     "our own": {"w": INT8, "w.scale": SCALES[0]},
 }
 
@@ -180,9 +195,27 @@ def test_codes_stay_codes_without_their_scales(tmp_path):
 
 
 def test_float8_without_scales_is_cast(tmp_path):
-    tensors = {"proj": FP8, "logit_scale": SCALES[0, 0], "l.weight": FP8, "l.norm.scale": FP8[0]}
+    plain = (FP8.float() / 50).to(FP8.dtype)
+    tensors = {"proj": plain, "logit_scale": SCALES[0, 0], "l.weight": plain, "l.norm.scale": FP8[0]}
+    tensors |= {"l.scale_proj.weight": SCALES, "l.multiscale_blocks.0.weight": SCALES}
     found, notes = export(tmp_path, tensors, dtype="bf16")
     assert bits(found) == bits({name: tensor.bfloat16() for name, tensor in tensors.items()}) and not notes
+
+
+def test_codes_whose_scales_are_not_found_get_a_warning(tmp_path):
+    _, (note,) = export(tmp_path, {"l.weight": FP8, "l.alpha": SCALES}, dtype="bf16")
+    assert "'l.weight' are as large as quantized codes, but no scales" in note
+
+
+@pytest.mark.parametrize("subtree", [None, "model"])
+def test_scales_that_are_not_read(tmp_path, out, subtree):
+    for checkpoint in (
+        {"model": {"l.weight": FP8}, "scales": {"l.weight": SCALES}},
+        {"model": {"l.weight": FP8, "l.weight_scale": 0.01}},
+    ):
+        torch.save(checkpoint, tmp_path / "m")
+        streampack.build(tmp_path / "m", out, dtype="bf16", subtree=subtree)
+        assert "bfloat16" not in {dtype for dtype, _, _ in stored(out).values()}
 
 
 @pytest.mark.parametrize("target", ["safetensors", "zarr"])

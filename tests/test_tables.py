@@ -81,6 +81,25 @@ def test_onnx_runtime_holds_no_table_in_f32(tmp_path, out, head, options):
     assert streampack.inspect(out).live_bytes < 0.52 * TABLE.nbytes
 
 
+@pytest.mark.parametrize(("axis", "steps"), [(0, ""), (-2, "two"), (1, "")])
+def test_a_table_is_sliced_first(tmp_path, out, axis, steps):
+    nodes = [node("Slice", f"w one ids axis {steps}", "s"), node("Neg", "s")]
+    model = make_model(nodes, {"w": TABLE, "one": [1], "two": [2], "axis": [axis]}, [IDS])
+    streampack.build(save_model(tmp_path / "m", model), out, target="onnx", dtype="int8")
+    expected = -restored(TABLE, 0).take(range(1, 9, 2 if steps else 1), axis)
+    np.testing.assert_array_equal(run(out / "model.onnx", ids=np.array([9]))[0], expected)
+    assert not restores_the_table(loaded(out / "model.onnx"))
+
+
+def test_a_transposed_weight_that_is_no_table_keeps_its_activations_exact(tmp_path, out):
+    x, source = (
+        random(1, 2, 64),
+        save_model(tmp_path / "m", make_model([node("Gemm", "x w", transB=1)], {"w": TABLE})),
+    )
+    streampack.build(source, out, target="onnx", dtype="int8")
+    np.testing.assert_allclose(run(out / "model.onnx", x=x)[0], x @ restored(TABLE, 0).T, atol=1e-4)
+
+
 def test_a_lookup_in_a_subgraph_and_a_table_that_is_an_output(tmp_path, out):
     branches = {
         f"{name}_branch": helper.make_graph([node("Gather", "w ids", name)], name, [], [value(name)])

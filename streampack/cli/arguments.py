@@ -32,12 +32,14 @@ def parse(words: list[str]) -> dict[str, Any]:
         near = nearest(words[0], commands)
         hint = f"did you mean {near}?" if near else f"choose from {', '.join(commands)}"
         root.error(f"unknown command {words[0]!r} ({hint})")
+    if words and words[0].startswith("--") and words[0] not in root.flags:
+        root.error(_unknown_flag(words[0], root, commands))
     # Before argparse, which would take an unknown flag's value for the source, or miss an argument first.
     if words and (command := commands.get(words[0])):
         flags = (word.partition("=")[0] for word in takewhile("--".__ne__, words[1:]))
         for flag in flags:
             # After one dash, "-oout" is -o with its value, and a negative number is no flag.
-            is_known = flag in command.flags or flag[:2] in ("-o", "-h")
+            is_known = flag in command.flags or (flag[:2] in ("-o", "-h") and f"-{flag}" not in command.flags)
             if re.fullmatch(r"--?[A-Za-z][\w-]*", flag) and not is_known:
                 command.error(_unknown_flag(flag, command, commands))
     arguments, unknown = root.parse_known_args(words)

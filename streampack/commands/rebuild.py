@@ -104,12 +104,20 @@ def _rebuild(
     if compaction:
         changes.written[manifest.data_file] = f"new data file: {compaction}"
     if not options.dry_run:
+        has_unchecked = not stamps.all_fit_int8 and _has_dead_int8(manifest)
         new_stamps = new_stamps._replace(
-            missing_chunks=missing_chunks(description.model), all_fit_int8=not screen.found_wide
+            missing_chunks=missing_chunks(description.model),
+            all_fit_int8=not screen.found_wide and not has_unchecked,
         )
         _save_stamps(new_stamps, folder, manifest, files, notes)
     finished = Finished(description, items, manifest, changes, owned.previous, old.manifest if old else None)
     return conclude(request, finished, workers.bytes_read, checkpoints.bytes_resumed, data.appended)
+
+
+def _has_dead_int8(manifest: Manifest) -> bool:
+    """A later build can bring such an extent back to life."""
+    live = {tensor.extent for tensor in manifest.tensors}
+    return any(extent.dtype == "int8" and index not in live for index, extent in enumerate(manifest.extents))
 
 
 def _workers(request: Request, files: SourceFiles) -> Workers:

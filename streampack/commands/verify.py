@@ -1,13 +1,13 @@
 """`verify`: every checksum of an output folder, and on request its agreement with a source."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from streampack import sources
 from streampack.commands.describe import Description, as_stored, describe, graph_digest, source_checksum
 from streampack.commands.reports import Verification
-from streampack.errors import ConversionError, PackError, UsageError, os_errors_as
+from streampack.errors import ConversionError, PackError, UsageError, name_some, os_errors_as
 from streampack.model import dtypes
 from streampack.model.tensors import Cast, Quantized, Scales, Tensor
 from streampack.options import OVERFLOW_POLICIES, Options
@@ -100,20 +100,21 @@ def _differences(
     except (UsageError, ConversionError) as error:
         yield f"{source} does not fit the options of this build: {error}"
         return
-    tensors = description.model.tensors
+    retyped = _stored_in_other_dtypes(manifest, description.model.tensors)
+    tensors = description.model.tensors | retyped
     stored = {tensor.name: manifest.extents[tensor.extent] for tensor in manifest.tensors}
     jobs = [Job(name, tensor) for name, tensor in tensors.items() if name in stored]
+    if names := [name for name, tensor in retyped.items() if not isinstance(tensor, Scales)]:
+        notes.append(f"a new build would give {name_some(names)} another dtype, and say why")
     try:
         results = workers.run(jobs)
     except ConversionError as error:
         yield f"{source} no longer fits int8: {error}"
         return
     files.check_unchanged()
-    for job, digests in zip(jobs, results, strict=True):
-        if (dtype := stored[job.name].dtype) != job.tensor.dtype.name:
-            yield f"tensor {job.name!r} differs from the source: it is {dtype}, not {job.tensor.dtype.name}"
-        elif digests.checksum != stored[job.name].checksum:
-            yield f"tensor {job.name!r} differs from the source"
+    pairs = zip(jobs, results, strict=True)
+    differing = [job.name for job, digests in pairs if digests.checksum != stored[job.name].checksum]
+    yield from (f"tensor {name!r} differs from the source" for name in differing)
     yield from (f"tensor {name!r} is only in the source" for name in tensors if name not in stored)
     yield from (f"tensor {name!r} is not in the source" for name in stored if name not in tensors)
     if description.lowered_graph == manifest.graph:
@@ -121,14 +122,28 @@ def _differences(
     # A graph also holds small tensors, which have been compared.
     if description.source_graph_digest != manifest.source_graph_checksum:
         yield "the graph differs from the source's"
-    elif description.is_translated and not _restores_early(manifest.graph, description):
+    elif description.is_translated and not retyped and not _restores_early(manifest.graph, description):
         yield "the graph differs from the source's: a constant has changed, or the translation of an op has"
-    elif all(
-        digests.checksum == stored[job.name].checksum for job, digests in zip(jobs, results, strict=True)
-    ):
+    elif not differing:
         notes.append(
             "the source's graph is unchanged, but this release would write it otherwise; build again"
         )
+
+
+def _stored_in_other_dtypes(manifest: Manifest, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """An earlier release may have narrowed a tensor that this one keeps. Its key tells how."""
+    found: dict[str, Tensor] = {}
+    for row in manifest.tensors:
+        extent, tensor = manifest.extents[row.extent], tensors.get(row.name)
+        if tensor is None or tensor.dtype.name == extent.dtype:
+            continue
+        axis = row.scale_axis if row.HasField("scales") else None
+        for recipe in _recipes(tensor, extent, axis):
+            if key_of(recipe, row.fingerprint) == extent.key and tuple(extent.shape) == recipe.shape:
+                found.setdefault(row.name, recipe)
+        if isinstance(made := found.get(row.name), Quantized):
+            found[manifest.tensors[row.scales].name] = made.scales
+    return found
 
 
 def _restores_early(stored_graph: bytes, description: Description) -> bool:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _LARGEST_SHAPE = 64
 # A softmax cares for absolute errors, and from here on those of bf16 exceed 0.03.
 _LARGEST_PLAIN_SCORE = 16
+# Weights are far smaller, but codes fill their type's range, which reaches 240 at least.
+_LARGEST_PLAIN_WEIGHT = 32
 _F16_SMALLEST_NORMAL = 2.0**-14
 # A smaller tensor that is all but zero is likely a bias that training has switched off.
 _SMALLEST_LOSS = 1024
@@ -31,6 +33,8 @@ class Reasons:
         self.binding: dict[str, str] = {}
         # A --rule overrides these.
         self.advisory: dict[str, str] = {}
+        # Those whose values are too small, whichever reason they have.
+        self.flushed: list[str] = []
 
     def __contains__(self, name: str) -> bool:
         return name in self.binding or name in self.advisory
@@ -62,10 +66,27 @@ def kept_notes(reasons: Mapping[str, str]) -> list[str]:
     return [f"the dtype of {names} is kept: {reason}" for reason, names in grouped(reasons)]
 
 
-def keep_quantized(reasons: Reasons, source: Model, wanted: Collection[str]) -> None:
+def keep_quantized(reasons: Reasons, source: Model, wanted: Collection[str], subtree: str | None) -> None:
     """`source` has all tensors, since those that are left out can be the scales of the others."""
+    # Unlike the tensors, what was skipped still has the subtree's prefix.
+    prefix = f"{subtree.strip('./')}." if subtree else ""
+    skipped = [name.removeprefix(prefix) for name in source.skipped]
     why = "these are quantized weights and their scales, and streampack does not apply scales"
-    reasons.binding |= {name: why for name in codes_and_scales(source.tensors) if name in wanted}
+    reasons.binding |= {name: why for name in codes_and_scales(source.tensors, skipped) if name in wanted}
+
+
+def warn_of_bare_codes(model: Model, wanted: Collection[str], screen: Screen) -> None:
+    """Their scales may have a name that we do not know, or be in a file that was not read."""
+    matrices = {
+        name: tensor
+        for name in wanted
+        if (tensor := model.tensors[name]).dtype.bits == 8 and len(tensor.shape) > 1
+    }
+    if names := screen.starting_large(matrices, _LARGEST_PLAIN_WEIGHT):
+        model.notes.append(
+            f"warning: the float8 values of {name_some(names)} are as large as quantized codes, but no "
+            "scales were found, so they are cast as they are"
+        )
 
 
 def keep_by_purpose(
@@ -107,7 +128,8 @@ def is_harmed(purpose: "Purpose", figures: Figures, dtype: DType) -> bool:
 
 
 def keep_flushed(reasons: Reasons, model: Model, wanted: Mapping[str, DType], screen: Screen) -> None:
-    for name in screen.flushed(model.tensors, wanted):
+    reasons.flushed = screen.flushed(model.tensors, wanted)
+    for name in reasons.flushed:
         why = f"the values are too small for {wanted[name].name}, and would become zero"
         reasons.advisory.setdefault(name, why)
 
@@ -121,7 +143,7 @@ def check_fixed_dtypes(source: Model, lowered: Model, screen: Screen) -> None:
         from streampack.passes.purposes import purposes_of_tensors
 
         # Lone numbers become arguments of ops, which stay f32.
-        purposes = purposes_of_tensors(source.graph, wanted)
+        purposes = purposes_of_tensors(source.graph, source.tensors, wanted)
         lists = {name: dtype for name, dtype in wanted.items() if casts[name].count > 1}
         keep_by_purpose(reasons, lowered, lists, purposes, screen)
     keep_flushed(reasons, lowered, wanted, screen)

@@ -9,7 +9,14 @@ from streampack.model import dtypes
 from streampack.model.model import Model
 from streampack.model.tensors import SCALE_SUFFIX, Cast, Quantized, Scales, Tensor
 from streampack.options import Options
-from streampack.passes.keeping import TOO_WIDE, Reasons, keep_by_purpose, keep_flushed, keep_quantized
+from streampack.passes.keeping import (
+    TOO_WIDE,
+    Reasons,
+    keep_by_purpose,
+    keep_flushed,
+    keep_quantized,
+    warn_of_bare_codes,
+)
 from streampack.passes.screening import Screen
 from streampack.passes.select import require_match
 
@@ -32,10 +39,16 @@ def choose_dtypes(
     wanted = _wanted(model, options, ruled)
     reasons, axes = Reasons(), {}
     if wanted:
-        keep_quantized(reasons, source, wanted)
+        keep_quantized(reasons, source, wanted, options.subtree)
         if model.graph:
             _keep_for_the_graph(reasons, model, wanted, ruled, screen, keeps_graph=keeps_graph)
-        keep_flushed(reasons, model, wanted, screen)
+    # With f16 arithmetic, the ops decide about the other weights, but they do not look at all their values.
+    computing = {
+        name: dtypes.F16
+        for name, tensor in (model.tensors.items() if options.compute else ())
+        if name not in ruled and tensor.dtype == dtypes.F32 and is_large(tensor)
+    }
+    keep_flushed(reasons, model, computing | wanted if computing else wanted, screen)
     quantized = {
         name: model.tensors[name]
         for name, dtype in wanted.items()
@@ -54,6 +67,8 @@ def choose_dtypes(
         wanted.pop(name, None)
     if model.graph and wanted:
         model.notes += _removed_inputs(model.graph, wanted)
+    elif wanted:
+        warn_of_bare_codes(model, wanted, screen)
     in_f16: set[str] = set()
     if options.compute:
         model, in_f16 = _with_f16_arithmetic(model, options, ruled, wanted, reasons)
@@ -130,7 +145,7 @@ def _keep_for_the_graph(
     # That a tensor is only added is a mere suspicion, which is not worth a warning against a rule.
     purposes = {
         name: found
-        for name, found in purposes_of_tensors(model.graph, wanted).items()
+        for name, found in purposes_of_tensors(model.graph, model.tensors, wanted).items()
         if found != [Purpose.ADDEND] or (keeps_graph and name not in ruled)
     }
     keep_by_purpose(reasons, model, wanted, purposes, screen)
@@ -156,6 +171,7 @@ def _with_f16_arithmetic(
     from streampack.passes.half import narrow_arithmetic
 
     kept = {name for name, choice in ruled.items() if choice in ("keep", "f32", "bf16")}
+    kept |= {name for name in reasons.flushed if name not in ruled}
     spoken_for = {name: dtype for name, dtype in wanted.items() if dtype != dtypes.F16}
     unexplained = {
         name

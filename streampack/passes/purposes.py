@@ -15,6 +15,7 @@ from streampack.model import dataflow, dtypes, graph
 from streampack.model.dataflow import Op, Scope, Value
 from streampack.model.shapes import shape_inputs
 from streampack.model.tracing import ARITHMETIC, MOVING, RESHAPING, Through, Tracer, may_be_float, operands
+from streampack.passes.constants import Tensors, lone_number
 
 
 class Purpose(Enum):
@@ -64,6 +65,7 @@ _ELEMENTWISE = MOVING | ARITHMETIC
 _FORMULAS = _ELEMENTWISE | graph.op_set("""
     CumSum Exp Log ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum Relu Sigmoid Softmax Softplus Tanh
 """)
+_LAST_STEPS = RESHAPING | ARITHMETIC | {"Concat", "Gather", "Where"}
 _SCALING = MOVING | graph.op_set("CumSum Div Exp Log Mod Mul Neg Pow Reciprocal")
 _PROPORTIONAL = MOVING | graph.op_set("Abs Div Mul Neg Sqrt")
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
@@ -77,11 +79,12 @@ _MOST_INLINED_NODES = 2_000_000
 
 
 class Purposes:
-    def __init__(self, main: Scope) -> None:
+    def __init__(self, main: Scope, tensors: Tensors) -> None:
         self.tracer = tracer = Tracer(main)
         self.values: dict[Purpose, set[Value]] = {}
         # The ops at which each trail ends.
         self.users: dict[Purpose, set[Op]] = {}
+        self._ends: dict[Purpose, list[Value]] = {}
         # These carry the error of a layer's rounded weights already, so no constant can keep them exact.
         layers = (made for op in tracer.ops(_LAYERS) for made in op.outputs)
         self._inexact = inexact = tracer.downstream(layers, lambda op: True)
@@ -93,7 +96,8 @@ class Purposes:
         self._trace(Purpose.SHAPE, self._uses(shapes), _FORMULAS)
         self._trace(Purpose.SCALE, self._scale_uses(main), MOVING, inexact)
         self._trace(Purpose.INDEX, [*self._uses(_ROUNDING), *self._casts(to_index=True)], _FORMULAS)
-        compared = [*self._uses(_COMPARING), *self._casts(to_index=False)]
+        compared = [use for use in self._uses(_COMPARING) if not _looks_for_padding(*use, tensors)]
+        compared += self._casts(to_index=False)
         self._trace(Purpose.COMPARISON, compared, _FORMULAS, inexact)
         self._trace(Purpose.COORDINATES, self._uses(_SAMPLING), _ELEMENTWISE, inexact)
         self._trace(Purpose.ANGLE, self._uses(_PERIODIC), self.leads_to_angle)
@@ -103,15 +107,19 @@ class Purposes:
         # An integer that becomes a shape, such as a length that is computed in floats, is a shape too.
         self.values[Purpose.SHAPE] |= tracer.upstream(self._floats_behind(shapes), _FORMULAS)
 
-    def of(self, value: Value) -> list[Purpose]:
-        return [purpose for purpose in Purpose if value in self.values[purpose]]
+    def far_from_integers(self) -> set[Value]:
+        """The results of layers that only become a shape or an index by way of a longer formula."""
+        whole = self.values[Purpose.SHAPE] | self.values[Purpose.INDEX]
+        ends = self._ends[Purpose.SHAPE] + self._ends[Purpose.INDEX]
+        return (whole & self._inexact) - self.tracer.upstream(ends, _LAST_STEPS)
 
     def _trace(
         self, purpose: Purpose, uses: Iterable[Use], through: Through, avoiding: Collection[Value] = ()
     ) -> None:
         uses = [(op, value) for op, value in uses if value not in avoiding]
         self.users[purpose] = {op for op, _ in uses}
-        self.values[purpose] = self.tracer.upstream((value for _, value in uses), through, avoiding)
+        self._ends[purpose] = [value for _, value in uses]
+        self.values[purpose] = self.tracer.upstream(self._ends[purpose], through, avoiding)
 
     def _uses(self, positions: Positions) -> Iterator[Use]:
         for op in self.tracer.ops(positions):
@@ -145,17 +153,20 @@ class Purposes:
             # The first input is an activation or a float weight, unless it is in float8.
             yield from ((op, value) for value in operands(op) if value is not op.inputs[0] or _is_code(value))
         # Dequantization can also be spelled out, as a Cast and a Mul.
-        casts = [op for value in codes for op, _ in value.readers if op.kind in ("Cast", "CastLike")]
-        widened = self.tracer.downstream((made for op in casts for made in op.outputs), RESHAPING | {"Sub"})
-        for op in self.tracer.ops(("Div", "Mul")):
-            if widened.intersection(op.inputs):
-                yield from ((op, value) for value in operands(op))
+        for value in codes:
+            casts = (op for op, _ in value.readers if op.kind in ("Cast", "CastLike"))
+            widened = self.tracer.downstream(
+                (made for op in casts for made in op.outputs), RESHAPING | {"Sub"}
+            )
+            for op in {op for made in widened for op, _ in made.readers if op.kind in ("Div", "Mul")}:
+                # A factor that is as large as the integers is a weight, and they are its pruning mask.
+                if all(_size(factor) < _size(value) for factor in operands(op)):
+                    yield from ((op, factor) for factor in operands(op))
 
     def leads_to_angle(self, op: Op) -> bool:
         """The trail ends at a learned layer, and at a sum of such layers' results."""
-        if op.kind in ("MatMul", "Einsum"):
-            constants = (value.constant for value in op.inputs if value and value.constant)
-            return all(prod(constant.dims) <= _MOST_FREQUENCIES for constant in constants)
+        if op.kind in ("Einsum", "Gemm", "MatMul"):
+            return all(_size(value) <= _MOST_FREQUENCIES for value in operands(op))
         if op.kind in ("Add", "Sub"):
             return not self._inexact.issuperset(operands(op))
         return op.kind in _SCALING
@@ -164,6 +175,8 @@ class Purposes:
         for op in self.tracer.ops((*_ADDING, "Max", "Min")):
             if self.scores.intersection(op.outputs):
                 yield from ((op, value) for value in operands(op))
+        biases = self._uses({"Gemm": slice(2, 3)})
+        yield from ((op, value) for op, value in biases if self.scores.intersection(op.outputs))
 
     def _variances(self) -> Iterator[Use]:
         for op, value in self._uses({"BatchNormalization": slice(4, 5)}):
@@ -177,17 +190,32 @@ class Purposes:
         self.values[Purpose.ADDEND] -= self.tracer.upstream(used, RESHAPING, self._inexact)
 
 
+def _size(value: Value) -> int:
+    """0 if it is no constant."""
+    return prod(value.constant.dims) if value.constant else 0
+
+
+def _looks_for_padding(op: Op, value: Value, tensors: Tensors) -> bool:
+    """Rounding leaves an embedding's row of zeros as it is, and makes no other row one."""
+    is_looked_up = value.maker is not None and value.maker.kind == "Gather"
+    return (
+        op.kind == "Equal" and is_looked_up and any(lone_number(other, tensors) == 0 for other in op.inputs)
+    )
+
+
 def _is_code(value: Value) -> bool:
     return value.type in _CODE_TYPES and (value.constant is None or len(value.constant.dims) > 1)
 
 
-def purposes_of_tensors(model: ModelProto, names: Collection[str]) -> dict[str, list[Purpose]]:
-    """For each of these tensors that has any, with the gravest first."""
+def purposes_of_tensors(
+    model: ModelProto, tensors: Tensors, names: Collection[str]
+) -> dict[str, list[Purpose]]:
+    """For each of the named tensors that has any, with the gravest first."""
     if _are_layer_weights(model, names):
         return {}
     main = dataflow.resolve(_inlined(model))
     found: dict[str, list[Purpose]] = {}
-    values = Purposes(main).values
+    values = Purposes(main, tensors).values
     for purpose in Purpose:
         for name in {graph.placeholder_name(value.constant) for value in values[purpose]}:
             if name is not None and name in names:
@@ -206,8 +234,10 @@ def _are_layer_weights(model: ModelProto, names: Collection[str]) -> bool:
     is_periodic, layers = False, _LAYERS - {"Attention", "DeformConv"}
     for node in graph.nodes(model):
         is_periodic |= node.op_type in _PERIODIC
-        if node.op_type not in layers:
-            read.update(node.input[:])
+        # A Gemm's third input is added, and can be a mask.
+        read.update(
+            node.input[:] if node.op_type not in layers else node.input[2:] * (node.op_type == "Gemm")
+        )
     return not (is_periodic or model.functions or read.intersection(slot.name for slot in slots))
 
 

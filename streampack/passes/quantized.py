@@ -5,50 +5,59 @@ loads and is wrong, and narrowing a scale would shift every weight that it belon
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from streampack.model.tensors import Tensor
 
 # In the last part of a name: weight_scale_inv, scale_weight, scales, qscale_act, absmax, SCB, ...
-_SCALE = re.compile(r"scal(e|ing)|(^|_)a(bs)?_?max|^scb$|quant_?(map|state)|codebook|step_?size")
+_SCALE = re.compile(r"scal(?:e|ing)|(?:^|_)a(?:bs)?_?max|^(?:scb|s[uv]h)$|(?<=weight)_s$|quant_?map|codebook")
+# Further up in a name, as in scales.layer.weight or layer.weight_scale.0.
+_SCALES_ABOVE = re.compile(r"(\w+_)?scales?(_inv|_dict)?")
+# A module that only wraps its parent's codes or scales.
+_WRAPPER = re.compile(r"\w*(quantizer|observer|fp8_meta|quant_state)|_data")
 # What else the quantizing libraries store beside the scales.
-_COMPANION = re.compile(r"zero|(^|_)zp$|offset|^biases$")
+_COMPANION = re.compile(r"zero|(^|_)(zp|shift)$|offset|^biases$")
 # Those of activations and of the attention cache, which can stand in a module that has no codes.
 _ACTIVATION_SCALE = re.compile(r"(k|v|kv|q|prob|input|output|act|activation|kv_cache)_scal(e|ing).*")
-# Integer buffers of ordinary models.
+# The integer buffers and the learned factors of ordinary models.
 _BUFFER = re.compile(r"(bias|mask|_ids|index)$")
-# Learned factors of ordinary models.
 _LEARNED = re.compile(
-    r"(logit|layer|gamma|skip|res|residual|norm)_?scale|scale_shift|(up|down|re|time|gray)scal"
+    r"(logit|layer|gamma|skip|res|residual|norm|up|down|re|time)_?scale(_?\d)?|scale_shift.*"
 )
 
+Parts = tuple[str, ...]
 
-def codes_and_scales(tensors: Mapping[str, Tensor]) -> list[str]:
-    """All the floats among them: integers are never cast anyway."""
+
+def codes_and_scales(tensors: Mapping[str, Tensor], skipped: Collection[str]) -> list[str]:
+    """All the floats among them: integers are never cast anyway. `skipped` names what else the source has."""
     codes = [name for name, tensor in tensors.items() if _may_be_codes(tensor) and not _BUFFER.search(name)]
     if not codes:
         return []
-    parts = {name: _split(name) for name in tensors}
-    owners: dict[str, set[str]] = {}
+    owners: dict[Parts, set[str]] = {}
     for name in codes:
-        # Scales stand beside their codes, or below them as in weight.absmax. Only the latter fit a vector.
-        module, leaf = parts[name]
-        for place in (f"{module}.{leaf}", *([module] if len(tensors[name].shape) > 1 else [])):
-            owners.setdefault(place.lstrip("."), set()).add(name)
-    paired = {name: owner for name in tensors if (owner := _owner(name, parts[name], owners)) is not None}
-    if not paired:
+        for place in _places_of_codes(_parts(name), len(tensors[name].shape)):
+            owners.setdefault(place, set()).add(name)
+    scales = {
+        name
+        for name in (*tensors, *skipped)
+        if any(
+            len(found := owners.get(place, ())) > (name in found) for place in _places_of_scales(_parts(name))
+        )
+    }
+    # Of a tree of scales outside --subtree, only the root is known.
+    if not scales and not any(name.lower().endswith("scales") for name in skipped):
         return []
-    modules = {parts[name][0] for name in paired}
+    modules = {_parts(name)[:-1] for name in scales}
     return [
         name
         for name, tensor in tensors.items()
         if tensor.dtype.is_castable
         and (
-            name in paired
+            name in scales
             # A float8 tensor without scales may have them in another shard, or be a marker.
             or tensor.dtype.bits == 8
-            or _ACTIVATION_SCALE.fullmatch(parts[name][1])
-            or (parts[name][0] in modules and _COMPANION.search(parts[name][1]))
+            or _ACTIVATION_SCALE.fullmatch((parts := _parts(name))[-1])
+            or (parts[:-1] in modules and _COMPANION.search(parts[-1]))
         )
     ]
 
@@ -59,21 +68,27 @@ def _may_be_codes(tensor: Tensor) -> bool:
     return bool(tensor.shape) and (is_packed or (dtype.is_float and dtype.bits <= 8))
 
 
-def _split(name: str) -> tuple[str, str]:
-    module, _, leaf = name.lower().replace("/", ".").removesuffix(":0").rpartition(".")
-    return module, leaf
+def _parts(name: str) -> Parts:
+    parts = re.split(r"[./]", name.lower().removesuffix(":0"))
+    return tuple(part for part in parts if not _WRAPPER.fullmatch(part)) or ("",)
 
 
-def _owner(name: str, parts: tuple[str, str], owners: Mapping[str, set[str]]) -> str | None:
-    """The place of the codes, if this tensor holds scales."""
-    module, leaf = parts
-    steps = [*module.split("."), leaf] if module else [leaf]
-    for index, step in enumerate(steps):
-        if _SCALE.search(step) and not _LEARNED.search(step):
-            # The word can also stand further up, as in scales.layer.weight or layer.weight_scale.0.
-            others = ".".join(steps[:index] + steps[index + 1 :])
-            stem = ".".join([*steps[:index], _SCALE.split(step)[0].rstrip("_")])
-            for place in (others, stem.strip("."), *([".".join(steps[:index])] if index else [])):
-                if owners.get(place, set()) - {name}:
-                    return place
-    return None
+def _places_of_codes(parts: Parts, rank: int) -> Iterator[Parts]:
+    yield parts
+    if len(parts) > 1:
+        yield "*", *parts[1:]  # for a tree of scales beside the tree of weights
+    if rank > 1:  # a vector beside a scale is more likely the bias of a normalization
+        yield parts[:-1]
+
+
+def _places_of_scales(parts: Parts) -> Iterator[Parts]:
+    """Where the codes would be, if this name is that of scales."""
+    *module, leaf = parts
+    if _SCALE.search(leaf):
+        yield *module, _SCALE.split(leaf)[0].rstrip("_")
+        if not _LEARNED.fullmatch(leaf):
+            yield tuple(module)
+    for index, part in enumerate(module):
+        if _SCALES_ABOVE.fullmatch(part) and not _LEARNED.fullmatch(part):
+            yield parts[:index] + parts[index + 1 :]
+            yield parts[:index] if index and leaf.isdigit() else ("*", *parts[index + 1 :])

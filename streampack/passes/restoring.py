@@ -2,7 +2,9 @@
 
 ONNX Runtime runs a DequantizeLinear each time, unless a MatMul or a Gemm takes its result as it is: then it
 multiplies with the integers. It runs a Cast once, and keeps the result. Either way a whole table would exist
-in f32, only for a few rows to be looked up. So rows are gathered first, and weights are transposed first.
+in f32, only for a few rows to be looked up. So rows are gathered first, and a table that is tied to an
+output layer is transposed first. Other transposed weights are left alone, since the runtime's integer product
+rounds the activations too.
 """
 
 from collections import Counter
@@ -14,6 +16,7 @@ from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 from streampack.model import dataflow, graph
 from streampack.model.dataflow import Op, Scope, Value
 from streampack.model.tensors import Cast, Quantized, Tensor
+from streampack.passes.constants import lone_number
 
 
 class _Restored(NamedTuple):
@@ -33,13 +36,15 @@ class _Restored(NamedTuple):
 def restore_late(model: ModelProto, tensors: Mapping[str, Tensor]) -> None:
     """In place, for a graph that restores its converted tensors with a Cast or a DequantizeLinear."""
     narrow = {name for name, tensor in tensors.items() if isinstance(tensor, Cast | Quantized)}
-    if not narrow or not any(node.op_type in ("Gather", "Gemm", "Transpose") for node in graph.nodes(model)):
+    if not narrow or not any(node.op_type in ("Gather", "Slice") for node in graph.nodes(model)):
         return
     main = dataflow.resolve(model)
-    mover = _Mover(graph.value_names(model))
+    mover = _Mover(graph.value_names(model), tensors)
     for value in main.all_values():
         if value.constant and graph.placeholder_name(value.constant) in narrow:
             mover.restored[value] = _Restored(value, tuple(range(len(value.constant.dims))))
+    for op in main.all_ops():
+        mover.follow(op)
     scopes = list(main.all_scopes())
     nodes = {scope: [node for op in scope.ops for node in mover.rewritten(op, scope)] for scope in scopes}
     if mover.bypassing:
@@ -51,8 +56,9 @@ def restore_late(model: ModelProto, tensors: Mapping[str, Tensor]) -> None:
 
 
 class _Mover:
-    def __init__(self, taken: set[str]) -> None:
-        self._taken = taken
+    def __init__(self, taken: set[str], tensors: Mapping[str, Tensor]) -> None:
+        self._taken, self._tensors = taken, tensors
+        self._tables: set[Value] = set()
         self.restored: dict[Value, _Restored] = {}
         # The inputs that now start from the stored weight.
         self.bypassing: set[tuple[Op, int]] = set()
@@ -60,18 +66,29 @@ class _Mover:
         self._nodes: list[NodeProto] = []
         self._before_products: list[NodeProto] = []
 
+    def follow(self, op: Op) -> None:
+        if (weight := self._input(op, 0)) and op.outputs and op.outputs[0]:
+            if following := _after(op, weight):
+                self.restored[op.outputs[0]] = following
+            elif op.kind == "Gather":
+                self._tables.add(weight.stored)
+
+    def _input(self, op: Op, index: int) -> _Restored | None:
+        value = op.inputs[index] if index < len(op.inputs) else None
+        return self.restored.get(value) if value else None
+
     def rewritten(self, op: Op, scope: Scope) -> list[NodeProto]:
         self._scope, self._nodes = scope, []
-        first, second = ([self.restored.get(value) if value else None for value in op.inputs] + [None] * 2)[
-            :2
-        ]
-        if first and op.outputs and op.outputs[0]:
-            if op.kind == "Gather" and len(op.inputs) == 2 and self._gather_first(op, first):
-                return self._nodes
-            if following := _after(op, first):
-                self.restored[op.outputs[0]] = following
+        first, second = self._input(op, 0), self._input(op, 1)
+        move = {("Gather", 2): self._gather_first, ("Slice", 4): self._slice_first}.get(
+            (op.kind, min(len(op.inputs), 4))
+        )
+        if first and move and op.outputs and move(op, first):
+            self.bypassing.add((op, 0))
+            return self._nodes
+        is_tied = second and second.stored in self._tables and len(second.order) == 2
         # ONNX Runtime 1.24 fuses these in a subgraph too, and then misses the outer scales.
-        if second and second.scales and len(second.order) == 2 and scope.outer is None:
+        if second and second.scales and is_tied and scope.outer is None:
             if op.kind == "MatMul" and second.is_transposed:
                 self._transpose_first(op, second)
             elif op.kind == "Gemm" and op.attribute("transB"):
@@ -122,7 +139,22 @@ class _Mover:
             rows = self._add("Mul", [self._add("Cast", [rows], result, to=TensorProto.FLOAT), scales], result)
         self._cast(rows, table)
         self._nodes[-1].output[0] = result
-        self.bypassing.add((op, 0))
+        return True
+
+    def _slice_first(self, op: Op, table: _Restored) -> bool:
+        """For a table of positions, which is cut to the input's length along one axis."""
+        axis, result = lone_number(op.inputs[3], self._tensors), op.node.output[0]
+        if not table.scales or axis is None or all(value and value.constant for value in op.inputs[1:3]):
+            return False
+        scales, scale_axis = table.scales, table.order.index(table.scale_axis)
+        if int(axis) % len(table.order) == scale_axis:
+            _, start, end, _, *steps = op.node.input
+            scales = self._add("Slice", [scales, start, end, *(["", *steps] if steps else [])], result)
+        op.node.input[0] = self._in_order(table)
+        op.node.output[0] = rows = self._name(f"{result}__stored")
+        self._nodes.append(op.node)
+        self._cast(self._add("DequantizeLinear", [rows, scales], result, axis=scale_axis), table)
+        self._nodes[-1].output[0] = result
         return True
 
     def _transpose_first(self, op: Op, weight: _Restored) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,11 +55,17 @@ class Screen:
     def flushed(self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType]) -> list[str]:
         """Those whose values are too small for their new dtype, throughout or nearly so."""
 
+        def is_small(name: str, values: bytes) -> bool:
+            view = tensors[name].source
+            is_all_zeros = len(values) == view.nbytes and not values.strip(b"\0")
+            return not is_all_zeros and _are_small(values, 1, view.dtype, wanted[name])[0]
+
         def find(names: list[str]) -> Iterator[str]:
-            # Nearly always a tensor's first values clear it. An embedding can start with a row of zeros.
-            names = _small_at_a_glance(tensors, wanted, names)
+            # Nearly always a few values clear a tensor. Zeros tell nothing, as in an embedding's padding row.
+            small, unknown = _glance(tensors, wanted, names)
             for first in (SAMPLE, CHUNK):
-                names = self._starting_small(tensors, wanted, names, first)
+                unknown = self._starting(tensors, unknown, first, is_small)
+            names = small + unknown
             for name, figures in self.figures(tensors, {name: wanted[name] for name in names}).items():
                 is_blurred = figures.error_norm > _MOST_ERROR * figures.norm and not figures.clamped
                 if is_blurred or figures.flushed > _MOST_FLUSHED * tensors[name].count:
@@ -66,6 +73,21 @@ class Screen:
 
         losing = (name for name, dtype in wanted.items() if (tensors[name].source.dtype, dtype) in _SMALLEST)
         return self._remembered("flushed", tensors, losing, lambda name: wanted[name].name, find)
+
+    def starting_large(self, tensors: Mapping[str, Tensor], limit: float) -> list[str]:
+        """Those that have a magnitude above the limit among their first values."""
+
+        def is_large(name: str, values: bytes) -> bool:
+            import numpy as np
+
+            return bool(
+                (np.abs(np.frombuffer(values, tensors[name].dtype.numpy()).astype(float)) > limit).any()
+            )
+
+        def find(names: list[str]) -> list[str]:
+            return self._starting(tensors, names, SAMPLE, is_large)
+
+        return self._remembered("large", tensors, tensors, lambda name: str(limit), find)
 
     def too_wide(self, scales: Mapping[str, Scales]) -> list[str]:
         """Those whose range int8 cannot span."""
@@ -82,16 +104,15 @@ class Screen:
     def _workers(self) -> Workers:
         return Workers(self.options, scratch_folder=self.scratch_folder)
 
-    def _starting_small(
-        self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType], names: list[str], first: int
+    def _starting(
+        self, tensors: Mapping[str, Tensor], names: list[str], first: int, test: Callable[[str, bytes], bool]
     ) -> list[str]:
+        """Those whose first elements, of which there may be a chunk, pass the test."""
         found = []
 
         def look(span: Span, outcome: Outcome) -> None:
-            name, view = span.job.name, span.job.tensor.source
-            is_all_zeros = view.count <= first and not outcome.picked.strip(b"\0")
-            if not is_all_zeros and _are_small(outcome.picked, 1, view.dtype, wanted[name])[0]:
-                found.append(name)
+            if test(span.job.name, outcome.picked):
+                found.append(span.job.name)
 
         sample = first == SAMPLE
         jobs = [
@@ -131,26 +152,31 @@ class Screen:
         return [name for name in tensors if name in found] if found else []
 
 
-def _small_at_a_glance(
+def _glance(
     tensors: Mapping[str, Tensor], wanted: Mapping[str, DType], names: list[str]
-) -> list[str]:
-    """Clears plain tensors in bulk. A job for each would add a third to a build of very many small ones."""
-    doubtful = []
+) -> tuple[list[str], list[str]]:
+    """Those that have small values in their middle, and those of which that is not known.
+
+    Plain tensors are read in bulk: a job for each would add a third to a build of very many small ones.
+    """
+    small, unknown = list[str](), list[str]()
     groups: dict[tuple[InputFile, DType, DType], dict[str, View]] = {}
     for name in names:
         if (view := tensors[name].source).layout is None and view.count >= _GLANCE:
             groups.setdefault((view.file, view.dtype, wanted[name]), {})[name] = view
         else:
-            doubtful.append(name)
+            unknown.append(name)
     for (file, source, target), views in groups.items():
         size = source.nbytes(_GLANCE)
         with file.open() as descriptor:
-            heads = b"".join([os.pread(descriptor, size, view.offset) for view in views.values()])
-        if len(heads) < size * len(views):
+            middles = (view.offset + source.nbytes((view.count - _GLANCE) // 2) for view in views.values())
+            parts = [os.pread(descriptor, size, offset) for offset in middles]
+        if any(len(part) < size for part in parts):
             raise file.changed()
-        are_small = _are_small(heads, len(views), source, target)
-        doubtful += [name for name, is_small in zip(views, are_small, strict=True) if is_small]
-    return doubtful
+        are_small = _are_small(b"".join(parts), len(views), source, target)
+        for name, part in compress(zip(views, parts, strict=True), are_small):
+            (small if any(part) else unknown).append(name)
+    return small, unknown
 
 
 def _are_small(values: bytes, rows: int, source: DType, target: DType) -> "NDArray[Any]":

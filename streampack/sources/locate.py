@@ -11,7 +11,6 @@ from streampack.errors import SourceError, name_some, os_errors_as
 from streampack.sources import naming, store, unread
 from streampack.sources.naming import CHECKPOINTS, ending
 
-_LARGEST_CONFIG = 16 << 20
 _DEEPEST, _MOST_FOLDERS = 3, 200
 
 
@@ -67,10 +66,18 @@ def _exported(folder: Path, names: list[str]) -> list[str]:
         return [named]
     if standard := _standard(names, naming.STANDARD_SAFETENSORS):
         # Without a config no library has a say, and nothing tells which of two saves is meant.
-        return standard[:1] if has_config else _with_its_single_file(folder, standard, graphs)
+        return (
+            [_first_or_its_index(folder, standard)]
+            if has_config
+            else _with_its_single_file(folder, standard, graphs)
+        )
     series = [name for name in shards if naming.shard(name)]
-    if (has_config and series) or _standard(names, naming.STANDARD_PICKLES):
+    if _standard(names, naming.STANDARD_PICKLES):
+        shards = [] if has_config else series
+    elif has_config and series:
         shards = series
+    elif _with_standard_stems(ending(names, ".bin")):
+        shards = _with_standard_stems(shards) or series
     return _one_model(folder, indexes, shards, graphs)
 
 
@@ -79,7 +86,8 @@ def _checkpoint(folder: Path, names: list[str]) -> list[str]:
         return standard[:1] if "config.json" in names else _with_its_single_file(folder, standard, [])
     indexes = naming.indexes(names, *CHECKPOINTS)
     found = [name for name in ending(names, *CHECKPOINTS) if not (folder / name).is_dir()]
-    found = [name for name in found if name.lower().startswith("pytorch_model")] or found
+    for stem in ("pytorch_model", "diffusion_pytorch_model", "adapter_model"):
+        found = [name for name in found if name.lower().startswith(stem)] or found
     if found and not indexes and (others := naming.other_ranks(found[0], found)):
         raise SourceError(
             f"{folder} holds the pieces of several processes ({name_some([found[0], *others])}); "
@@ -95,13 +103,28 @@ def _standard(names: list[str], wanted: tuple[str, ...]) -> list[str]:
     return sorted(found, key=lambda name: (wanted.index(name.lower()), name != name.lower()))
 
 
+def _with_standard_stems(names: list[str]) -> list[str]:
+    return [name for name in names if name.lower().partition(".")[0] in naming.STANDARD_STEMS]
+
+
+def _first_or_its_index(folder: Path, standard: list[str]) -> str:
+    """An index that lists the single file adds others to it, and is no rival of it."""
+    first, index = standard[0], f"{standard[0]}.index.json"
+    homes = _setting(folder / index, "weight_map") if index in standard else None
+    return index if isinstance(homes, dict) and first in homes.values() else first
+
+
 def _named_in_config(folder: Path) -> str | None:
-    """transformers lets a config name the weights. The config's other faults are none of our business."""
+    name = _setting(folder / "config.json", "transformers_weights")
+    is_inside = isinstance(name, str) and not os.path.isabs(name) and ".." not in Path(name).parts
+    return str(name) if is_inside else None
+
+
+def _setting(path: Path, key: str) -> object:
+    """None if the file is not a JSON object. Only a file that we read as the source has to be sound."""
     with suppress(OSError, ValueError, AttributeError, RecursionError):
-        if (path := folder / "config.json").is_file() and path.stat().st_size <= _LARGEST_CONFIG:
-            name = json.loads(path.read_bytes()).get("transformers_weights")
-            if isinstance(name, str) and name and not os.path.isabs(name) and ".." not in Path(name).parts:
-                return name
+        if path.is_file() and path.stat().st_size <= store.MAX_METADATA:
+            return json.loads(path.read_bytes()).get(key)
     return None
 
 

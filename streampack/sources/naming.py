@@ -20,20 +20,28 @@ STANDARD_PICKLES = (
     "diffusion_pytorch_model.bin",
 )
 
+# With any variant or numbering behind them.
+STANDARD_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
+
 # A variant can stand before the suffix or after "index": model.safetensors.index.fp16.json.
 _INDEX = re.compile(r".+(\.safetensors|\.bin|\.pth?|\.ckpt|\.np[yz])\.index(\.[^.]+)?\.json", re.IGNORECASE)
 _SUFFIX = r"(?:\D.*)?\.(?:safetensors|bin|pth?|ckpt)"
 _NUMBERED = re.compile(rf"(.*\D|)(\d{{1,9}})([-_. ]?of[-_. ]?(\d{{1,9}}){_SUFFIX})", re.IGNORECASE)
-_COUNTED = re.compile(r"(.*(?:model|part|shard|weights)[-_.]?)(0\d{1,8})(\.safetensors)", re.IGNORECASE)
+_COUNTED = re.compile(
+    r"(.*(?:model(?=.?\d{5})|part|shard|weights)[-_.]?)(0\d{1,8})(\.safetensors)", re.IGNORECASE
+)
+# What is counted is not a shard.
+_PROGRESS = re.compile(r"(epoch|fold|iter|iteration|run|seed|step|trial)[-_. ]?$", re.IGNORECASE)
 # One process's share of tensor-parallel or sharded training.
-_RANK = re.compile(r"rank|^consolidated\.\d|[-_](mp|tp|pp)_?\d|model_states", re.IGNORECASE)
+_RANK = re.compile(r"(?<![a-z])rank[-_]?\d|^consolidated\.\d|[-_](mp|tp|pp)_?\d|model_states", re.IGNORECASE)
+# A model's own name can mention its optimizer, so but for DeepSpeed's and Megatron's, these come first in it.
 _TRAINING_STATE = re.compile(
     r"""(
-        (optimi[sz]er|optim|(lr_)?scheduler|rng|random_states?|(grad_)?scaler|sampler|training_args|dl_state)
-        ([-_.](states?|dict|rank|step|\d+|of))*\d*
-        | opt
-        | (?!.*(model|weights).*(and|with)).*[-_.]
-        (optimi[sz]er(_states?)?|optim_states|distrib_optim|scheduler|rng_state)
+        (rank\d+(-of-\d+)?[-_])?
+        (optimi[sz]er|optim|(lr_)?sched(uler)?|rng_state|random_states?|training_args|dl_state)
+        \d*([-_.](?!.*(model|weights)).*)?
+        | ((grad_)?scaler|sampler|rng)([-_]?\d+)?
+        | .*_optim_states | distrib_optim
     )\.(safetensors|bin|pth?|ckpt|npz)""",
     re.IGNORECASE | re.VERBOSE,
 )
@@ -62,7 +70,7 @@ def indexes(names: Iterable[str], *suffixes: str) -> list[str]:
 
 
 def shard(name: str) -> Shard | None:
-    if match := _NUMBERED.fullmatch(name):
+    if (match := _NUMBERED.fullmatch(name)) and not _PROGRESS.search(match[1]):
         return Shard(match[1], match[2], match[3], int(match[4]))
     return None
 
@@ -92,8 +100,10 @@ def missing_shard(names: Iterable[str]) -> str | None:
 def other_ranks(name: str, names: Iterable[str]) -> list[str]:
     """The files of the other processes, if `name` is that of one."""
     pattern = re.sub(r"\d+", "0", name)
-    is_rank = _RANK.search(name)
-    return [other for other in names if is_rank and other != name and re.sub(r"\d+", "0", other) == pattern]
+    alike = [other for other in names if re.sub(r"\d+", "0", other) == pattern] if _RANK.search(name) else []
+    # Processes count from 0, unlike the ranks of adapters.
+    has_first = any(re.search(r"(?<!\d)0+(?!\d)", other) for other in alike)
+    return [other for other in alike if has_first and other != name]
 
 
 def other_parts(name: str, names: Iterable[str]) -> list[str]:

@@ -69,6 +69,7 @@ def _of_folder(folder: Path, files: SourceFiles) -> Iterator[str]:
         yield f"{folder} is one part of the zarr store {parent}; name that to convert all of it"
     elif (parent / "model_index.json").is_file() or (parent / "modules.json").is_file():
         yield f"{folder} is one component of the model in {parent}"
+    yield from _of_rank(folder)
 
 
 def _of_file(path: Path, files: SourceFiles) -> Iterator[str]:
@@ -83,6 +84,17 @@ def _of_file(path: Path, files: SourceFiles) -> Iterator[str]:
         yield f"{piece}; name its folder to convert all of it"
     elif others := naming.other_ranks(path.name, names) or naming.other_parts(path.name, names):
         yield f"{piece}, with {name_some(others)}"
+    else:
+        yield from _of_rank(path.parent)
+
+
+def _of_rank(folder: Path) -> Iterator[str]:
+    """Megatron gives each process a folder."""
+    folder = Path(os.path.abspath(folder))
+    if "rank" in folder.name and (
+        others := naming.other_ranks(folder.name, sorted(os.listdir(folder.parent)))
+    ):
+        yield f"{folder.name!r} is one piece of a larger model, with {name_some(others)}"
 
 
 def _listing_index(path: Path, names: list[str]) -> str | None:

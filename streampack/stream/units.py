@@ -22,7 +22,7 @@ from streampack.stream.spans import ChunkDigests, Outcome, Span
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_UNSIGNED: dict[int, Literal["H", "I", "Q"]] = {16: "H", 32: "I", 64: "Q"}
+_UNSIGNED: dict[int, Literal["B", "H", "I", "Q"]] = {8: "B", 16: "H", 32: "I", 64: "Q"}
 
 
 class Destination(NamedTuple):

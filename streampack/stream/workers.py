@@ -128,7 +128,7 @@ class Workers:
                 yield from cut(job, Access(scales), start, CHUNK)
             elif isinstance(tensor, Quantized):
                 scales, _, is_too_wide = scaler.scales_for(tensor)
-                if is_too_wide:
+                if is_too_wide and job.offset is not None:  # otherwise it is only compared or measured
                     raise TooWideError(f"tensor {job.name!r} has a range that int8 cannot span")
                 yield from (
                     span._replace(access=span.access._replace(scales=scales))

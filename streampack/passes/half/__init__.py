@@ -70,7 +70,7 @@ def _reasons_for_weights(main: Scope, names: Collection[str], reasons: Mapping[O
             if value.is_exposed and value.name in inputs:
                 found[name] = OVERRIDABLE
             elif all(reasons.get(op) != BY_REQUEST for op, _ in value.readers):
-                found[name] = "not only f16 ops read it"
+                found[name] = "an op that reads it stays f32"
     return found
 
 

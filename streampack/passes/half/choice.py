@@ -6,11 +6,11 @@ from typing import NamedTuple
 from onnx import ModelProto, TensorProto
 
 from streampack.model import graph
-from streampack.model.dataflow import NOT_A_TENSOR, UNKNOWN, Op, Scope
+from streampack.model.dataflow import NOT_A_TENSOR, UNKNOWN, Op, Scope, Value
 from streampack.model.shapes import shape_operands
 from streampack.model.tensors import Tensor
 from streampack.passes.channels import uses
-from streampack.passes.half.constants import Need
+from streampack.passes.constants import Need
 from streampack.passes.half.exponents import with_extreme_exponents
 from streampack.passes.half.ranges import Needs
 from streampack.passes.half.transposes import from_transposes_to_products
@@ -40,7 +40,7 @@ _REASON_BY_PURPOSE = {
     Purpose.COORDINATES: "that work on coordinates",
     Purpose.ANGLE: "for their precision",
 }
-BY_REQUEST = "by --keep-f32 or --rule"
+BY_REQUEST = "by --keep-f32"
 _REASON_BY_KIND = {kind: reason for reason, kinds in _STAYING.items() for kind in kinds.split()}
 
 # The positions of the inputs that change their type, and of the outputs that do so with them.
@@ -51,7 +51,7 @@ class Choice(NamedTuple):
     half: dict[Op, Change]
     # The reason for each other op that works on f32.
     reasons: dict[Op, str]
-    # Those of the latter that only stay f32 for the runtime's sake. Their weights can be stored in f16.
+    # Those of the latter that only need f32 arithmetic. Their weights can be stored in f16.
     widening: set[Op]
 
 
@@ -62,8 +62,9 @@ def choose(
     kept: Collection[str],
     named: Collection[Op],
 ) -> Choice:
-    purposes = Purposes(main)
+    purposes = Purposes(main, tensors)
     needs = Needs(main, tensors, kept, purposes)
+    far = purposes.far_from_integers()
     extreme = with_extreme_exponents(purposes.tracer, main.outputs, needs.fixed, tensors)
     readers_of_kept = {
         op
@@ -71,15 +72,17 @@ def choose(
         if value.constant and graph.placeholder_name(value.constant) in kept
         for op, _ in uses(value, len(value.constant.dims))
     }
-    operands, exact = shape_operands(model), _exact_ops(purposes)
+    operands, exact = shape_operands(model), _exact_ops(purposes, far)
     half: dict[Op, Change] = {}
     reasons: dict[Op, str] = {}
     for op in main.all_ops():
         floats = [value for value in op.inputs if value and value.type == TensorProto.FLOAT]
         if not floats or op.subgraphs or op.kind in INDIFFERENT:
             continue
-        if op in named or op in readers_of_kept:
+        if op in named:
             reasons[op] = BY_REQUEST
+        elif op in readers_of_kept:
+            reasons[op] = "that read a weight which keeps its dtype"
         elif op in exact:
             reasons[op] = exact[op]
         elif operands.intersection(op.node.output):  # inside a function that was not inlined
@@ -106,16 +109,21 @@ def choose(
             del half[op]
     widening = from_transposes_to_products(main, purposes.tracer, needs.fixed, tensors).intersection(half)
     reasons |= dict.fromkeys(widening, "that ONNX Runtime could not load")
+    counting = {value.maker for value in far if value.maker and value.maker in half}
+    reasons |= dict.fromkeys(counting, _REASON_BY_PURPOSE[Purpose.INDEX])
+    widening |= counting
     return Choice({op: change for op, change in half.items() if op not in widening}, reasons, widening)
 
 
-def _exact_ops(purposes: Purposes) -> dict[Op, str]:
+def _exact_ops(purposes: Purposes, far: Collection[Value]) -> dict[Op, str]:
     """Those that make or use a value which must not be rounded, each with the gravest reason."""
     found: dict[Op, str] = {}
     for purpose, reason in reversed(_REASON_BY_PURPOSE.items()):
         # An op that takes a shape can still do the rest of its work in f16.
         users = () if purpose == Purpose.SHAPE else purposes.users[purpose]
-        makers: Iterable[Op] = (value.maker for value in purposes.values[purpose] if value.maker)
+        makers: Iterable[Op] = (
+            value.maker for value in purposes.values[purpose] if value.maker and value not in far
+        )
         if purpose == Purpose.ANGLE:  # the layer before a periodic activation is an ordinary one
             makers = filter(purposes.leads_to_angle, makers)
         found |= dict.fromkeys((*makers, *users), reason)

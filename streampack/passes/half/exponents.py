@@ -9,13 +9,14 @@ from collections.abc import Callable, Collection
 from streampack.model import graph
 from streampack.model.dataflow import Op, Value
 from streampack.model.tracing import ARITHMETIC, MOVING, Tracer, operands
-from streampack.passes.half.constants import SMALLEST_NORMAL, Tensors, lone_number
+from streampack.passes.constants import SMALLEST_NORMAL, Tensors, lone_number
 
 _GROWING = ("Exp", "ReduceProd")
 # Their results can come closer to 0 or to 1 than f16 can tell.
 _SATURATING = ("Erf", "Sigmoid", "Softmax", "Softplus", "Tanh")
 _SUMMING = graph.op_set("AveragePool CumSum GlobalAveragePool ReduceL1 ReduceMean ReduceSum")
-_BETWEEN = MOVING | ARITHMETIC | _SUMMING | {"ReduceMax", "ReduceMin"}
+_BETWEEN = MOVING | ARITHMETIC | _SUMMING | {"MaxPool", "ReduceMax", "ReduceMin", "Relu", "TopK"}
+_PRODUCTS = ("Conv", "Einsum", "Gemm", "MatMul")
 _UNDOING = ("Atanh", "Div", "Log", "Pow", "Reciprocal", "ReduceLogSum", "Sqrt")
 
 
@@ -27,18 +28,23 @@ def with_extreme_exponents(
     before_logs = tracer.upstream((value for op, value in ends.items() if op.kind == "Log"), _BETWEEN)
 
     def is_between(op: Op) -> bool:
-        if op.kind in ("Einsum", "MatMul"):  # such as a mixture of probabilities, or a mel filter bank
+        if op.kind in _PRODUCTS:  # such as a mixture of probabilities, or a mel filter bank
             return any(value in before_logs for value in op.outputs)
         return op.kind in _BETWEEN and op.kind not in ("Pow", "Sqrt") and not _sets_a_floor(op, tensors)
 
-    squares = [op for op in tracer.ops(("Mul", "Pow")) if op.kind == "Pow" or len(set(op.inputs)) == 1]
+    squares = [op for op in tracer.ops(("Einsum", "Mul")) if len(op.inputs) > len(set(op.inputs))]
     growing = list(tracer.ops(_GROWING))
-    starts = [*growing, *tracer.ops(_SATURATING), *squares]
+    starts = [*growing, *tracer.ops((*_SATURATING, "Pow")), *squares]
     on_the_way = _from_to(tracer, starts, list(ends.values()), is_between, fixed)
     reached = [op for op, value in ends.items() if value in on_the_way]
     # A division can be spelled as a product with the reciprocal, which is as extreme as the divisor.
     inverses = [value for op in reached if op.kind in ("Pow", "Reciprocal") for value in op.outputs if value]
     products = [op for value in inverses for op, _ in value.readers if op.kind == "Mul"]
+    # The same exponentials can stand above the fraction's line, as in attention that is spelled out.
+    numerators = [op.inputs[0] for op in reached if op.kind == "Div" and op.inputs[0]]
+    on_the_way |= _from_to(
+        tracer, growing, numerators, lambda op: op.kind in _PRODUCTS or is_between(op), fixed
+    )
     # Nothing undoes an exponential that leaves the model, and the caller gets it in f32.
     on_the_way |= _from_to(tracer, growing, outputs, is_between, fixed)
     return {*reached, *products, *(value.maker for value in on_the_way if value.maker)}

@@ -15,7 +15,7 @@ from streampack.model.dataflow import NOT_A_TENSOR, UNKNOWN, Op, Scope, Value
 from streampack.model.figures import Figures
 from streampack.model.statistics import measure
 from streampack.passes.channels import uses
-from streampack.passes.half.constants import LARGEST_SMALL, Need, Tensors, is_tiny, need_of, numbers_of
+from streampack.passes.constants import LARGEST_SMALL, Need, Tensors, is_tiny, need_of, numbers_of
 from streampack.passes.half.scalars import computed_scalars
 from streampack.passes.keeping import is_harmed
 from streampack.passes.purposes import Purpose, Purposes

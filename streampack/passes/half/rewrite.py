@@ -14,8 +14,8 @@ from streampack.model.dataflow import Op, Scope, Value
 from streampack.model.dtypes import DType
 from streampack.model.tensors import Cast, Tensor
 from streampack.passes.channels import uses
+from streampack.passes.constants import Need, need_of, parts_of
 from streampack.passes.half.choice import INDIFFERENT, Change
-from streampack.passes.half.constants import Need, need_of, parts_of
 
 _SUFFIX = "__f16"
 _WIDER = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.BFLOAT16)

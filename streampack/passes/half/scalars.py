@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 from streampack.model.dataflow import Op, Scope, Value
-from streampack.passes.half.constants import Tensors, numbers_of
+from streampack.passes.constants import Tensors, numbers_of
 
 _FUNCTIONS: dict[str, np.ufunc] = {
     "Add": np.add,

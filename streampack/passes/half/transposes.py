@@ -10,7 +10,7 @@ from collections.abc import Collection
 from streampack.model import graph
 from streampack.model.dataflow import Op, Scope, Value
 from streampack.model.tracing import Tracer, operands
-from streampack.passes.half.constants import Tensors, numbers_of
+from streampack.passes.constants import Tensors, numbers_of
 
 # The runtime moves and merges Transposes through most ops, but through none of these.
 _STOPPING = graph.op_set("Attention Conv ConvTranspose Einsum GRU Gemm LSTM MatMul RNN")

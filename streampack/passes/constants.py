@@ -1,4 +1,4 @@
-"""Whether a constant's values fit f16."""
+"""Reading the values of a graph's constants, and telling whether they fit f16."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -24,7 +24,7 @@ SMALLEST_NORMAL = float(_F16.smallest_normal)
 
 
 class Need(IntEnum):
-    """Why a value cannot be f16. See ranges.py for how far each one reaches."""
+    """Why a value cannot be f16. See half/ranges.py for how far each one reaches."""
 
     NONE = 0
     PRECISION = 1  # it is tiny, nearly 1, or counts something
