@@ -34,6 +34,7 @@ ROUTES = {
     "reshaped": [node("Unsqueeze", "c zero", "u"), node("Reshape", "u sides", "v")],
     "expanded": [node("Expand", "c sides", "e"), node("Tile", "e ones", "v")],
     "gathered": [node("Gather", "c rows", "v")],
+    "by one-hot vectors": [node("OneHot", "rows side flags", "hot"), node("MatMul", "hot c", "v")],
     "joined": [node("Concat", "c c", "j", axis=0), node("Slice", "j zero side", "v")],
     "cast": [node("Cast", "c", "d", to=TensorProto.DOUBLE), node("Cast", "d", "v", to=FLOAT)],
     "scaled": [node("Mul", "c two", "m"), node("Div", "m two", "v")],
@@ -60,6 +61,7 @@ HELPERS = {
     "turns": np.int64(2),
     "two": np.float32(2),
     "yes": np.True_,
+    "flags": np.float32([0, 1]),
     "nought": np.float32(0),
     "pruning": np.eye(SIDE, dtype=np.uint8),
 }

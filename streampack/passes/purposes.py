@@ -60,6 +60,7 @@ _EXPONENTIAL: Positions = dict.fromkeys(("Exp", "LogSoftmax", "ReduceLogSumExp",
 
 _ADDING = ("Add", "Sub", "Sum", "Where")
 _LAYERS = graph.op_set("Attention Conv ConvTranspose DeformConv Einsum GRU Gemm LSTM MatMul RNN")
+_PRODUCTS = ("Einsum", "Gemm", "MatMul")
 _ELEMENTWISE = MOVING | ARITHMETIC
 # Formulas without weights of their own, such as the logarithm that puts a distance into a bucket.
 _FORMULAS = _ELEMENTWISE | graph.op_set("""
@@ -86,7 +87,7 @@ class Purposes:
         self.users: dict[Purpose, set[Op]] = {}
         self._ends: dict[Purpose, list[Value]] = {}
         # These carry the error of a layer's rounded weights already, so no constant can keep them exact.
-        layers = (made for op in tracer.ops(_LAYERS) for made in op.outputs)
+        layers = (made for op in tracer.ops(_LAYERS) if not _is_lookup(op) for made in op.outputs)
         self._inexact = inexact = tracer.downstream(layers, lambda op: True)
         # What a softmax gets, with or without its mask. A Tanh can cap it.
         ends = (value for _, value in self._uses(_EXPONENTIAL))
@@ -95,14 +96,23 @@ class Purposes:
         shapes = {kind: positions for kind in tracer.kinds if (positions := shape_inputs(kind))}
         self._trace(Purpose.SHAPE, self._uses(shapes), _FORMULAS)
         self._trace(Purpose.SCALE, self._scale_uses(main), MOVING, inexact)
-        self._trace(Purpose.INDEX, [*self._uses(_ROUNDING), *self._casts(to_index=True)], _FORMULAS)
+        self._trace(
+            Purpose.INDEX, [*self._uses(_ROUNDING), *self._casts(to_index=True)], _or_lookups(_FORMULAS)
+        )
         compared = [use for use in self._uses(_COMPARING) if not _looks_for_padding(*use, tensors)]
         compared += self._casts(to_index=False)
-        self._trace(Purpose.COMPARISON, compared, _FORMULAS, inexact)
+        self._trace(Purpose.COMPARISON, compared, _or_lookups(_FORMULAS), inexact)
         self._trace(Purpose.COORDINATES, self._uses(_SAMPLING), _ELEMENTWISE, inexact)
         self._trace(Purpose.ANGLE, self._uses(_PERIODIC), self.leads_to_angle)
-        self._trace(Purpose.MASK, [*self._uses(_ATTENDING), *self._added_to_scores()], _ELEMENTWISE, inexact)
-        self._trace(Purpose.DIVISOR, [*self._uses(_DIVIDING), *self._variances()], _PROPORTIONAL, inexact)
+        self._trace(
+            Purpose.MASK,
+            [*self._uses(_ATTENDING), *self._added_to_scores()],
+            _or_lookups(_ELEMENTWISE),
+            inexact,
+        )
+        self._trace(
+            Purpose.DIVISOR, [*self._uses(_DIVIDING), *self._variances()], _or_lookups(_PROPORTIONAL), inexact
+        )
         self._find_addends()
         # An integer that becomes a shape, such as a length that is computed in floats, is a shape too.
         self.values[Purpose.SHAPE] |= tracer.upstream(self._floats_behind(shapes), _FORMULAS)
@@ -165,7 +175,7 @@ class Purposes:
 
     def leads_to_angle(self, op: Op) -> bool:
         """The trail ends at a learned layer, and at a sum of such layers' results."""
-        if op.kind in ("Einsum", "Gemm", "MatMul"):
+        if op.kind in _PRODUCTS:
             return all(_size(value) <= _MOST_FREQUENCIES for value in operands(op))
         if op.kind in ("Add", "Sub"):
             return not self._inexact.issuperset(operands(op))
@@ -188,6 +198,20 @@ class Purposes:
         others = set(self.tracer.kinds) - {*_ADDING, *RESHAPING, "If", "Loop", "Scan", "Shape", "Size"}
         used = (value for _, value in self._uses(dict.fromkeys(others, _ALL)))
         self.values[Purpose.ADDEND] -= self.tracer.upstream(used, RESHAPING, self._inexact)
+
+
+def _is_lookup(op: Op) -> bool:
+    """A product with one-hot vectors, which is how code for TPUs spells a Gather."""
+    makers = (value.maker for value in op.inputs if value and value.maker) if op.kind in _PRODUCTS else ()
+    return any(maker.kind == "OneHot" or (maker.kind == "Cast" and _reads_flags(maker)) for maker in makers)
+
+
+def _reads_flags(op: Op) -> bool:
+    return any(value and value.type == TensorProto.BOOL for value in op.inputs)
+
+
+def _or_lookups(kinds: Collection[str]) -> Through:
+    return lambda op: op.kind in kinds or _is_lookup(op)
 
 
 def _size(value: Value) -> int:
@@ -225,20 +249,20 @@ def purposes_of_tensors(
 
 
 def _are_layer_weights(model: ModelProto, names: Collection[str]) -> bool:
-    """Every trail ends at a layer, so if only layers read the tensors, a large graph need not be resolved."""
+    """A trail ends at a layer, so if only layers read the tensors, a large graph need not be resolved."""
     slots = [slot for name, slot in graph.each_placeholder(model) if name in names]
     read = {
         output.name for body in graph.bodies(model) for output in body.output if not isinstance(output, str)
     }
-    # A small matrix can hold frequencies.
-    is_periodic, layers = False, _LAYERS - {"Attention", "DeformConv"}
+    # Before a sine a matrix can hold frequencies, and behind one-hot vectors it is a table.
+    goes_on, layers = False, _LAYERS - {"Attention", "DeformConv"}
     for node in graph.nodes(model):
-        is_periodic |= node.op_type in _PERIODIC
+        goes_on |= node.op_type in _PERIODIC or node.op_type in ("Cast", "OneHot")
         # A Gemm's third input is added, and can be a mask.
         read.update(
             node.input[:] if node.op_type not in layers else node.input[2:] * (node.op_type == "Gemm")
         )
-    return not (is_periodic or model.functions or read.intersection(slot.name for slot in slots))
+    return not (goes_on or model.functions or read.intersection(slot.name for slot in slots))
 
 
 def _inlined(model: ModelProto) -> ModelProto:

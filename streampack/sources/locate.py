@@ -78,6 +78,8 @@ def _exported(folder: Path, names: list[str]) -> list[str]:
         shards = series
     elif _with_standard_stems(ending(names, ".bin")):
         shards = _with_standard_stems(shards) or series
+    elif has_config or "adapter_config.json" in names:
+        shards = _with_standard_stems(shards) or shards
     return _one_model(folder, indexes, shards, graphs)
 
 

@@ -13,7 +13,7 @@ from streampack.passes.constants import SMALLEST_NORMAL, Tensors, lone_number
 
 _GROWING = ("Exp", "ReduceProd")
 # Their results can come closer to 0 or to 1 than f16 can tell.
-_SATURATING = ("Erf", "Sigmoid", "Softmax", "Softplus", "Tanh")
+_SATURATING = ("Elu", "Erf", "Sigmoid", "Softmax", "Softplus", "Tanh")
 _SUMMING = graph.op_set("AveragePool CumSum GlobalAveragePool ReduceL1 ReduceMean ReduceSum")
 _BETWEEN = MOVING | ARITHMETIC | _SUMMING | {"MaxPool", "ReduceMax", "ReduceMin", "Relu", "TopK"}
 _PRODUCTS = ("Conv", "Einsum", "Gemm", "MatMul")
