@@ -139,6 +139,15 @@ def test_the_mask_of_attention(tmp_path, out):
     np.testing.assert_array_equal(run(out / "model.onnx", x=x), run(source, x=x))
 
 
+def test_indexes_that_a_product_looks_up(tmp_path, out):
+    nodes = [node("MatMul", "x c", "v"), *USES["indexes"][1]]
+    source = save_model(tmp_path / "m", model_of(nodes, USES["indexes"][0]))
+    feeds = {"x": np.eye(SIDE, dtype=np.float32), "rows": np.arange(1)}
+    for options in NARROWINGS:
+        streampack.build(source, out, target="onnx", **options)
+        np.testing.assert_array_equal(run(out / "model.onnx", **feeds), run(source, **feeds))
+
+
 def test_sampling_coordinates(tmp_path, out):
     grid, x = np.tanh(random(1, 1, SIDE, SIDE, 2)), random(2, 1, 1, 900, 900)
     source = save_model(tmp_path / "m", make_model([node("GridSample", "x c")], {"c": grid}))
@@ -222,11 +231,18 @@ def test_a_rule_converts_it_with_a_warning(tmp_path, out):
     "nodes",
     [
         [node("DequantizeLinear", "a b", "w", axis=1, block_size=2)],
+        [
+            node("Gather", "a every", "rows"),
+            node("Cast", "rows", "wide", to=FLOAT),
+            node("Gather", "b every", "picked"),
+            node("Concat", "picked picked", "j", axis=1),
+            node("Mul", "wide j", "w"),
+        ],
         [node("Cast", "a", "wide", to=FLOAT), node("Concat", "b b", "j", axis=1), node("Mul", "wide j", "w")],
     ],
 )
 def test_scales_in_a_graph_are_never_narrowed(tmp_path, out, nodes):
-    weights = {"a": np.int8(random(1, SIDE, 2 * SIDE) * 30), "b": np.abs(X) / 100}
+    weights = {"a": np.int8(random(1, SIDE, 2 * SIDE) * 30), "b": np.abs(X) / 100, "every": np.arange(SIDE)}
     model = make_model([*nodes, node("MatMul", "x w")], weights, opset=21, ir_version=10)
     source = save_model(tmp_path / "m", model)
     for options in [*NARROWINGS, {"rule": "b=f16"}]:

@@ -99,6 +99,12 @@ class Purposes:
         self._trace(
             Purpose.INDEX, [*self._uses(_ROUNDING), *self._casts(to_index=True)], _or_lookups(_FORMULAS)
         )
+        # A product that is an index as it stands has looked one up.
+        direct = tracer.upstream(self._ends[Purpose.INDEX], RESHAPING)
+        tables = (
+            value for op in tracer.ops(_PRODUCTS) if direct.intersection(op.outputs) for value in op.inputs
+        )
+        self.values[Purpose.INDEX] |= tracer.upstream(tables, RESHAPING, inexact)
         compared = [use for use in self._uses(_COMPARING) if not _looks_for_padding(*use, tensors)]
         compared += self._casts(to_index=False)
         self._trace(Purpose.COMPARISON, compared, _or_lookups(_FORMULAS), inexact)
@@ -164,13 +170,15 @@ class Purposes:
             yield from ((op, value) for value in operands(op) if value is not op.inputs[0] or _is_code(value))
         # Dequantization can also be spelled out, as a Cast and a Mul.
         for value in codes:
-            casts = (op for op, _ in value.readers if op.kind in ("Cast", "CastLike"))
+            casts = _casts_of(value)
             widened = self.tracer.downstream(
                 (made for op in casts for made in op.outputs), RESHAPING | {"Sub"}
             )
             for op in {op for made in widened for op, _ in made.readers if op.kind in ("Div", "Mul")}:
-                # A factor that is as large as the integers is a weight, and they are its pruning mask.
-                if all(_size(factor) < _size(value) for factor in operands(op)):
+                # A factor that is as large as its unsigned bytes is a weight, and they are its pruning mask.
+                if value.type != TensorProto.UINT8 or all(
+                    _size(factor) < _size(value) for factor in operands(op)
+                ):
                     yield from ((op, factor) for factor in operands(op))
 
     def leads_to_angle(self, op: Op) -> bool:
@@ -227,6 +235,18 @@ def _looks_for_padding(op: Op, value: Value, tensors: Tensors) -> bool:
     )
 
 
+def _casts_of(codes: Value) -> Iterator[Op]:
+    """Also those of its rows, or of the codes in another shape."""
+    pending, seen = [codes], {codes}
+    while pending:
+        for op in (op for op, index in pending.pop().readers if index == 0):
+            if op.kind in ("Cast", "CastLike"):
+                yield op
+            elif op.kind in MOVING:
+                pending += (moved := [made for made in op.outputs if made and made not in seen])
+                seen.update(moved)
+
+
 def _is_code(value: Value) -> bool:
     return value.type in _CODE_TYPES and (value.constant is None or len(value.constant.dims) > 1)
 
@@ -257,7 +277,7 @@ def _are_layer_weights(model: ModelProto, names: Collection[str]) -> bool:
     # Before a sine a matrix can hold frequencies, and behind one-hot vectors it is a table.
     goes_on, layers = False, _LAYERS - {"Attention", "DeformConv"}
     for node in graph.nodes(model):
-        goes_on |= node.op_type in _PERIODIC or node.op_type in ("Cast", "OneHot")
+        goes_on |= node.op_type in _PERIODIC or node.op_type in ("Cast", *_ROUNDING)
         # A Gemm's third input is added, and can be a mask.
         read.update(
             node.input[:] if node.op_type not in layers else node.input[2:] * (node.op_type == "Gemm")

@@ -38,9 +38,9 @@ _RANK = re.compile(r"(?<![a-z])rank[-_]?\d|^consolidated\.\d|[-_](mp|tp|pp)_?\d|
 _TRAINING_STATE = re.compile(
     r"""(
         (rank\d+(-of-\d+)?[-_])?
-        (optimi[sz]er|optim|(lr_)?sched(uler)?|rng_state|random_states?|training_args|dl_state)
+        (optimi[sz]er|optim|(lr_)?sched(uler)?|rng(_state)?|random_states?|training_args|dl_state)
         \d*([-_.](?!.*(model|weights)).*)?
-        | ((grad_)?scaler|sampler|rng)([-_]?\d+)?
+        | ((grad_)?scaler|sampler)([-_]?\d+)?
         | .*_optim_states | distrib_optim
     )\.(safetensors|bin|pth?|ckpt|npz)""",
     re.IGNORECASE | re.VERBOSE,
