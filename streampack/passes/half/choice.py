@@ -120,7 +120,7 @@ def _exact_ops(purposes: Purposes, far: Collection[Value]) -> dict[Op, str]:
     found: dict[Op, str] = {}
     for purpose, reason in reversed(_REASON_BY_PURPOSE.items()):
         # An op that takes a shape can still do the rest of its work in f16.
-        users = () if purpose == Purpose.SHAPE else purposes.users[purpose]
+        users = () if purpose == Purpose.SHAPE else [op for op, _ in purposes.uses[purpose]]
         makers: Iterable[Op] = (
             value.maker for value in purposes.values[purpose] if value.maker and value not in far
         )
