@@ -6,7 +6,7 @@ The names in `__all__` are the public API. Everything else is private.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from streampack.errors import (
+from streampack.core.errors import (
     ClusterError,
     ConversionError,
     FolderBusyError,

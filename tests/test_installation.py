@@ -5,13 +5,10 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import cast, layers, mlp, random, save_model, stored
-
-ROOT = Path(__file__).resolve().parents[1]
+from support import ROOT, cast, layers, mlp, random, save_model, stored
 
 pytestmark = pytest.mark.skipif(
     not (os.environ.get("CI") or os.environ.get("STREAMPACK_DOWNLOAD")),

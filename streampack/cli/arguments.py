@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 from streampack import __version__
 from streampack.cli.config import CONFIG_NAME
 from streampack.commands.build import DEFAULT_OUTPUT
-from streampack.errors import printable, shortened
-from streampack.options import DTYPES, EMBEDDINGS, OVERFLOW_POLICIES, RUNTIMES, WATCH_OPTIONS, Options
-from streampack.spelling import nearest
-from streampack.targets import TARGETS
+from streampack.core.errors import printable, shortened
+from streampack.core.options import DTYPES, EMBEDDINGS, OVERFLOW_POLICIES, RUNTIMES, WATCH_OPTIONS, Options
+from streampack.core.spelling import nearest
+from streampack.formats.targets import TARGETS
 
 _FLAPPIE = "print the C header of a flip-flop network for Flappie"
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from streampack.commands.build import DEFAULT_OUTPUT
-from streampack.errors import UsageError, os_errors_as
-from streampack.options import PATH_OPTIONS, WATCH_OPTIONS, Options, flag
-from streampack.spelling import choose, suggestion
-from streampack.targets import TARGETS
+from streampack.core.errors import UsageError, os_errors_as
+from streampack.core.options import PATH_OPTIONS, WATCH_OPTIONS, Options, flag
+from streampack.core.spelling import choose, suggestion
+from streampack.formats.targets import TARGETS
 
 CONFIG_NAME = "streampack.toml"
 _PATH_KEYS = ("source", "output", "ready", *PATH_OPTIONS)

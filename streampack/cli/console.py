@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from streampack.cli.progress import ProgressBar
-from streampack.errors import OutputError, printable, shortened
+from streampack.core.errors import OutputError, printable, shortened
 
 _LONGEST_MESSAGE = 22 * 80
 

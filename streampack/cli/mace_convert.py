@@ -8,8 +8,8 @@ from typing import Any
 from streampack.cli.arguments import Parser
 from streampack.cli.console import Console
 from streampack.commands.mace_export import export
-from streampack.options import RUNTIMES
-from streampack.spelling import choose, nearest
+from streampack.core.options import RUNTIMES
+from streampack.core.spelling import choose, nearest
 
 _DTYPES = {"dt_float": "f32", "dt_half": "f16"}
 _BOOLEANS = dict.fromkeys(("yes", "true", "t", "y", "1"), True) | dict.fromkeys(

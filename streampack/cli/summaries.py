@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from streampack.commands.reports import BuildReport, Compaction, Difference, Inspection, Verification
-from streampack.errors import name_some, printable, size_text
+from streampack.core.errors import name_some, printable, size_text
 
 
 def _count(number: int, noun: str) -> str:

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from streampack import __file__ as package_file
 from streampack import __version__
 from streampack.commands.reports import BuildReport
-from streampack.errors import OutputError, os_errors_as
-from streampack.model.files import Stamp, StampsByPath
-from streampack.options import Options, keyed_hash
+from streampack.core.blobs import Stamp, StampsByPath
+from streampack.core.errors import OutputError, os_errors_as
+from streampack.core.options import Options, keyed_hash
+from streampack.formats.huggingface.locate import entry_files
+from streampack.formats.targets import override_files, template_files
 from streampack.pack.folder import MANIFEST_SUFFIX, as_path, locked
 from streampack.pack.stamps import Stamps
-from streampack.sources.locate import entry_files
-from streampack.targets import override_files, template_files
 
 DEFAULT_OUTPUT = "streampack-out"
 

@@ -5,11 +5,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from streampack import targets
 from streampack.commands.build import release
 from streampack.commands.reports import Compaction
-from streampack.errors import OutputError, UsageError, os_errors_as
-from streampack.options import Options
+from streampack.core.errors import OutputError, UsageError, os_errors_as
+from streampack.core.options import Options
+from streampack.engine.checking import StoredPack
+from streampack.engine.planning import clean_order, copy_extents
+from streampack.engine.resume import Checkpoints
+from streampack.engine.workers import Progress, Workers
+from streampack.formats import targets
 from streampack.pack import manifest as manifests
 from streampack.pack.commit import Changes, Transaction
 from streampack.pack.datafile import DamagedDataError, DataWriter
@@ -18,10 +22,6 @@ from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.ownership import survey
 from streampack.pack.stamps import Stamps, distrust
-from streampack.stream.checking import StoredPack
-from streampack.stream.planning import clean_order, copy_extents
-from streampack.stream.resume import Checkpoints
-from streampack.stream.workers import Progress, Workers
 
 
 def compact(output: str | os.PathLike[str], *, progress: Progress | None = None) -> Compaction:

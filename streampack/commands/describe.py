@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
 
-from streampack import sources, targets
-from streampack.errors import UsageError, name_some
-from streampack.model.files import InputFile
-from streampack.model.model import Model
-from streampack.options import ADAPTING_TARGETS, MACE_TARGETS, Options
-from streampack.passes.keeping import check_fixed_dtypes
-from streampack.passes.obfuscate import Obfuscator
-from streampack.passes.precision import choose_dtypes
-from streampack.passes.screening import Screen
-from streampack.passes.select import drop_graph, select
-from streampack.sources.files import SourceFiles
-from streampack.sources.limits import check_expansion
+from streampack.core.blobs import InputFile
+from streampack.core.errors import UsageError, name_some
+from streampack.core.limits import check_expansion
+from streampack.core.model import Model
+from streampack.core.options import ADAPTING_TARGETS, MACE_TARGETS, Options
+from streampack.formats import sources, targets
+from streampack.storage.sources import SourceFiles
+from streampack.weights.keeping import check_fixed_dtypes
+from streampack.weights.obfuscate import Obfuscator
+from streampack.weights.precision import choose_dtypes
+from streampack.weights.screening import Screen
+from streampack.weights.select import drop_graph, select
 
 _SKIPPED_SHOWN = 12
 
@@ -51,14 +51,14 @@ def with_its_ends(model: Model, options: Options, file: InputFile, *, keeps_grap
     """Cut at --input-node and --output-node, and in standard ops unless the graph is about to be dropped."""
     is_cut = options.input_node or options.output_node
     if model.graphdef and (keeps_graph or is_cut):
-        from streampack.passes import tensorflow
+        from streampack.formats.tensorflow import translation
 
         if keeps_graph:
-            return tensorflow.translate(model, options, file)
-        needed = tensorflow.needed_constants(model, options)
+            return translation.translate(model, options, file)
+        needed = translation.needed_constants(model, options)
         return replace(model, tensors={name: view for name, view in model.tensors.items() if name in needed})
     if is_cut and model.graph:
-        from streampack.passes.cut import cut
+        from streampack.graph.cut import cut
 
         return cut(model, options)
     if is_cut and model.any_graph:
@@ -70,7 +70,7 @@ def with_its_ends(model: Model, options: Options, file: InputFile, *, keeps_grap
 
 def adapted(model: Model, options: Options, file: InputFile) -> Model:
     package = "mace" if options.target in MACE_TARGETS else options.target
-    result: Model = import_module(f"streampack.targets.{package}.adapting").adapt(model, options, file)
+    result: Model = import_module(f"streampack.formats.{package}.adapting").adapt(model, options, file)
     return result
 
 

@@ -4,22 +4,22 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from streampack import sources
 from streampack.commands.comparison import Contents, Entry, compare
 from streampack.commands.describe import as_stored, graph_digest
 from streampack.commands.inspect import is_output
 from streampack.commands.reports import Difference
-from streampack.errors import SourceError
-from streampack.options import Options
+from streampack.core.errors import SourceError
+from streampack.core.limits import check_expansion
+from streampack.core.options import Options
+from streampack.engine.checking import StoredPack
+from streampack.engine.spans import Job
+from streampack.engine.workers import Progress, Workers
+from streampack.formats import sources
+from streampack.formats.huggingface.locate import entry_files
 from streampack.pack import manifest as manifests
 from streampack.pack.folder import as_path
 from streampack.pack.manifest_pb2 import Manifest
-from streampack.sources.files import SourceFiles
-from streampack.sources.limits import check_expansion
-from streampack.sources.locate import entry_files
-from streampack.stream.checking import StoredPack
-from streampack.stream.spans import Job
-from streampack.stream.workers import Progress, Workers
+from streampack.storage.sources import SourceFiles
 
 
 def diff(

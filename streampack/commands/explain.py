@@ -3,10 +3,10 @@
 from streampack.commands.comparison import Entry, how_changed
 from streampack.commands.describe import Description
 from streampack.commands.reports import Reason
-from streampack.options import Options
+from streampack.core.options import Options
+from streampack.engine.items import Item
 from streampack.pack.commit import Changes
 from streampack.pack.manifest_pb2 import Manifest, Tensor
-from streampack.stream.items import Item
 
 
 def explain(

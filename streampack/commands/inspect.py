@@ -4,18 +4,18 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from streampack import sources
 from streampack.commands.describe import missing_chunks
 from streampack.commands.outline import outline
 from streampack.commands.reports import Inspection, TensorInfo
-from streampack.errors import SourceError, os_errors_as
-from streampack.model.model import Model
-from streampack.options import MACE_TARGETS, Options
+from streampack.core.errors import SourceError, os_errors_as
+from streampack.core.model import Model
+from streampack.core.options import MACE_TARGETS, Options
+from streampack.engine.checking import StoredPack
+from streampack.formats import sources
+from streampack.formats.huggingface.locate import entry_files
 from streampack.pack import manifest as manifests
 from streampack.pack.folder import CACHE_FOLDER, MANIFEST_SUFFIX, as_path
-from streampack.sources.files import SourceFiles
-from streampack.sources.locate import entry_files
-from streampack.stream.checking import StoredPack
+from streampack.storage.sources import SourceFiles
 
 
 def inspect(
@@ -74,11 +74,11 @@ def _inspect_output(manifest_path: Path) -> Inspection:
     pack = StoredPack.open(manifest_path.parent, manifest)
     model = Model({})
     if manifests.options_of(manifest)["target"] in MACE_TARGETS:
-        from streampack.model.mace_pb2 import MultiNet
+        from streampack.formats.mace.mace_pb2 import MultiNet
 
         model.nets = MultiNet.FromString(manifest.graph)
     elif manifests.options_of(manifest)["target"] == "barracuda":
-        from streampack.model.barracuda_pb2 import Network
+        from streampack.formats.barracuda.barracuda_pb2 import Network
 
         model.network = Network.FromString(manifest.graph)
     elif manifest.graph:

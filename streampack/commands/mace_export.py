@@ -10,13 +10,13 @@ from typing import Any
 
 from streampack.commands.build import build
 from streampack.commands.inspect import inspect
-from streampack.errors import OutputError, SourceError, os_errors_as
-from streampack.model import mace
+from streampack.core.errors import OutputError, SourceError, os_errors_as
+from streampack.formats.c.text import check_tag
+from streampack.formats.mace import schema
+from streampack.formats.mace.single_template import SingleTemplate
 from streampack.pack import manifest as manifests
 from streampack.pack.folder import as_path
 from streampack.pack.ownership import BANNER
-from streampack.targets.c.text import check_tag
-from streampack.targets.mace.single_template import SingleTemplate
 
 _SHARD = re.compile(r"(op|tensor)_[0-9a-f]{16}\.cc")
 _SHARD_ENDING = 200  # bytes, in which it closes its namespaces
@@ -64,7 +64,7 @@ def export(
                 files += [(f"{tag}.h", folder / f"{tag}.h"), ("", folder / f"{tag}.cc")]
             else:
                 files = [
-                    (mace.data_path(main).name, data),
+                    (schema.data_path(main).name, data),
                     (f"{main.name}_txt", folder / f"{tag}.pb_txt"),
                     ("", folder / f"{tag}.pb"),
                 ]

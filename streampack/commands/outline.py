@@ -4,15 +4,15 @@ from collections import Counter
 from typing import TYPE_CHECKING, TypedDict
 
 from streampack.commands.reports import End
-from streampack.model import dtypes
-from streampack.model.model import Model
+from streampack.core import dtypes
+from streampack.core.model import Model
 
 if TYPE_CHECKING:
     from onnx import ModelProto, ValueInfoProto
 
-    from streampack.model.barracuda_pb2 import Network
-    from streampack.model.graphdef_pb2 import Graph
-    from streampack.model.mace_pb2 import MultiNet
+    from streampack.formats.barracuda.barracuda_pb2 import Network
+    from streampack.formats.mace.mace_pb2 import MultiNet
+    from streampack.formats.tensorflow.graphdef_pb2 import Graph
 
 
 class Outline(TypedDict):
@@ -32,7 +32,7 @@ def outline(model: Model) -> Outline:
 
 
 def _of_graphdef(graph: "Graph") -> Outline:
-    from streampack.model import graphdef
+    from streampack.formats.tensorflow import graphdef
 
     inputs = []
     for node in (node for node in graph.node if node.op in graphdef.PLACEHOLDERS):
@@ -44,11 +44,11 @@ def _of_graphdef(graph: "Graph") -> Outline:
 
 
 def _of_nets(nets: "MultiNet") -> Outline:
-    from streampack.model import mace
+    from streampack.formats.mace import schema
 
     inputs, outputs = (
         [
-            End(name=end.name, dtype=mace.DTYPE_NAMES.get(end.data_type), shape=list(end.dims) or None)
+            End(name=end.name, dtype=schema.DTYPE_NAMES.get(end.data_type), shape=list(end.dims) or None)
             for net in nets.net_def
             for end in getattr(net, side)
         ]
@@ -59,7 +59,7 @@ def _of_nets(nets: "MultiNet") -> Outline:
 
 
 def _of_network(network: "Network") -> Outline:
-    from streampack.model.barracuda import TYPE_NAMES
+    from streampack.formats.barracuda.schema import TYPE_NAMES
 
     ops = Counter(TYPE_NAMES.get(layer.type, f"type {layer.type}") for layer in network.layers)
     inputs = [
@@ -71,7 +71,7 @@ def _of_network(network: "Network") -> Outline:
 
 
 def _of_onnx(model: "ModelProto") -> Outline:
-    from streampack.model.graph import op_counts
+    from streampack.graph.walk import op_counts
 
     weights = {tensor.name for tensor in model.graph.initializer}
     inputs = [_end(info) for info in model.graph.input if info.name not in weights]

@@ -3,15 +3,23 @@
 import json
 from pathlib import Path
 
-from streampack import targets
 from streampack.commands import side_files
 from streampack.commands.build import Request
-from streampack.commands.conclude import Finished, conclude
 from streampack.commands.describe import Description, describe, missing_chunks, source_checksum
+from streampack.commands.outcome import Finished, conclude
 from streampack.commands.reports import BuildReport
-from streampack.errors import OutputError, SourceError, StreampackError
-from streampack.model.tensors import SCALE_SUFFIX, Quantized, Scales
-from streampack.options import Options
+from streampack.core.errors import OutputError, SourceError, StreampackError
+from streampack.core.options import Options
+from streampack.core.tensors import SCALE_SUFFIX, Quantized, Scales
+from streampack.engine.items import TOPIC, Item, remember
+from streampack.engine.planning import identify, store
+from streampack.engine.resume import Checkpoints
+from streampack.engine.reuse import intact_pack, reason_to_compact
+from streampack.engine.scaling import TooWideError
+from streampack.engine.workers import Workers
+from streampack.formats import targets
+from streampack.formats.c.overrides import read_overrides
+from streampack.formats.huggingface.locate import entry_files
 from streampack.pack.commit import Transaction
 from streampack.pack.datafile import DamagedDataError, DataWriter
 from streampack.pack.journal import Journal
@@ -19,16 +27,8 @@ from streampack.pack.manifest import file_names
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.ownership import Ownership, survey
 from streampack.pack.stamps import Stamps
-from streampack.passes.screening import Screen
-from streampack.sources.files import SourceFiles
-from streampack.sources.locate import entry_files
-from streampack.stream.items import TOPIC, Item, remember
-from streampack.stream.planning import identify, store
-from streampack.stream.resume import Checkpoints
-from streampack.stream.reuse import intact_pack, reason_to_compact
-from streampack.stream.scaling import TooWideError
-from streampack.stream.workers import Workers
-from streampack.targets.overrides import read_overrides
+from streampack.storage.sources import SourceFiles
+from streampack.weights.screening import Screen
 
 
 def rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: Stamps) -> BuildReport:
@@ -124,7 +124,7 @@ def _workers(request: Request, files: SourceFiles) -> Workers:
     options, cluster = request.options, None
     folder = None if options.dry_run else request.folder
     if options.scheduler:
-        from streampack.stream.cluster.client import Cluster
+        from streampack.engine.cluster.client import Cluster
 
         cluster = Cluster(options, files.opened(), folder)
     return Workers(options, request.progress, folder, cluster)

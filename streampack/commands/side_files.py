@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from streampack.errors import OutputError, os_errors_as
-from streampack.options import Options
+from streampack.core.errors import OutputError, os_errors_as
+from streampack.core.options import Options
 from streampack.pack.folder import temporary_path, write_file
 
 

@@ -4,26 +4,26 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from streampack import sources
 from streampack.commands.describe import Description, as_stored, describe, graph_digest, source_checksum
 from streampack.commands.reports import Verification
-from streampack.errors import ConversionError, PackError, UsageError, name_some, os_errors_as
-from streampack.model import dtypes
-from streampack.model.tensors import Cast, Quantized, Scales, Tensor
-from streampack.options import OVERFLOW_POLICIES, Options
+from streampack.core import dtypes
+from streampack.core.errors import ConversionError, PackError, UsageError, name_some, os_errors_as
+from streampack.core.limits import check_expansion
+from streampack.core.options import OVERFLOW_POLICIES, Options
+from streampack.core.tensors import Cast, Quantized, Scales, Tensor
+from streampack.engine.checking import StoredPack
+from streampack.engine.fingerprints import key_of
+from streampack.engine.spans import Job
+from streampack.engine.workers import Progress, Workers
+from streampack.formats import sources
+from streampack.formats.huggingface.locate import entry_files
 from streampack.pack import manifest as manifests
 from streampack.pack import stamps
 from streampack.pack.folder import as_path, locked, memos_path, stamps_path
 from streampack.pack.manifest_pb2 import Extent, Manifest
 from streampack.pack.ownership import checksum_of
-from streampack.passes.screening import Screen
-from streampack.sources.files import SourceFiles
-from streampack.sources.limits import check_expansion
-from streampack.sources.locate import entry_files
-from streampack.stream.checking import StoredPack
-from streampack.stream.fingerprints import key_of
-from streampack.stream.spans import Job
-from streampack.stream.workers import Progress, Workers
+from streampack.storage.sources import SourceFiles
+from streampack.weights.screening import Screen
 
 
 def verify(
@@ -152,7 +152,7 @@ def _restores_early(stored_graph: bytes, description: Description) -> bool:
         return False
     from onnx import ModelProto
 
-    from streampack.passes.restoring import restore_late
+    from streampack.graph.restoring import restore_late
 
     restore_late(graph := ModelProto.FromString(stored_graph), description.model.tensors)
     return graph.SerializeToString(deterministic=True) == description.lowered_graph

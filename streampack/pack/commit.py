@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 
 from xxhash import xxh3_128_digest
 
-from streampack.errors import name_some
-from streampack.interrupts import uninterrupted
+from streampack.core.errors import name_some
+from streampack.core.interrupts import uninterrupted
 from streampack.pack import manifest as manifests
 from streampack.pack.copies import Copy, write_copies
 from streampack.pack.datafile import DataWriter

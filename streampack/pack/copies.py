@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128
 
-from streampack.errors import OutputError, size_text
+from streampack.core.errors import OutputError, size_text
 from streampack.pack.folder import start_writeback, sync, temporary_path, write_at
 
 _WRITEBACK_BYTES = 8 << 20

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest, xxh3_128
 
-from streampack.errors import OutputError, PackError, os_errors_as, size_text
-from streampack.model.dtypes import DType
+from streampack.core.dtypes import DType
+from streampack.core.errors import OutputError, PackError, os_errors_as, size_text
 from streampack.pack.folder import temporary_path, write_at
 from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import Commit, Manifest

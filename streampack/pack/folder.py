@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 
-from streampack.errors import FolderBusyError, OutputError, UsageError, os_errors_as
+from streampack.core.errors import FolderBusyError, OutputError, UsageError, os_errors_as
 
 CACHE_FOLDER = ".streampack"
 MANIFEST_SUFFIX = ".manifest"

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from streampack.pack import records
 from streampack.pack.folder import can_append, journal_path, write_file
+from streampack.storage import records
 
 # From a worker's touch to its write, with a tick of the file system's clock in between.
 _WRITE_DELAY_NS = 10_000_000

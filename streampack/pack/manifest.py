@@ -8,8 +8,8 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from xxhash import xxh3_128_digest
 
-from streampack.errors import PackError, os_errors_as
-from streampack.model import dtypes
+from streampack.core import dtypes
+from streampack.core.errors import PackError, os_errors_as
 from streampack.pack.folder import DATA_NAME, MANIFEST_SUFFIX, listing
 from streampack.pack.manifest_pb2 import Manifest
 

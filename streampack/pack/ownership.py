@@ -12,8 +12,8 @@ from typing import Any
 
 from xxhash import xxh3_128
 
-from streampack.errors import OutputError
-from streampack.model.files import Stamp
+from streampack.core.blobs import Stamp
+from streampack.core.errors import OutputError
 from streampack.pack import manifest as manifests
 from streampack.pack.datafile import last_commit_digest
 from streampack.pack.folder import DATA_NAME, MANIFEST_SUFFIX, is_data_name, listing, subfolders

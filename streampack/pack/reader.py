@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from streampack.errors import PackError, os_errors_as
-from streampack.model import dtypes
+from streampack.core import dtypes
+from streampack.core.errors import PackError, os_errors_as
 from streampack.pack import manifest as manifests
 from streampack.pack.datafile import open_checked
 from streampack.pack.folder import as_path

@@ -13,8 +13,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from streampack.model.files import TICK_NS, Stamp
-from streampack.pack import records
+from streampack.core.blobs import TICK_NS, Stamp
 from streampack.pack.folder import (
     is_data_name,
     is_temporary,
@@ -25,6 +24,7 @@ from streampack.pack.folder import (
     temporary_path,
     write_file,
 )
+from streampack.storage import records
 
 # What was learnt from one source file's bytes, by topic. As JSON text, which takes a fifth of the memory.
 Memo = dict[str, str]

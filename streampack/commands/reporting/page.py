@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 from math import ceil, floor, log2, log10
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from streampack.commands.reports import ExtentState, Statistics, TensorStatistics
-from streampack.errors import printable, size_text
-from streampack.options import Options
-from streampack.targets import template_folder
+from streampack.core.errors import printable, size_text
+from streampack.core.options import Options
 
 WIDTH, CHART_HEIGHT = 1000, 300
 MAP_ROWS = 8
@@ -42,7 +42,7 @@ class Box(NamedTuple):
 
 def render(statistics: Statistics, source: str, options: Options) -> bytes:
     environment = Environment(
-        loader=FileSystemLoader(template_folder() / "report"),
+        loader=FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

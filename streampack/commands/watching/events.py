@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable
 from pathlib import Path
 from threading import Event
 
-from streampack.model.files import Stamp
+from streampack.core.blobs import Stamp
 
 # Writes through a mapping, or from another machine, raise no event. So a wait is never longer.
 _LONGEST_WAIT_MS = 1000

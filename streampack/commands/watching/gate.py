@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from streampack.commands.watching.settings import Settings
-from streampack.model.files import Stamp, StampsByPath
+from streampack.core.blobs import Stamp, StampsByPath
+from streampack.formats.huggingface.locate import weight_files
+from streampack.formats.huggingface.naming import is_one_series, is_standard
 from streampack.pack.folder import listing
 from streampack.pack.stamps import Stamps
-from streampack.sources.locate import weight_files
-from streampack.sources.naming import is_one_series, is_standard
 
 # The safetensors library's temporary file, or the usual ones that are named after their target.
 _TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}|\.?(?P<target>.+?)\.(tmp\w*|partial|incomplete)")

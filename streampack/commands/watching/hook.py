@@ -8,9 +8,9 @@ from threading import Event
 
 from streampack.commands.reports import BuildReport
 from streampack.commands.watching.settings import Settings
-from streampack.errors import StreampackError, os_errors_as
-from streampack.interrupts import uninterrupted
-from streampack.model.files import Stamp
+from streampack.core.blobs import Stamp
+from streampack.core.errors import StreampackError, os_errors_as
+from streampack.core.interrupts import uninterrupted
 from streampack.pack.folder import CACHE_FOLDER
 
 _GRACE = 0.4  # seconds

@@ -17,12 +17,12 @@ from streampack.commands.watching.events import Events
 from streampack.commands.watching.gate import Gate, NotYetError, UnsettledError, newest_change
 from streampack.commands.watching.hook import Hook
 from streampack.commands.watching.settings import Settings
-from streampack.errors import OutputError, SourceError, StreampackError
-from streampack.model.files import Stamp, StampsByPath
+from streampack.core.blobs import Stamp, StampsByPath
+from streampack.core.errors import OutputError, SourceError, StreampackError
+from streampack.formats.huggingface.locate import entry_files
+from streampack.formats.targets import override_files, template_files
 from streampack.pack.stamps import Stamps
-from streampack.sources.files import RESTED_AFTER
-from streampack.sources.locate import entry_files
-from streampack.targets import override_files, template_files
+from streampack.storage.sources import RESTED_AFTER
 
 _LOG = logging.getLogger("streampack")
 _LONGEST_RETRY = 60  # seconds

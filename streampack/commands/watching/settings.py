@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from streampack import targets
-from streampack.errors import UsageError
-from streampack.options import PATH_OPTIONS, WATCH_OPTIONS, Options, flag
+from streampack.core.errors import UsageError
+from streampack.core.options import PATH_OPTIONS, WATCH_OPTIONS, Options, flag
+from streampack.formats import targets
 from streampack.pack.folder import MANIFEST_SUFFIX, as_path
 
 DEFAULT_QUIET_PERIOD = 0.3

@@ -1,0 +1,96 @@
+"""What a build tells its user once the folder is written: notes, side files, and the result."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from streampack.commands import side_files
+from streampack.commands.build import Request
+from streampack.commands.comparison import compare_builds
+from streampack.commands.describe import Description, missing_chunks
+from streampack.commands.explain import explain
+from streampack.commands.reporting.statistics import statistics_of
+from streampack.commands.reports import BuildReport, Statistics
+from streampack.core.errors import name_some
+from streampack.core.options import Options
+from streampack.core.tensors import Cast
+from streampack.engine.items import Item
+from streampack.pack.commit import Changes
+from streampack.pack.folder import listing
+from streampack.pack.manifest import options_of
+from streampack.pack.manifest_pb2 import Manifest
+
+
+class Finished(NamedTuple):
+    description: Description
+    items: list[Item]
+    manifest: Manifest
+    changes: Changes
+    previous: Manifest | None
+    reused: Manifest | None  # the previous one, if this build went on from it
+
+
+def conclude(
+    request: Request, build: Finished, bytes_read: int, bytes_resumed: int, bytes_appended: int
+) -> BuildReport:
+    description, items, manifest, changes, previous, reused = build
+    options, notes = request.options, description.model.notes
+    if manifest.obfuscated and previous and not previous.obfuscated:
+        notes += _stale_objects(request.folder)
+    if _newly_narrows_storage_only(build, options):
+        notes.append("--dtype f16 narrows storage only; --compute f16 also does the arithmetic in f16")
+    notes += changes.notes(dry_run=options.dry_run)
+    if options.name_map and description.obfuscator and not options.dry_run:
+        side_files.write_name_map(Path(options.name_map), description.obfuscator.originals)
+    converted = sum(item.converted for item in items)
+    return BuildReport(
+        tensors=len(items),
+        converted=converted,
+        reused=len(items) - converted,
+        bytes_read=bytes_read,
+        bytes_resumed=bytes_resumed,
+        bytes_appended=bytes_appended,
+        data_file=manifest.data_file,
+        files_written=list(changes.written),
+        files_removed=changes.removed,
+        seconds=0,
+        dry_run=options.dry_run,
+        stale=bool(changes.written),
+        difference=compare_builds(reused, manifest) if reused and changes.written else None,
+        reasons=explain(items, description, reused, changes, options) if options.explain else [],
+        skipped=description.model.skipped,
+        missing_chunks=missing_chunks(description.model),
+        statistics=_write_report(Path(options.report), request, build) if options.report else None,
+        notes=notes,
+    )
+
+
+def _stale_objects(folder: Path) -> list[str]:
+    compiled = [name for name in listing(folder) if name.endswith((".o", ".a"))]
+    return [f"{name_some(compiled)} still hold the original names; compile again"] if compiled else []
+
+
+def _newly_narrows_storage_only(build: Finished, options: Options) -> bool:
+    """Not said again by each rebuild."""
+    if (
+        options.dtype != "f16"
+        or options.compute
+        or not build.description.model.graph
+        or not build.manifest.graph
+    ):
+        return False
+    before = options_of(build.reused) if build.reused else {}
+    was_said = before.get("dtype") == "f16" and not before.get("compute")
+    return not was_said and any(isinstance(item.tensor, Cast) for item in build.items)
+
+
+def _write_report(path: Path, request: Request, build: Finished) -> Statistics:
+    from streampack.commands.reporting.page import render
+
+    statistics = statistics_of(build.manifest, build.items)
+    if request.options.dry_run:
+        build.description.model.notes.append(
+            f"a dry run writes no {path}; --json prints the report's figures"
+        )
+    else:
+        side_files.REPORT.write(path, render(statistics, request.source.absolute().name, request.options))
+    return statistics

@@ -1,0 +1,69 @@
+"""From the statistics that the manifest keeps for each extent to those of the tensors and the data file."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import isfinite
+
+from streampack.commands.reports import ExtentState, Statistics, TensorStatistics
+from streampack.core.tensors import Quantized, Scales
+from streampack.engine.items import Item
+from streampack.pack.manifest_pb2 import Extent, Manifest
+
+
+def statistics_of(manifest: Manifest, items: Sequence[Item]) -> Statistics:
+    tensors = [
+        _of_tensor(tensor.name, item, manifest.extents[tensor.extent])
+        for tensor, item in zip(manifest.tensors, items, strict=True)
+        if not isinstance(item.tensor, Scales)
+    ]
+    names = {tensor.extent: tensor.name for tensor in reversed(manifest.tensors)}
+    new = {item.extent for item in items if item.converted}
+    extents = [
+        ExtentState(
+            offset=extent.offset,
+            length=extent.length,
+            state="new" if index in new else "live" if index in names else "dead",
+            name=names.get(index),
+        )
+        for index, extent in enumerate(manifest.extents)
+    ]
+    # Between two commits lies what a killed build left.
+    for before, commit in zip(manifest.commits, manifest.commits[1:], strict=False):
+        if commit.start > before.end:
+            extents.append(
+                ExtentState(offset=before.end, length=commit.start - before.end, state="dead", name=None)
+            )
+    sizes: Counter[str] = Counter()
+    for state in extents:
+        sizes[state.state] += state.length
+    return Statistics(
+        source_nbytes=sum(tensor.source_nbytes for tensor in tensors),
+        nbytes=sum(tensor.nbytes for tensor in tensors),
+        data_file_bytes=manifest.commits[-1].end,
+        live_bytes=sizes["live"] + sizes["new"],
+        new_bytes=sizes["new"],
+        dead_bytes=sizes["dead"],
+        tensors=tensors,
+        extents=sorted(extents, key=lambda state: state.offset),
+    )
+
+
+def _of_tensor(name: str, item: Item, extent: Extent) -> TensorStatistics:
+    tensor, found = item.tensor, extent.statistics
+    has_range = found.minimum <= found.maximum
+    error = found.error_norm / found.norm if found.norm else 0.0
+    return TensorStatistics(
+        name=name,
+        shape=list(tensor.shape),
+        source_dtype=tensor.source.dtype.name,
+        dtype=tensor.dtype.name,
+        source_nbytes=tensor.source.nbytes,
+        nbytes=tensor.nbytes + (tensor.scales.nbytes if isinstance(tensor, Quantized) else 0),
+        minimum=found.minimum if has_range else None,
+        maximum=found.maximum if has_range else None,
+        relative_error=error if isfinite(error) else None,
+        clamped=found.clamped,
+        overflowed=found.overflowed,
+        flushed=found.flushed,
+        not_finite=found.not_finite,
+    )

@@ -1,0 +1,110 @@
+"""Getting a source tensor's bytes: in mapped windows, by position, or through its decoder."""
+
+import mmap
+import threading
+from collections.abc import Iterator
+from functools import partial
+
+from streampack.core.layouts import Derived, Literal, Runs, Zipped
+from streampack.core.tensors import View
+from streampack.engine.fingerprints import CHUNK
+from streampack.storage.members import stretch
+
+# Below this, a mapping costs more than the copy that it saves.
+_SMALLEST_WINDOW = 256 << 10
+_THREAD = threading.local()
+
+
+def chunks(
+    view: View, descriptor: int, start: int, stop: int, *, mapped: bool, slab: tuple[int, ...] | None = None
+) -> Iterator[memoryview]:
+    """Elements `start` to `stop`, a chunk at a time. Each is valid until the next."""
+    if view.layout is None:
+        return _plain_chunks(view, descriptor, start, stop, mapped)
+    if isinstance(view.layout, Derived):
+        inner = chunks(view.layout.inner, descriptor, start, stop, mapped=mapped, slab=slab)
+        if not view.layout.factors:
+            return inner
+        from streampack.recipes.channels import scaled
+
+        return map(partial(scaled, view.layout), inner, range(start, stop, CHUNK))
+    size = view.dtype.nbytes(min(CHUNK, stop - start))
+    return _recut(_decoded(view, descriptor, start, stop, slab), size) if size else iter(())
+
+
+def _ranges(start: int, stop: int) -> list[tuple[int, int]]:
+    return [(first, min(first + CHUNK, stop)) for first in range(start, stop, CHUNK)]
+
+
+def _decoded(
+    view: View, descriptor: int, start: int, stop: int, slab: tuple[int, ...] | None
+) -> Iterator[memoryview]:
+    layout, nbytes = view.layout, view.dtype.nbytes
+    if isinstance(layout, Runs):
+        from streampack.storage.runs import decode
+
+        return (memoryview(decode(view, layout, descriptor, *part)) for part in _ranges(start, stop))
+    if isinstance(layout, Literal):
+        last = layout.content[-nbytes(1) :]
+        parts = (
+            (layout.content[nbytes(first) : nbytes(end)], end - first) for first, end in _ranges(start, stop)
+        )
+        return (memoryview(part + last * (count - len(part) // len(last))) for part, count in parts)
+    if isinstance(layout, Zipped):
+        return stretch(
+            view.file, descriptor, layout.member, view.offset + nbytes(start), view.offset + nbytes(stop)
+        )
+    from streampack.engine.gathering import pieces
+
+    return pieces(view, descriptor, start, stop, slab)
+
+
+def _recut(pieces: Iterator[memoryview], size: int) -> Iterator[memoryview]:
+    carried, count = thread_buffer(size), 0
+    for piece in pieces:
+        while len(piece):
+            if count == 0 and len(piece) >= size:
+                yield piece[:size]
+                piece = piece[size:]
+                continue
+            taken = min(size - count, len(piece))
+            carried[count : count + taken] = piece[:taken]
+            piece, count = piece[taken:], (count + taken) % size
+            if count == 0:
+                yield carried[:size]
+    if count:
+        yield carried[:count]
+
+
+def _plain_chunks(view: View, descriptor: int, start: int, stop: int, mapped: bool) -> Iterator[memoryview]:
+    ranges = _ranges(start, stop)
+    nbytes = view.dtype.nbytes
+    offset = view.offset + nbytes(start)
+    if mapped and nbytes(stop - start) >= _SMALLEST_WINDOW:
+        window = _map_window(view, descriptor, offset, nbytes(stop - start))
+        for first, last in ranges:
+            yield window[nbytes(first - start) : nbytes(last - start)]
+    else:
+        buffer = thread_buffer(nbytes(min(CHUNK, stop - start)))
+        for first, last in ranges:
+            chunk = buffer[: nbytes(last - first)]
+            view.file.read_into(descriptor, chunk, offset + nbytes(first - start))
+            yield chunk
+
+
+def thread_buffer(size: int) -> memoryview:
+    """Kept for the thread's next span: fresh memory costs a fault for each page."""
+    if len(getattr(_THREAD, "buffer", b"")) <= size:
+        # A mapping starts on a page, which the system copies to fastest.
+        _THREAD.buffer = mmap.mmap(-1, size + 1, mmap.MAP_PRIVATE)
+    return memoryview(_THREAD.buffer)
+
+
+def _map_window(view: View, descriptor: int, offset: int, length: int) -> memoryview:
+    """Unmapped when the last slice of it is dropped."""
+    lead = offset % mmap.ALLOCATIONGRANULARITY
+    try:
+        window = mmap.mmap(descriptor, lead + length, access=mmap.ACCESS_READ, offset=offset - lead)
+    except ValueError:  # the file no longer reaches that far
+        raise view.file.changed() from None
+    return memoryview(window)[lead:]

@@ -1,0 +1,110 @@
+"""Running jobs so that a killed build can go on: skipping what the journal has, and adding to it."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+from xxhash import xxh3_128_hexdigest
+
+from streampack.core.blobs import InputFile, Stamp
+from streampack.core.tensors import Scales, View
+from streampack.engine.fingerprints import CHUNK, DIGEST_SIZE, elements_in, fingerprint_of
+from streampack.engine.spans import ChunkDigests, Job, Outcome, Span
+from streampack.engine.units import Destination
+from streampack.engine.workers import Digests, Workers
+from streampack.pack.folder import sync
+from streampack.pack.journal import Entry, Journal, Work
+
+# Bytes between checkpoints. Each waits for the one before, so the workers never run far ahead of
+# the disk. That also keeps Ctrl-C quick: nothing interrupts a sync.
+CHECKPOINT_BYTES = 32 << 20
+# Hashing alone is this many times faster, and has no disk to wait for.
+_HASHING_FACTOR = 8
+
+
+class Checkpoints:
+    def __init__(
+        self, workers: Workers, journal: Journal, is_trusted: Callable[[InputFile], bool] = lambda _: True
+    ) -> None:
+        """`is_trusted` says whether any change to a source file would show in its stamp."""
+        self.plain = workers
+        self._journal = journal
+        self._is_trusted = cache(is_trusted)
+        self._absolute = cache(os.path.abspath)
+        self.bytes_resumed = 0
+
+    def run(self, jobs: Sequence[Job], data_file: Path | None = None) -> list[Digests]:
+        """Like Workers.run."""
+        done = self._finished_parts(jobs, data_file)
+        entries = [self._entry(job, 0, part) for job, part in zip(jobs, done, strict=True) if part.source]
+        unsaved = 0
+        saving: Future[None] | None = None
+
+        def save(finished: list[Entry]) -> None:
+            if data_file:
+                sync(data_file)
+            self._journal.append(finished)
+
+        def record(span: Span, outcome: Outcome) -> None:
+            nonlocal entries, unsaved, saving
+            if span.start < span.stop:
+                entries.append(self._entry(span.job, span.start // CHUNK * DIGEST_SIZE, outcome.digests))
+                unsaved += span.job.tensor.dtype.nbytes(span.stop - span.start)
+            if unsaved >= CHECKPOINT_BYTES * (1 if data_file else _HASHING_FACTOR):
+                if saving:
+                    saving.result()
+                saving, entries, unsaved = background.submit(save, entries), [], 0
+
+        destination = Destination(str(data_file), str(self._journal.path)) if data_file else None
+        with ThreadPoolExecutor(1, "streampack-sync") as background:
+            results = self.plain.run(jobs, record, destination, done)
+        if saving:
+            saving.result()
+        return results
+
+    def _entry(self, job: Job, position: int, digests: ChunkDigests) -> Entry:
+        output = "" if job.offset is None else digests.output.hex()
+        trusted = self._is_trusted(job.tensor.source.file)
+        return Entry(
+            self._identity(job), position, digests.source.hex(), output, trusted, output_trusted=True
+        )
+
+    def _identity(self, job: Job) -> str:
+        view = job.tensor.source
+        text = f"{self._absolute(view.file.path)!r} {view.place} {job.tensor.recipe} {job.offset}"
+        return xxh3_128_hexdigest(text.encode())
+
+    def _finished_parts(self, jobs: Sequence[Job], data_file: Path | None) -> list[ChunkDigests]:
+        if not (known := self._journal.work):
+            return [ChunkDigests(b"", b"")] * len(jobs)
+        works = [known.get(self._identity(job)) or Work() for job in jobs]
+        stamp = Stamp.at(data_file) if data_file else None
+        # The index of a job, whether it is the source, and the part that should have these digests.
+        doubts: list[tuple[int, bool, Job, bytearray]] = []
+        for index, (job, work) in enumerate(zip(jobs, works, strict=True)):
+            shape = (elements_in(work.source, job.tensor),)
+            if work.output:
+                offset = job.offset or 0
+                if not stamp or offset + job.tensor.dtype.shape_nbytes(shape) > stamp.size:
+                    works[index] = Work()
+                    continue
+                if not work.output_trusted:
+                    written = View(job.tensor.dtype, shape, InputFile(str(data_file), stamp), offset)
+                    doubts.append((index, False, Job("", written), work.output))
+            if not work.source_trusted and work.output and not isinstance(job.tensor, Scales):
+                doubts.append((index, True, Job("", job.tensor.source, first=shape[0]), work.source))
+            elif not work.source_trusted:
+                works[index] = Work()
+
+        found = self.plain.run([part for _, _, part, _ in doubts])
+        for (index, is_source, part, digests), result in zip(doubts, found, strict=True):
+            if result.fingerprint != fingerprint_of(part.tensor, digests):
+                if is_source:  # then the layout may differ too
+                    raise part.tensor.source.file.changed()
+                works[index] = Work()
+        for job, work in zip(jobs, works, strict=True):
+            if not isinstance(job.tensor, Scales):
+                self.bytes_resumed += job.tensor.source.dtype.nbytes(elements_in(work.source, job.tensor))
+        return [ChunkDigests(bytes(work.source), bytes(work.output or work.source)) for work in works]

@@ -1,0 +1,167 @@
+"""From standard ONNX ops to Barracuda's layers."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from streampack.core.blobs import InputFile
+from streampack.core.errors import ConversionError, name_some
+from streampack.core.layouts import Literal
+from streampack.core.model import Model
+from streampack.core.options import Options
+from streampack.formats.barracuda import images, indexing, pointwise, products
+from streampack.formats.barracuda.barracuda_pb2 import Network
+from streampack.formats.barracuda.halves import compute_in_floats
+from streampack.formats.barracuda.messages import write
+from streampack.formats.barracuda.net import TABLE, Net
+from streampack.formats.barracuda.schema import FIXED_BATCH, SLOTS
+from streampack.graph.building.builder import weight
+from streampack.graph.building.replay import open_batches, replay
+from streampack.graph.building.shortcuts import keeps_values
+from streampack.graph.building.wires import Order, Step, UnsupportedError, Wire
+from streampack.graph.lowering.net import Edge, Placed, needed, plain, shape_of
+from streampack.graph.lowering.refusing import in_onnx_ops, refuse, rounding_notes
+from streampack.graph.walk import default_opset, op_set
+
+# Importing them fills the table.
+_FAMILIES = images, indexing, pointwise, products
+# If two unlikely batch sizes give the same layers, no layer depends on that size.
+_PRIMES = 7919, 7927
+_OVERFLOWING = op_set("Abs Add Div Mul Neg Pow Sub")
+# ML-Agents reads these from a TensorFlow policy, although no op does.
+_DESCRIPTIVE = ("version_number", "memory_size", "is_continuous_control", "action_output_shape")
+
+
+def lower(model: Model, options: Options, file: InputFile) -> Model:
+    kept = {
+        name: weight(model.tensors[name].source, name)
+        for name in _DESCRIPTIVE
+        if model.graphdef and name in model.tensors
+    }
+    header = _header(model)
+    model = in_onnx_ops(model, options, file)
+    assert model.graph
+    is_free = bool(open_batches(model.graph))
+    result = _with_any_batch(model, options, file, kept) if is_free else None
+    if result is None:
+        result = _lower(model, options, file, kept, None)
+        if is_free:
+            header.warnings.add(key="model", value=FIXED_BATCH)
+            model.notes.append(f"warning: {FIXED_BATCH}; --input-node sets another")
+    assert result.network
+    result.network.MergeFrom(header)
+    return replace(result, notes=model.notes + result.notes)
+
+
+def _header(model: Model) -> Network:
+    if model.graphdef:
+        return Network(origin=["TensorFlow", str(model.graphdef.versions.producer), "streampack"])
+    assert model.graph
+    graph = model.graph
+
+    def text(given: str | bytes) -> str:
+        return given.decode(errors="replace") if isinstance(given, bytes) else given
+
+    producer = f"{text(graph.producer_name)} v{text(graph.producer_version)}"
+    network = Network(origin=["ONNX", str(default_opset(graph)), producer])
+    for key, value in {text(entry.key): text(entry.value) for entry in graph.metadata_props}.items():
+        network.metadata.add(key=key, value=value)
+    return network
+
+
+def _with_any_batch(model: Model, options: Options, file: InputFile, kept: dict[str, Wire]) -> Model | None:
+    try:
+        first, second = (_lower(model, options, file, kept, batch) for batch in _PRIMES)
+    except ConversionError:
+        return None
+    return first if (first.network, first.tensors) == (second.network, second.tensors) else None
+
+
+def _tests_for_infinity(step: Step) -> bool:
+    constants = (wire.array for wire in step.inputs if wire and wire.dtype.is_float and step.op == "Equal")
+    return step.op == "IsInf" or any(numbers is not None and np.isinf(numbers).any() for numbers in constants)
+
+
+def _wrapping_notes(steps: list[Step]) -> list[str]:
+    """Short integers soon overflow, and so does a negative one that is cast to an unsigned type."""
+
+    def may_wrap(step: Step) -> bool:
+        new = step.outputs[0].dtype
+        if step.op != "Cast":
+            return step.op in _OVERFLOWING and "int" in new.name and new.bits <= 16
+        (old,) = (wire.dtype for wire in step.inputs if wire)
+        is_at_risk = new.name == "int16" or new.name.startswith("uint")
+        return is_at_risk and not old.is_float and not keeps_values(old, new)
+
+    nodes = list(dict.fromkeys(step.origin.node for step in filter(may_wrap, steps)))
+    text = "Barracuda has integers as floats, so they do not wrap around at"
+    return [f"warning: {text} {name_some(nodes)}"] if nodes else []
+
+
+def _lower(
+    model: Model, options: Options, file: InputFile, kept: dict[str, Wire], batch: int | None
+) -> Model:
+    build, steps, inputs, outputs, origins, faults = replay(model, file, TABLE, batch=batch or 1)
+    net = Net(build, batch)
+    net.tests_for_infinity = any(map(_tests_for_infinity, steps))
+
+    def order_at_ends(wire: Wire) -> Order | None:
+        rank = len(shape_of(wire))
+        return (0, *range(2, rank), 1) if rank > 2 and not model.is_channels_last else None
+
+    starts = {name: Edge(name, shape_of(wire, order_at_ends(wire)) or (1,)) for name, wire in inputs.items()}
+    for name, wire in inputs.items():
+        if len(shape_of(wire)) >= len(SLOTS):
+            faults.add("the input", name, "it has more than eight axes")
+        net.values[wire] = (
+            plain(starts[name], order_at_ends(wire)) if wire.shape else Placed(starts[name], (), ())
+        )
+    assert model.graph
+    has_one_batch = len({*open_batches(model.graph).values()}) == 1
+    carrier = next((edge for edge in starts.values() if edge.shape[0] == batch and has_one_batch), None)
+
+    def with_batch(wire: Wire | None) -> Wire | None:
+        """A constant that is filled to the size of the batch becomes layers."""
+        layout = wire and wire.view and wire.view.layout
+        if not (
+            wire and carrier and isinstance(layout, Literal) and shape_of(wire).count(carrier.shape[0]) == 1
+        ):
+            return wire
+        numbers = (
+            weight(replace(wire.view, shape=()), "").array
+            if wire.view and len(layout.content) == wire.dtype.nbytes(1)
+            else None
+        )
+        if numbers is None:
+            return wire
+        made = Wire(wire.dtype, wire.shape, wire.label)
+        net.values[made] = plain(net.filled(float(numbers), shape_of(wire), carrier))
+        return made
+
+    def prepare(step: Step) -> None:
+        step.inputs[:] = map(with_batch, step.inputs)
+        if step.op == "Slice" and step.inputs[0]:
+            # Its end is clamped to the batch, which the primes are too large to show.
+            sizes = zip(shape_of(step.inputs[0]), shape_of(step.outputs[0]), strict=True)
+            if any(net.is_free(old) and new not in (old, 1) for old, new in sizes):
+                raise UnsupportedError("it cuts the batch")
+
+    TABLE.run(net, steps, outputs.values(), faults, prepare)
+    refuse(faults, "Barracuda", model)
+    ends = {}
+    for name, wire in outputs.items():
+        net.label, build.origin = name, origins[name]
+        try:
+            ends[name] = net.edge(with_batch(wire) or wire, order_at_ends(wire))
+        except UnsupportedError as cause:
+            faults.add(*origins[name], cause)
+    refuse(faults, "Barracuda", model)
+    if options.dtype == "f16" and starts:
+        net.ops = needed(net.ops, {*ends.values(), *net.recurrent()})
+        compute_in_floats(net, next(iter(starts.values())))
+    constants = {name: net.weight(wire) for name, wire in kept.items() if name not in ends}
+    notes = rounding_notes(net.unrounded) + _wrapping_notes(steps)
+    net.release_steps()
+    written = write(net, starts, ends, constants, file)
+    net.release_ops()
+    return replace(written, notes=notes)

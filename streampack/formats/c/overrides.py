@@ -1,0 +1,39 @@
+"""--templates: the user's templates, which the manifest keeps so that it can be rendered again."""
+
+from pathlib import Path
+
+from streampack.core.errors import UsageError, os_errors_as
+from streampack.core.options import Options
+from streampack.core.spelling import suggestion
+from streampack.formats.targets import override_files, template_files
+
+MAX_TEMPLATE_BYTES = 1 << 20
+
+
+def read_overrides(options: Options) -> dict[str, str]:
+    if options.templates is None:
+        return {}
+    if not Path(options.templates).is_dir():
+        raise UsageError(f"--templates: {options.templates} is not a folder")
+    known = [path.name for path in template_files() if path.parts[-3] == options.target]
+    overrides = {}
+    for path in override_files(options):
+        if path.name not in known and not (path.name.startswith("_") and path.suffix == ".j2"):
+            hint = suggestion(path.name, known) or f"; they are {', '.join(known)}"
+            raise UsageError(
+                f"{path} overrides no template, and does not start with '_' like an include{hint}"
+            )
+        with os_errors_as(UsageError, f"cannot read {path}"):
+            if path.stat().st_size > MAX_TEMPLATE_BYTES:
+                raise UsageError(f"{path} is above the limit of 1 MiB for a template")
+            try:
+                overrides[path.name] = path.read_text(encoding="utf-8-sig")
+            except UnicodeDecodeError:
+                raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    if not overrides:
+        raise UsageError(f"--templates: {options.templates} holds none of {', '.join(known)}")
+    # Before the long part, as far as faults show without rendering.
+    from streampack.formats.c.rendering import Renderer
+
+    Renderer(overrides, options.tag)
+    return overrides

@@ -1,0 +1,91 @@
+"""Rendering the C and C++ templates, and those of --templates in their place."""
+
+import io
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from traceback import extract_tb
+from typing import Any
+
+from jinja2 import ChoiceLoader, Environment, FileSystemLoader, FunctionLoader, PrefixLoader, StrictUndefined
+from jinja2.exceptions import TemplateNotFound
+from jinja2.sandbox import SandboxedEnvironment
+from xxhash import xxh3_128_digest
+
+from streampack.core.blobs import Stamp
+from streampack.core.errors import UsageError
+from streampack.formats.c import text
+from streampack.formats.targets import template_files
+from streampack.pack.ownership import BANNER
+
+
+class Renderer:
+    def __init__(self, overrides: Mapping[str, str], tag: str, target: str = "c", **common: Any) -> None:
+        self.suffix = "c" if target == "c" else "cc"
+        self._environment = _environment(
+            tuple(map(Stamp.at, template_files())), tuple(sorted(overrides.items())), target
+        )
+        self._common = {"tag": tag, "TAG": tag.upper(), "banner": BANNER, **common}
+        self._overrides = overrides
+        for name in overrides:
+            with naming_the_line(name):
+                self._environment.get_template(name)
+
+    def built_in_identity(self, *names: str) -> bytes | None:
+        """Stands for these templates and the variables that all get. None if one is the user's."""
+        if any(f"{name}.j2" in self._overrides for name in names):
+            return None
+        loader = self._environment.loader
+        assert loader
+        texts = [loader.get_source(self._environment, f"{name}.j2")[0] for name in names]
+        return xxh3_128_digest(repr((texts, self._common)).encode())
+
+    def __call__(self, name: str, **variables: Any) -> bytes:
+        with naming_the_line(f"{name}.j2"):
+            # Joining would hold every piece at once, and a table has a dozen for each row.
+            text = io.TextIOWrapper(io.BytesIO(), "utf-8", newline="")
+            text.writelines(self._environment.get_template(f"{name}.j2").generate(variables, **self._common))
+            return text.detach().getvalue()
+
+
+@contextmanager
+def naming_the_line(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a template can fail in any way, and watching must outlive that
+        frames = [
+            frame for frame in extract_tb(error.__traceback__) if frame.filename.endswith((".j2", name))
+        ]
+        place = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else name
+        cause = str(error).partition("\n")[0]
+        if isinstance(error, TemplateNotFound):
+            cause = f"there is no template {cause}"
+        raise UsageError(f"cannot render {place}: {cause} ({type(error).__name__})") from None
+
+
+@lru_cache(maxsize=1)
+def _environment(
+    stamps: tuple[Stamp | None, ...], overrides: tuple[tuple[str, str], ...], target: str
+) -> Environment:
+    """Keyed by the templates' stamps: Jinja2's own check misses an edit that keeps the mtime."""
+    texts, built_in = (
+        dict(overrides),
+        FileSystemLoader(
+            [Path(__file__).parents[1] / name / "templates" for name in (target.removesuffix("-cpp"), "c")]
+        ),
+    )
+    given = FunctionLoader(lambda name: (texts[name], name, None) if name in texts else None)
+    # `compact` takes overrides from the manifest, and nothing in a model's files may run.
+    environment = (SandboxedEnvironment if overrides else Environment)(
+        loader=ChoiceLoader([given, built_in, PrefixLoader({"default": built_in})]),
+        auto_reload=False,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(
+        c_string=text.string_literal, c_lines=text.string_lines, c_numbers=text.number_lines, zip=zip
+    )
+    return environment

@@ -1,0 +1,113 @@
+"""Rendering the tensor shards, with or without their bytes."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_64_hexdigest
+
+from streampack.core.errors import UsageError
+from streampack.formats.c import shards
+from streampack.formats.c.rendering import Renderer
+from streampack.pack.commit import GeneratedFile
+from streampack.pack.copies import Copy
+from streampack.pack.datafile import MARK_SIZE
+from streampack.pack.manifest_pb2 import Commit, Manifest
+
+# Stands for the literals until they are streamed into the file.
+_ROWS = "/* streampack: the rows of bytes */"
+
+
+class TensorShard(NamedTuple):
+    name: str
+    members: list[shards.Member]
+    size: int  # of its embedded bytes
+    # The first commit that holds all of them. Later appends do not change its mark.
+    commit: Commit
+    file: GeneratedFile
+
+
+def render_shard(render: Renderer, kind: str, **variables: Any) -> tuple[str, bytes]:
+    """A shard's name, and so its symbol's, is a hash of its content."""
+    name = f"{kind}_{xxh3_64_hexdigest(render(f'{kind}.{render.suffix}', shard=kind, **variables))}"
+    return name, render(f"{kind}.{render.suffix}", shard=name, **variables)
+
+
+def tensor_shards(manifest: Manifest, render: Renderer, embed: str, align: int) -> list[TensorShard]:
+    identity = render.built_in_identity(f"tensor.{render.suffix}", "_incbin")
+    found = []
+    for members in shards.group(manifest, embed, align):
+        size = members[-1].position + members[-1].extent.length if embed != "none" else 0
+        last = manifest.extents[max(member.number for member in members)].offset
+        commit = manifest.commits[bisect_right(manifest.commits, last, key=lambda commit: commit.end)]
+        place = {"data_file": manifest.data_file, "mark_offset": commit.end - MARK_SIZE}
+        content: bytes | Copy
+        if embed == "array":
+            name, content = _with_literals(members, render, size)
+        elif identity:
+            name, content = _when_needed(
+                members, render, identity, size=size, **place if embed == "incbin" else {}
+            )
+        else:
+            name, content = render_shard(render, "tensor", extents=_extents(members), size=size, **place)
+        file = GeneratedFile(f"{name}.{render.suffix}", content, is_index=False)
+        found.append(TensorShard(name, members, size, commit, file))
+    if len({shard.name for shard in found}) < len(found):
+        raise UsageError(
+            "tensor.c.j2 gives the same text for different shards; it must print each extent's key"
+        )
+    return sorted(found)
+
+
+def rows_of(found: list[TensorShard]) -> dict[int, tuple[str, int]]:
+    """For each live extent, its shard and its row there."""
+    return {member.number: (shard.name, row) for shard in found for row, member in enumerate(shard.members)}
+
+
+def _extents(members: list[shards.Member]) -> list[dict[str, Any]]:
+    return [
+        {
+            "dtype": extent.dtype,
+            "shape": extent.shape[:],
+            "key": extent.key.hex(),
+            "offset": extent.offset,
+            "length": extent.length,
+            "position": position,
+        }
+        for _, extent, position in members
+    ]
+
+
+def _when_needed(
+    members: list[shards.Member], render: Renderer, identity: bytes, **variables: Any
+) -> tuple[str, Copy]:
+    """Named by all that decides its text, so that one which is in the folder already is never rendered."""
+    # A key stands for the dtype and the shape too.
+    places = b"".join([b"%s %d " % (extent.key, extent.offset) for _, extent, _ in members])
+    name = f"tensor_{xxh3_64_hexdigest(identity + repr(variables).encode() + places)}"
+
+    def text(_: Path) -> Iterator[bytes]:
+        yield render(f"tensor.{render.suffix}", shard=name, extents=_extents(members), **variables)
+
+    return name, Copy(text, 0)
+
+
+def _with_literals(members: list[shards.Member], render: Renderer, size: int) -> tuple[str, Copy]:
+    from streampack.formats.c.arrays import ROW, literal_lines
+
+    # The keys stand for the bytes, whatever the template prints.
+    rows = _ROWS + "".join(extent.key.hex() for _, extent, _ in members)
+    name, content = render_shard(
+        render, "tensor", extents=_extents(members), size=size, rows=rows, row_size=ROW
+    )
+    if content.count(rows.encode()) != 1:
+        raise UsageError("with --embed array, tensor.c.j2 must print {{ rows }} once, as it is")
+    head, tail = content.split(rows.encode())
+
+    def stream(data: Path) -> Iterator[bytes]:
+        yield head
+        yield from literal_lines(members, data)
+        yield tail
+
+    return name, Copy(stream, 4 * size)

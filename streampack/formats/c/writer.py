@@ -1,0 +1,119 @@
+"""Target `c`: a C99 library that maps or embeds the weights, and knows its tensors and its graph."""
+
+from typing import Any
+
+from streampack.core import dtypes
+from streampack.core.errors import size_text
+from streampack.core.model import Model
+from streampack.core.options import Options
+from streampack.formats.c import text
+from streampack.formats.c.rendering import Renderer
+from streampack.formats.c.tensors import TensorShard, render_shard, rows_of, tensor_shards
+from streampack.pack.commit import GeneratedFile
+from streampack.pack.datafile import mark
+from streampack.pack.manifest import options_of
+from streampack.pack.manifest_pb2 import Manifest
+
+RENDERS_GRAPH = True
+COPIES_WEIGHTS = False
+OPTIONS = ("embed", "templates", "compute")
+
+LARGE_ARRAY = 64 << 20
+# Every element type fits the first. Object formats and loaders honour no more than the second.
+_EMBEDDED_ALIGN = 16, 4096
+
+
+def index_files(options: Options) -> list[str]:
+    text.check_tag(options.tag)
+    return list(_index_templates(options.tag, has_graph=False))
+
+
+def _index_templates(tag: str, *, has_graph: bool) -> dict[str, str]:
+    return {
+        f"{tag}.h": "model.h",
+        f"{tag}.c": "model.c",
+        **({f"{tag}_ort.h": "model_ort.h"} if has_graph else {}),
+        "CMakeLists.txt": "CMakeLists.txt",
+        f"{tag}.mk": "model.mk",
+    }
+
+
+def note_large_arrays(model: Model, options: Options) -> None:
+    size = sum(tensor.nbytes for tensor in model.tensors.values())
+    if options.embed == "array" and size > LARGE_ARRAY:
+        model.notes.append(
+            f"--embed array turns {size_text(size)} of weights into four times as much source text; "
+            f"above {size_text(LARGE_ARRAY)}, --embed incbin builds much faster"
+        )
+
+
+def embedding(options: dict[str, Any]) -> tuple[str, int]:
+    """How the weights are embedded, and at what alignment."""
+    return options.get("embed", "none"), min(max(options["align"], _EMBEDDED_ALIGN[0]), _EMBEDDED_ALIGN[1])
+
+
+def lower(model: Model, options: Options) -> bytes:
+    note_large_arrays(model, options)
+    if model.graph is None:
+        return b""
+    from streampack.graph import fitting
+
+    return fitting.lower(model.graph, model.tensors, from_memory=options.embed != "none")
+
+
+def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
+    embed, align = embedding(options_of(manifest))
+    render = Renderer(manifest.templates, tag, embed=embed, align=align)
+    tensors = tensor_shards(manifest, render, embed, align)
+    op_files, graph_variables = _graph(manifest, tensors if embed != "none" else None, render)
+    shard_files = [*op_files, *(shard.file for shard in tensors)]
+
+    variables = {
+        "dtypes": dtypes.ALL,
+        "data_file": manifest.data_file,
+        "data_size": manifest.commits[-1].end,
+        "mark": mark(manifest.commits[-1]),
+        "marks": {shard.name: mark(shard.commit) for shard in tensors},
+        "source_checksum": manifest.source_checksum.hex(),
+        **_name_table(manifest, tensors),
+        "tensor_shards": {shard.name: shard.size for shard in tensors},
+        "sources": [f"{tag}.c", *(file.name for file in shard_files)],
+        **graph_variables,
+    }
+    templates = _index_templates(tag, has_graph=bool(manifest.graph))
+    return shard_files + [
+        GeneratedFile(name, render(template, **variables), is_index=True)
+        for name, template in templates.items()
+    ]
+
+
+def _name_table(manifest: Manifest, shards: list[TensorShard]) -> dict[str, Any]:
+    rows = rows_of(shards)
+    names, tensors, scales = [], [], []
+    for tensor in manifest.tensors:
+        names.append(name := tensor.name.encode())
+        tensors.append((name, *rows[tensor.extent]))
+        scales.append((tensor.scales + 1, tensor.scale_axis) if tensor.HasField("scales") else (0, 0))
+    return {"tensors": tensors, "scales": scales, "by_name": sorted(range(len(names)), key=names.__getitem__)}
+
+
+def _graph(
+    manifest: Manifest, embedded: list[TensorShard] | None, render: Renderer
+) -> tuple[list[GeneratedFile], dict[str, Any]]:
+    if not manifest.graph:
+        return [], {"op_shards": [], "wiring": [], "steps": [], "graph_size": 0}
+    from streampack.formats.c.ops import cut_ops, split_graph
+    from streampack.graph.fitting import bind
+
+    places = {
+        member.number: (shard.name, member.position) for shard in embedded or () for member in shard.members
+    }
+    wiring, steps, ops = split_graph(bind(manifest, places))
+    shards = [render_shard(render, "op", blocks=text.blocks(content)) for content in cut_ops(ops)]
+    files = [GeneratedFile(f"{name}.c", content, is_index=False) for name, content in sorted(set(shards))]
+    return files, {
+        "op_shards": [name for name, _ in shards],
+        "wiring": text.blocks(wiring),
+        "steps": steps,
+        "graph_size": sum(steps),
+    }

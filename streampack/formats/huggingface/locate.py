@@ -1,0 +1,171 @@
+"""From the path that the user gave to the files where reading starts."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from streampack.core.errors import SourceError, name_some, os_errors_as
+from streampack.formats import unread
+from streampack.formats.huggingface import naming
+from streampack.formats.huggingface.naming import CHECKPOINTS, ending
+from streampack.formats.zarr import store
+
+_DEEPEST, _MOST_FOLDERS = 3, 200
+
+
+def entry_files(path: Path) -> list[Path]:
+    """The path itself; or for a folder its index, its shards, its one model or its arrays' metadata."""
+    with os_errors_as(SourceError, f"cannot read {path}"):
+        if not path.is_dir():
+            unread.refuse(path, [path.name], unread.DISTRIBUTED)
+            unread.refuse_checkpoint_part(path)
+            return store.find_arrays(path.parent) if path.name in store.METADATA_NAMES else [path]
+        present = sorted(os.listdir(path))
+        unread.refuse(path, present, unread.ORBAX)
+        if store.has_metadata(present):
+            return store.find_arrays(path)
+        # Dot files are editors' and writers' temporaries, or macOS resource forks.
+        names = [name for name in present if not name.startswith(".") and not naming.is_training_state(name)]
+        if found := _exported(path, names):
+            return [path / name for name in found]
+        unread.refuse(path, names, unread.DISTRIBUTED, unread.SAVED_MODEL)
+        stores = [name for name in names if store.is_node(path / name)]
+        if found := _checkpoint(path, names):
+            _only_one(path, [found[0], *stores])
+            return [path / name for name in found]
+        holding = [name for name in names if store.holds_arrays(path / name)]
+        if holding and holding == ending(holding, ".zarr"):
+            return store.find_arrays(path / _only_one(path, holding))
+        if holding:
+            return store.find_arrays(path)
+        raise _no_model(path, present)
+
+
+def weight_files(folder: Path) -> Iterator[Path]:
+    """Those that could hold a model, in the folder and a little below it. Training state does not."""
+    for parent, folders, names in islice(os.walk(folder), _MOST_FOLDERS):
+        is_below = parent != str(folder)
+        if store.has_metadata(names) or (is_below and store.is_output([*folders, *names])):
+            folders.clear()
+            continue
+        is_deepest = len(Path(parent).relative_to(folder).parts) == _DEEPEST
+        folders[:] = [] if is_deepest else sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(names):
+            could_be = ending([name], ".safetensors", ".onnx", *CHECKPOINTS) or unread.by_name(name)
+            if could_be and not name.startswith(".") and not naming.is_training_state(name):
+                yield Path(parent, name)
+
+
+def _exported(folder: Path, names: list[str]) -> list[str]:
+    """safetensors and ONNX come before checkpoints, unless they are side files of a standard checkpoint."""
+    shards, graphs = ending(names, ".safetensors"), ending(names, ".onnx")
+    indexes = naming.indexes(names, ".safetensors")
+    has_config = "config.json" in names
+    if has_config and (named := _named_in_config(folder)):
+        return [named]
+    if standard := _standard(names, naming.STANDARD_SAFETENSORS):
+        # Without a config no library has a say, and nothing tells which of two saves is meant.
+        return (
+            [_first_or_its_index(folder, standard)]
+            if has_config
+            else _with_its_single_file(folder, standard, graphs)
+        )
+    series = [name for name in shards if naming.shard(name)]
+    if _standard(names, naming.STANDARD_PICKLES):
+        shards = [] if has_config else series
+    elif has_config and series:
+        shards = series
+    elif _with_standard_stems(ending(names, ".bin")):
+        shards = _with_standard_stems(shards) or series
+    elif has_config or "adapter_config.json" in names:
+        shards = _with_standard_stems(shards) or shards
+    return _one_model(folder, indexes, shards, graphs)
+
+
+def _checkpoint(folder: Path, names: list[str]) -> list[str]:
+    if standard := _standard(names, naming.STANDARD_PICKLES):
+        return standard[:1] if "config.json" in names else _with_its_single_file(folder, standard, [])
+    indexes = naming.indexes(names, *CHECKPOINTS)
+    found = [name for name in ending(names, *CHECKPOINTS) if not (folder / name).is_dir()]
+    for stem in ("pytorch_model", "diffusion_pytorch_model", "adapter_model"):
+        found = [name for name in found if name.lower().startswith(stem)] or found
+    if found and not indexes and (others := naming.other_ranks(found[0], found)):
+        raise SourceError(
+            f"{folder} holds the pieces of several processes ({name_some([found[0], *others])}); "
+            "join them with the tools of the framework that saved them"
+        )
+    is_series = indexes or naming.is_one_series(found)
+    return _one_model(folder, indexes, found if is_series else [], [] if is_series else found)
+
+
+def _standard(names: list[str], wanted: tuple[str, ...]) -> list[str]:
+    """In the order of `wanted`. A name in its exact case comes first."""
+    found = [name for name in names if name.lower() in wanted]
+    return sorted(found, key=lambda name: (wanted.index(name.lower()), name != name.lower()))
+
+
+def _with_standard_stems(names: list[str]) -> list[str]:
+    return [name for name in names if name.lower().partition(".")[0] in naming.STANDARD_STEMS]
+
+
+def _first_or_its_index(folder: Path, standard: list[str]) -> str:
+    """An index that lists the single file adds others to it, and is no rival of it."""
+    first, index = standard[0], f"{standard[0]}.index.json"
+    homes = _setting(folder / index, "weight_map") if index in standard else None
+    return index if isinstance(homes, dict) and first in homes.values() else first
+
+
+def _named_in_config(folder: Path) -> str | None:
+    name = _setting(folder / "config.json", "transformers_weights")
+    is_inside = isinstance(name, str) and not os.path.isabs(name) and ".." not in Path(name).parts
+    return str(name) if is_inside else None
+
+
+def _setting(path: Path, key: str) -> object:
+    """None if the file is not a JSON object. Only a file that we read as the source has to be sound."""
+    with suppress(OSError, ValueError, AttributeError, RecursionError):
+        if path.is_file() and path.stat().st_size <= store.MAX_METADATA:
+            return json.loads(path.read_bytes()).get(key)
+    return None
+
+
+def _with_its_single_file(folder: Path, standard: list[str], others: list[str]) -> list[str]:
+    """An index may list the single file that it is named after. Only reading it tells."""
+    indexes = ending(standard, ".json")
+    singles = [name for name in standard if f"{name}.index.json".lower() in map(str.lower, indexes)]
+    return [_only_one(folder, [*(name for name in standard if name not in singles), *others]), *singles]
+
+
+def _one_model(folder: Path, indexes: list[str], shards: list[str], singles: list[str]) -> list[str]:
+    if indexes or singles:
+        chosen = _only_one(folder, [*(indexes or shards[:1]), *singles])
+        # A save in one file leaves the shards of the save before it, and the other way round.
+        return [chosen, *(name for name in shards if f"{name}.index.json".lower() == chosen.lower())]
+    if missing := naming.missing_shard(shards):
+        raise SourceError(f"the shard {folder / missing} is missing")
+    return shards
+
+
+def _only_one(folder: Path, models: list[str]) -> str:
+    if len(models) > 1:
+        raise SourceError(f"{folder} holds several models ({name_some(models)}); name the file that you want")
+    return models[0]
+
+
+def _no_model(folder: Path, present: list[str]) -> SourceError:
+    found = list(weight_files(folder))
+    for path in found:
+        if (kind := unread.by_name(path.name)) and (path.parent == folder or kind is unread.ORBAX):
+            return kind.refusal(path.parent if kind is unread.ORBAX else path)
+    state = [name for name in present if naming.is_training_state(name)]
+    below = list(
+        dict.fromkeys(str(path.parent.relative_to(folder)) for path in found if path.parent != folder)
+    )
+    return SourceError(
+        f"{folder} is a folder with no model in it"
+        + (f", only training state ({name_some(state)})" if state else "")
+        + (f"; name one of its folders: {name_some(below)}" if below else "; name the model's file")
+    )

@@ -1,0 +1,108 @@
+"""Telling the user when what was read is not all of the model, or is not the model at all."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from streampack.core.blobs import Stamp
+from streampack.core.errors import SourceError, name_some
+from streampack.core.model import Model
+from streampack.formats.huggingface import naming, shards
+from streampack.formats.huggingface.locate import weight_files
+from streampack.formats.zarr import store
+from streampack.storage.sources import SourceFiles
+
+# The names that torch.optim gives to its state, and those under which trainers save the generators' state.
+_OPTIMIZER_STATE = re.compile(
+    r"(^|\.)(exp_(avg|inf)\w*|max_exp_avg_sq|momentum_buffer|square_avg|param_groups\..*|state\.\d+\.\w+)$"
+)
+_RANDOM_STATE = re.compile(r"(cpu|cuda|torch|torch_(cuda_)?manual_seed|\w*rng\w*)(\.\w+)*")
+_MOST_FILES_SHOWN = 8
+_ADAPTER = re.compile(r"[._]lora[._](A|B|up|down|embedding_[AB])\b")
+
+
+def notes_on_choice(source: Path, files: SourceFiles, model: Model) -> list[str]:
+    """`source` is the path that the user gave. A folder with only training state is refused."""
+    first = Path(files.opened()[0].path)
+    state = [name for name in model.tensors if _is_training_state(name, model)]
+    if state and len(state) == len(model.tensors) and source.is_dir():
+        raise SourceError(f"{source} is a folder with no model in it, only training state ({first.name!r})")
+    notes = []
+    if state and len(state) < len(model.tensors):
+        notes.append(f"{name_some(state)} are training state; --subtree or --exclude leaves it out")
+    elif state or naming.is_training_state(first.name):
+        notes.append(f"{first.name!r} is training state, not a model")
+    if "DCP_SHARDING_INFO" in model.metadata:
+        notes.append(
+            f"{first.name!r} is of a distributed checkpoint, and may hold only a slice of each tensor"
+        )
+    if first.name.lower().startswith("adapter_model.") or (
+        model.tensors and all(_ADAPTER.search(name) or name.endswith(".alpha") for name in model.tensors)
+    ):
+        notes.append(f"{first.name!r} is an adapter, which is only a model together with its base")
+    with suppress(OSError):
+        notes += _of_folder(source, files) if source.is_dir() else _of_file(source, files)
+    return notes
+
+
+def _is_training_state(name: str, model: Model) -> bool:
+    is_bytes = model.tensors[name].dtype.name == "uint8"
+    return not model.any_graph and bool(
+        (_RANDOM_STATE.fullmatch if is_bytes else _OPTIMIZER_STATE.search)(name)
+    )
+
+
+def _of_folder(folder: Path, files: SourceFiles) -> Iterator[str]:
+    read = files.identities()
+    left_out = [
+        str(path.relative_to(folder))
+        for path in weight_files(folder)
+        if (stamp := Stamp.at(path)) is None or stamp.identity not in read
+    ]
+    if left_out:
+        # Those beside the model come first, and more of them are shown than of other lists.
+        listed = name_some(sorted(left_out, key=lambda name: os.sep in name), _MOST_FILES_SHOWN)
+        yield f"read {os.path.relpath(files.opened()[0].path, folder)!r}, and left out {listed}"
+    parent = Path(os.path.abspath(folder)).parent
+    if store.has_metadata(os.listdir(folder)) and store.has_metadata(os.listdir(parent)):
+        yield f"{folder} is one part of the zarr store {parent}; name that to convert all of it"
+    elif (parent / "model_index.json").is_file() or (parent / "modules.json").is_file():
+        yield f"{folder} is one component of the model in {parent}"
+    yield from _of_rank(folder)
+
+
+def _of_file(path: Path, files: SourceFiles) -> Iterator[str]:
+    if path.name in store.METADATA_NAMES:
+        yield from _of_folder(path.parent, files)
+        return
+    names, shard = sorted(os.listdir(path.parent)), naming.shard(path.name)
+    piece = f"{path.name!r} is one piece of a larger model"
+    if index := _listing_index(path, names):
+        yield f"{piece}; name {index!r} to convert all of it"
+    elif shard and (shard.total != 1 or int(shard.digits) == 0):
+        yield f"{piece}; name its folder to convert all of it"
+    elif others := naming.other_ranks(path.name, names) or naming.other_parts(path.name, names):
+        yield f"{piece}, with {name_some(others)}"
+    else:
+        yield from _of_rank(path.parent)
+
+
+def _of_rank(folder: Path) -> Iterator[str]:
+    """Megatron gives each process a folder."""
+    folder = Path(os.path.abspath(folder))
+    if "rank" in folder.name and (
+        others := naming.other_ranks(folder.name, sorted(os.listdir(folder.parent)))
+    ):
+        yield f"{folder.name!r} is one piece of a larger model, with {name_some(others)}"
+
+
+def _listing_index(path: Path, names: list[str]) -> str | None:
+    """An index beside the file that lists it and others. A damaged one is not this build's concern."""
+    for name in naming.indexes(names, path.suffix.lower()):
+        with suppress(SourceError):
+            listed = shards.read_weight_map(SourceFiles().open(path.with_name(name)))
+            if path.name in listed and len(listed) > 1:
+                return name
+    return None

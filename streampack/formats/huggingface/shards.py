@@ -1,0 +1,98 @@
+"""A checkpoint in several files, safetensors or PyTorch: with an index, or as a folder of shards."""
+
+import os
+from collections.abc import Sequence
+
+from streampack.core.blobs import InputFile
+from streampack.core.errors import SourceError, name_some
+from streampack.core.model import Model
+from streampack.core.options import Options
+from streampack.formats.detect import shard_format
+from streampack.formats.huggingface.naming import is_one_series
+from streampack.formats.safetensors import reader
+from streampack.storage.sources import SourceFiles
+
+
+def read_folder(entries: Sequence[InputFile], files: SourceFiles, options: Options) -> Model:
+    """Shards without an index; or an index, and the single file that it is named after."""
+    names = [os.path.basename(entry.path) for entry in entries]
+    if names[0].lower().endswith(".json"):
+        model = read_index(entries[0], files, options)
+        if not set(entries[1:]) <= {tensor.source.file for tensor in model.tensors.values()}:
+            folder = os.path.dirname(entries[0].path) or os.curdir
+            raise SourceError(
+                f"{folder} holds several models ({name_some(names)}); name the file that you want"
+            )
+        return model
+    model, homes = Model({}), dict[str, InputFile]()
+    for shard in entries:
+        part = _read_shard(shard, files, options)
+        for name in (*part.tensors, *part.refused):
+            if homes.setdefault(name, shard) != shard:
+                raise SourceError(
+                    f"tensor {name!r} is in both {homes[name].path} and {shard.path}, and no index says "
+                    "which counts; name the file that you want"
+                )
+        _add(model, part)
+    if not is_one_series(names):
+        model.notes.append(f"{name_some(names)} were read as one model; name a file to read it alone")
+    return model
+
+
+def read_index(index: InputFile, files: SourceFiles, options: Options) -> Model:
+    listed = files.remembered(index, "index", read_weight_map)
+    # Two spellings of a path can name one shard.
+    names_by_shard: dict[InputFile, list[str]] = {}
+    for location in sorted(listed):
+        names_by_shard.setdefault(files.open_beside(index, location, "a shard"), []).extend(listed[location])
+    model, strays = Model({}), []
+    advice = "the index and the shards come from different saves"
+    for shard, names in names_by_shard.items():
+        part, own = _read_shard(shard, files, options), set(names)
+        for name in names:
+            if name not in part.tensors and name not in part.refused and name not in part.skipped:
+                raise SourceError(
+                    f"{index.path} puts tensor {name!r} in {shard.path}, which lacks it; {advice}"
+                )
+        for name in [name for name in (*part.tensors, *part.refused) if name not in own]:
+            strays.append(name)
+            del (part.tensors if name in part.tensors else part.refused)[name]
+        _add(model, part)
+    if unlisted := [name for name in strays if name not in model.tensors and name not in model.refused]:
+        raise SourceError(f"{index.path} does not list {name_some(unlisted)}, found in its shards; {advice}")
+    if strays:
+        model.notes.append(f"several files hold {name_some(strays)}; the index says which one counts")
+    return model
+
+
+def _read_shard(shard: InputFile, files: SourceFiles, options: Options) -> Model:
+    if files.remembered(shard, "shard format", shard_format) == "pytorch":
+        from streampack.formats.pytorch import reader
+
+        return reader.read(shard, files, options)
+    return reader.read(shard, files, options)
+
+
+def _add(model: Model, part: Model) -> None:
+    model.tensors |= part.tensors
+    model.refused |= part.refused
+    model.skipped |= part.skipped
+    for key, text in part.metadata.items():
+        if model.metadata.setdefault(key, text) != text:
+            model.skipped[f"__metadata__.{key}"] = "the value of a later shard"
+
+
+def read_weight_map(index: InputFile) -> dict[str, list[str]]:
+    """The names in each shard."""
+    if index.size > reader.MAX_JSON_BYTES:
+        raise SourceError(f"{index.path}: an index of {index.size} bytes is above the limit of 100 MB")
+    weight_map = reader.parse_object(index, index.head(index.size), "index").get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
+        raise SourceError(
+            f"{index.path}: unknown format; it is JSON, but has no weight_map of tensors to shards. "
+            "Name the model's weights or its folder"
+        )
+    listed: dict[str, list[str]] = {}
+    for name, location in weight_map.items():
+        listed.setdefault(location, []).append(name)
+    return listed

@@ -1,0 +1,151 @@
+"""Where a TensorFlow graph starts and ends: --input-node, --output-node, or what the graph shows."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from streampack.core import dtypes
+from streampack.core.errors import UsageError
+from streampack.core.model import Model
+from streampack.core.options import Options
+from streampack.core.spelling import suggestion
+from streampack.formats.tensorflow import graphdef
+from streampack.formats.tensorflow.graphdef_pb2 import Graph
+from streampack.formats.tensorflow.translation.flatten import Flat, Port, between, flatten
+from streampack.graph.building.wires import Sizes, Wire
+
+# The attributes that give a result's type, the most specific first.
+_TYPE_ATTRIBUTES = (
+    "DstT",
+    "out_type",
+    "output_type",
+    "output_types",
+    "component_types",
+    "dtype",
+    "Tparams",
+    "Tout",
+    "T",
+    "Tidx",
+)
+_PREDICATES = ("Equal", "NotEqual", "Less", "Greater", "Logical", "Is", "All", "Any")
+_ALWAYS_F32 = ("ResizeBilinear", "ResizeBicubic", "ResizeArea", "CropAndResize")
+_FLOAT = 1
+# The op of a placeholder that was given a value.
+FIXED = "fixed placeholder"
+
+
+class Input(NamedTuple):
+    name: str
+    wire: Wire
+
+
+class Ends(NamedTuple):
+    inputs: dict[Port, Input]
+    outputs: dict[str, Port]
+    nodes: list[Flat]
+    # Placeholders that cannot be inputs, with the cause.
+    unusable: dict[str, str]
+    notes: list[str]
+
+
+def find_ends(model: Model, options: Options) -> Ends:
+    graph = model.graphdef
+    assert graph
+    nodes = flatten(graph)
+    declared = {
+        node.name: graphdef.placeholder_shape(graph, node)
+        for node in graph.node
+        if node.op.startswith("Placeholder")
+    }
+    inputs: dict[Port, Input] = {}
+    notes = []
+    for name, shape in (dict.fromkeys(options.fixed_inputs) | options.inputs).items():
+        port = _port("--input-node", name, nodes)
+        old = declared.get(port[0])
+        if (wire := _input(nodes, port, old if shape is None else shape)) is None:
+            raise UsageError(f"--input-node {name!r} is not numbers; choose a later node")
+        if (
+            old is not None
+            and shape is not None
+            and (len(old) != len(shape) or old[-1:] not in (shape[-1:], (None,)))
+        ):
+            notes.append(
+                f"--input-node {name!r} has another rank or last size than the {list(old)} of the graph"
+            )
+        if name not in options.fixed_inputs:
+            inputs[port] = Input(name, wire)
+        elif port[0] in declared and not old:
+            nodes[port[0]] = Flat(
+                port[0], FIXED, [], {"numbers": options.fixed_inputs[name], "dtype": wire.dtype}
+            )
+        else:
+            raise UsageError(f"--input-node {name!r} is no scalar placeholder, and so takes no value")
+    names = list(options.output_node) or _likely_outputs(graph, nodes)
+    ordered, ends = between(nodes, inputs, [_port("--output-node", name, nodes) for name in names])
+
+    read = {*ends, *(port for node in ordered for port in node.inputs)}
+    notes += [
+        f"no output depends on --input-node {given.name!r}"
+        for port, given in inputs.items()
+        if port not in read
+    ]
+    unusable = {}
+    needed = {node.name for node in ordered}
+    for node in (node for node in nodes.values() if node.op in graphdef.PLACEHOLDERS and node.name in needed):
+        if wire := _input(nodes, (node.name, 0), declared.get(node.name)):
+            inputs[node.name, 0] = Input(node.name, wire)
+        else:
+            unusable[node.name] = "it is not numbers"
+    ordered = [node for node in ordered if node.op not in graphdef.PLACEHOLDERS or node.name in unusable]
+    return Ends(inputs, dict(zip(names, ends, strict=True)), ordered, unusable, notes)
+
+
+def _port(option: str, name: str, nodes: Mapping[str, Flat]) -> Port:
+    port = graphdef.split(name)
+    if port[0] not in nodes:
+        hint = suggestion(port[0], nodes) or "; 'streampack inspect' shows the likely ones"
+        raise UsageError(f"{option}: the graph has no node {name!r}{hint}")
+    return port
+
+
+def _likely_outputs(graph: Graph, nodes: Mapping[str, Flat]) -> list[str]:
+    names = []
+    for node in (nodes[sink.name] for sink in graphdef.likely_outputs(graph)):
+        counts = {"TopKV2": 2, "IdentityN": len(node.inputs), "Unpack": node.attributes.get("num")}
+        count = counts.get(node.op) or node.attributes.get("num_split") or 1
+        names += [node.name, *(f"{node.name}:{index}" for index in range(1, min(count, 1 << 16)))]
+    if not names:
+        raise UsageError("the graph shows no output; name one with --output-node, or pass --weights-only")
+    return names
+
+
+def _type_as_read(nodes: Mapping[str, Flat], port: Port) -> int:
+    """For an op that has no attribute for it, such as DecodeJpeg."""
+    readers = (node.attributes for node in nodes.values() if node.inputs[:1] == [port])
+    return next(
+        (attributes[name] for attributes in readers for name in ("SrcT", "T") if name in attributes), _FLOAT
+    )
+
+
+def _input(nodes: Mapping[str, Flat], port: Port, shape: Sizes | None) -> Wire | None:
+    node, index = nodes[port[0]], port[1]
+    attributes = node.attributes
+    number = next((attributes[name] for name in _TYPE_ATTRIBUTES if name in attributes), None)
+    if number is None or (node.op == "Dequantize" and "dtype" not in attributes):
+        number = _type_as_read(nodes, port)
+    if isinstance(number, list):
+        number = number[index] if index < len(number) else 0
+    dtype = graphdef.dtype_of(number) if isinstance(number, int) else None
+    if node.op.startswith(_PREDICATES):
+        dtype = dtypes.BY_NAME["bool"]
+    elif node.op in _ALWAYS_F32:
+        dtype = dtypes.F32
+    elif node.op in ("ArgMax", "ArgMin") and "output_type" not in attributes:
+        dtype = dtypes.BY_NAME["int64"]
+    elif (node.op, index) == ("TopKV2", 1) or (
+        node.op in ("Shape", "Size", "Rank") and "out_type" not in attributes
+    ):
+        dtype = dtypes.BY_NAME["int32"]
+    noted = attributes.get("_output_shapes") or []
+    if shape is None and index < len(noted):
+        shape = graphdef.sizes_of(noted[index])
+    return dtype and Wire(dtype, shape, node.name, is_shared=True)

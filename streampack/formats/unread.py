@@ -1,0 +1,105 @@
+"""The formats that we recognise but do not read, each with the way to one that we do."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from streampack.core.errors import SourceError
+
+FREEZING = (
+    "freeze it with tensorflow.python.framework.convert_to_constants.convert_variables_to_constants_v2, "
+    "and save the result's graph"
+)
+_KERAS_EXPORT = 'load it in Keras, and call model.export("model.onnx", format="onnx")'
+_ORIGINAL = "convert the model that it was made from"
+
+
+class Unread(NamedTuple):
+    what: str
+    way_out: str
+    # In a folder, only a file's name tells.
+    names: str = ""
+    # Its first bytes, for a file that is named as the source.
+    start: bytes = b""
+
+    def refusal(self, path: str | Path) -> SourceError:
+        return SourceError(f"{path} is {self.what}; {self.way_out}")
+
+    def has_name(self, name: str) -> bool:
+        return bool(self.names and re.fullmatch(self.names, name, re.IGNORECASE))
+
+
+SAVED_MODEL = Unread("a SavedModel, whose weights are not in its graph", FREEZING, r"saved_model\.pb(txt)?")
+DISTRIBUTED = Unread(
+    "a distributed PyTorch checkpoint, or part of one",
+    "join it with torch.distributed.checkpoint.format_utils.dcp_to_torch_save",
+    r".*\.distcp",
+)
+ORBAX = Unread(
+    "an Orbax checkpoint, whose arrays are inside an OCDBT database",
+    "save it with use_ocdbt=False",
+    r"manifest\.ocdbt",
+    rb"\x0c\xdb(\x3a\x2a|\x20\xde)",
+)
+KERAS = Unread("a Keras model", _KERAS_EXPORT, r".*\.keras|model\.weights\.h5")
+TENSORFLOW_CHECKPOINT = Unread(
+    "a TensorFlow checkpoint, or part of one",
+    "read its variables with tf.train.load_checkpoint and save them with numpy.savez, or restore the model "
+    f"and {FREEZING}",
+    r".*\.data-\d{5}-of-\d{5}|.*(ckpt|-\d+|variables)\.(index|meta)",
+    rb"model_checkpoint_path:",
+)
+CORE_ML = Unread("a Core ML model", _ORIGINAL, r".*\.ml(model|package)")
+ALL = (
+    *(SAVED_MODEL, DISTRIBUTED, ORBAX, KERAS, TENSORFLOW_CHECKPOINT, CORE_ML),
+    Unread(
+        "an HDF5 file",
+        f"if it is a Keras model, {_KERAS_EXPORT}; otherwise read it with h5py and save it with numpy.savez",
+        r".*\.(h5|hdf5)",
+        rb"\x89HDF\r\n",
+    ),
+    Unread(
+        "a TensorFlow Lite (TFLite) model",
+        f"{_ORIGINAL}, or export it with 'python -m tf2onnx.convert --tflite'",
+        r".*\.tflite",
+        rb"....TFL3",
+    ),
+    Unread(
+        "a Flax checkpoint",
+        "load it with flax.serialization.msgpack_restore, and save its arrays with numpy.savez",
+        r".*\.msgpack",
+    ),
+    Unread("a GGUF model", _ORIGINAL, r".*\.gguf", rb"GGUF"),
+    Unread("a model in ONNX Runtime's own format", _ORIGINAL, r".*\.ort", rb"....ORTM"),
+    Unread("an ExecuTorch program", _ORIGINAL, r".*\.pte", rb"....ET\d\d"),
+    Unread("a compressed file", "unpack it first", start=rb"\x1f\x8b\x08|\xfd7zXZ\0|\x28\xb5\x2f\xfd"),
+    Unread(
+        "a web page, perhaps from a failed download",
+        "download it again",
+        start=rb"(?i)\s*<(!doctype|!--|html)",
+    ),
+)
+
+
+def by_name(name: str) -> Unread | None:
+    return next((kind for kind in ALL if kind.has_name(name)), None)
+
+
+def by_start(head: bytes) -> Unread | None:
+    return next((kind for kind in ALL if kind.start and re.match(kind.start, head, re.DOTALL)), None)
+
+
+def refuse(path: Path, names: Collection[str], *kinds: Unread) -> None:
+    """If one of the names, which are those in the folder `path` or its own, is of one of these kinds."""
+    for kind in kinds:
+        if any(map(kind.has_name, names)):
+            raise kind.refusal(path)
+
+
+def refuse_checkpoint_part(path: Path) -> None:
+    """TensorFlow names a checkpoint by a prefix of its files, none of which starts in a telling way."""
+    prefix = re.sub(r"\.(index|meta|data-\d{5}-of-\d{5})$", "", str(path))
+    if os.path.isfile(f"{prefix}.index") and (prefix != str(path) or not os.path.lexists(path)):
+        raise TENSORFLOW_CHECKPOINT.refusal(path)

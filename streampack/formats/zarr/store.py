@@ -1,0 +1,93 @@
+"""Finding the arrays of a zarr store. Consolidated metadata can be stale, so the folders decide."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from streampack.core.blobs import Stamp
+from streampack.core.errors import SourceError
+from streampack.formats import unread
+from streampack.pack.folder import CACHE_FOLDER, DATA_NAME
+
+# Where a folder has both, zarr takes the first.
+METADATA_NAMES = ("zarr.json", ".zarray", ".zgroup")
+MAX_METADATA = 100_000_000
+_MAX_DEPTH = 100
+_MAX_FOLDERS = 1_000_000
+_FOLDERS_TO_GUESS_FROM = 200
+_CHUNK_NAME = re.compile(r"(c\.)?\d+(\.\d+)*|c")
+
+
+def has_metadata(names: list[str]) -> bool:
+    return any(name in names for name in METADATA_NAMES)
+
+
+def holds_arrays(folder: Path) -> bool:
+    """A store's root need not have metadata."""
+    for _, folders, files in islice(os.walk(folder), _FOLDERS_TO_GUESS_FROM):
+        if has_metadata(files):
+            return True
+        if is_output([*folders, *files]):
+            folders.clear()
+    return False
+
+
+def is_node(folder: Path) -> bool:
+    return folder.suffix.lower() == ".zarr" or any((folder / name).is_file() for name in METADATA_NAMES)
+
+
+def is_output(names: list[str]) -> bool:
+    return CACHE_FOLDER in names or any(map(DATA_NAME.fullmatch, names))
+
+
+def find_arrays(root: Path) -> list[Path]:
+    """The root, which decides the arrays' names, and then the metadata file of each."""
+    seen: set[tuple[int, int]] = set()
+
+    def visit(folder: Path, depth: int) -> Iterator[Path]:
+        if depth > _MAX_DEPTH or len(seen) > _MAX_FOLDERS:
+            raise SourceError(
+                f"{root} is above the limit of {_MAX_FOLDERS:,} folders, or of {_MAX_DEPTH} levels of nesting"
+            )
+        if (identity := Stamp.of(folder.stat()).identity) in seen:
+            raise SourceError(f"{folder} leads, through a link, to a folder that is in the store already")
+        seen.add(identity)
+        if document := _array_metadata(folder):
+            yield document
+            return
+        names = sorted(os.listdir(folder))
+        unread.refuse(folder, names, unread.ORBAX)
+        if depth and (is_output(names) or folder.name.startswith(".")) and not has_metadata(names):
+            return
+        for path in (folder / name for name in names):
+            if path.is_dir():
+                yield from visit(path, depth + 1)
+            elif _CHUNK_NAME.fullmatch(path.name) or not path.exists():
+                what = "is a chunk of an array without metadata" if path.exists() else "is a broken link"
+                raise SourceError(f"{path} {what}; the store is incomplete")
+
+    if not (documents := list(visit(root, 0))):
+        raise SourceError(f"{root} is a zarr store with no array in it")
+    return [root, *documents]
+
+
+def _array_metadata(folder: Path) -> Path | None:
+    if os.path.lexists(document := folder / "zarr.json"):
+        return None if metadata_of(document).get("node_type") == "group" else document
+    return document if os.path.lexists(document := folder / ".zarray") else None
+
+
+def metadata_of(path: Path) -> dict[str, Any]:
+    if not path.is_file() or path.stat().st_size > MAX_METADATA:
+        raise SourceError(f"{path} is not a regular file, or is above the limit of 100 MB")
+    content = path.read_bytes()
+    if content.startswith(b"version https://git-lfs"):
+        raise SourceError(f"{path} is a Git LFS pointer, not the file itself; run 'git lfs pull'")
+    try:
+        return dict(json.loads(content).items())
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise SourceError(f"{path} is truncated or not a JSON object ({error})") from None

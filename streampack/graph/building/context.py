@@ -1,0 +1,33 @@
+"""What the functions that replace an ONNX op are given besides its step."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from onnx import TensorProto, numpy_helper
+
+from streampack.core import dtypes
+from streampack.core.blobs import InputFile
+from streampack.core.model import Model
+from streampack.graph import walk
+from streampack.graph.building.builder import Builder, weight
+from streampack.graph.building.wires import UnsupportedError, Wire
+
+
+@dataclass
+class Context:
+    model: Model
+    file: InputFile
+    build: Builder
+    supported: Collection[str]  # the ops that the target lowers
+
+    def constant(self, tensor: TensorProto, label: str) -> Wire:
+        if name := walk.placeholder_name(tensor):
+            return weight(self.model.tensors[name].source, name)
+        if tensor.data_type not in dtypes.BY_ONNX:
+            raise UnsupportedError("it holds no numbers")
+        numbers = numpy_helper.to_array(tensor)
+        return Wire(dtypes.BY_ONNX[tensor.data_type], numbers.shape, label, numbers=numbers)
+
+
+# It takes a context, a step and the step's inputs. It returns the op's results, or None if the step stays.
+Replacement = Callable[..., Wire | list[Wire] | None]

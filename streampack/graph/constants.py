@@ -1,0 +1,80 @@
+"""Reading the values of a graph's constants, and telling whether they fit f16."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from enum import IntEnum
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto, numpy_helper
+
+from streampack.core import dtypes
+from streampack.core.tensors import Tensor, View
+from streampack.engine.reading import chunks
+from streampack.graph import walk
+from streampack.graph.dataflow import Value
+
+Tensors = Mapping[str, Tensor]
+
+# Of a larger constant that a layer multiplies with, only the start is read: the engine finds its overflows.
+LARGEST_SMALL = 4096
+_F16 = np.finfo(np.float16)
+SMALLEST_NORMAL = float(_F16.smallest_normal)
+
+
+class Need(IntEnum):
+    """Why a value cannot be f16. See half/ranges.py for how far each one reaches."""
+
+    NONE = 0
+    PRECISION = 1  # it is tiny, nearly 1, or counts something
+    RANGE = 2  # it is huge
+
+
+def need_of(parts: Iterable[NDArray[Any]]) -> Need:
+    largest, count = 0.0, 0
+    for part in parts:
+        largest, count = max(largest, _largest(part)), count + part.size
+    if largest > float(_F16.max):
+        return Need.RANGE
+    # Such as the limit that keeps a probability from 1.
+    is_nearly_one = count == 1 and largest != 1 and np.float16(largest) == 1
+    return Need.PRECISION if is_nearly_one or 0 < largest < SMALLEST_NORMAL else Need.NONE
+
+
+def lone_number(value: Value | None, tensors: Tensors) -> float | None:
+    if not (value and value.constant and prod(value.constant.dims) == 1):
+        return None
+    return next((float(part[0]) for part in numbers_of(value.constant, tensors)), None)
+
+
+def numbers_of(constant: TensorProto, tensors: Tensors) -> Iterator[NDArray[Any]]:
+    """In parts. There are none unless it holds plain real numbers."""
+    dtype = dtypes.BY_ONNX.get(constant.data_type)
+    if dtype is None or dtype.bits < 16 or dtype.name.startswith("complex"):
+        return
+    if (name := walk.placeholder_name(constant)) is not None:
+        yield from (part.copy() for part in parts_of(tensors[name].source))
+    else:
+        with suppress(ValueError, TypeError):  # malformed, which is for the runtime to say
+            yield numpy_helper.to_array(constant).ravel()
+
+
+def parts_of(view: View, limit: int | None = None) -> Iterator[NDArray[Any]]:
+    """Each is valid until the next."""
+    with view.file.open() as descriptor:
+        for part in chunks(view, descriptor, 0, min(limit or view.count, view.count), mapped=False):
+            yield np.frombuffer(part, view.dtype.numpy())
+
+
+def is_tiny(view: View) -> bool:
+    """Whether f16 would lose all of a large weight. Nearly always its first values say no."""
+    parts = (part for limit in (LARGEST_SMALL, None) for part in parts_of(view.origin, limit))
+    return all(_largest(part) < SMALLEST_NORMAL for part in parts) and bool(need_of(parts_of(view.origin)))
+
+
+def _largest(values: NDArray[Any]) -> float:
+    with np.errstate(all="ignore"):
+        finite = values[np.isfinite(values)]
+        return max(float(finite.max(initial=0)), -float(finite.min(initial=0)))

@@ -1,1 +1,0 @@
-"""What a model is: dtypes, lazy tensors, recipes and their kernels."""

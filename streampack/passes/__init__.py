@@ -1,1 +1,0 @@
-"""Model to Model steps. They describe changes and move no weights."""

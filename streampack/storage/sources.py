@@ -1,0 +1,171 @@
+"""The files of one source: finding them, stamping them, and what is remembered about each."""
+
+import ctypes
+import errno
+import json
+import os
+import stat
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path, PurePath, PureWindowsPath
+from typing import TypeVar, cast
+
+from streampack.core.blobs import TICK_NS, ArrayFolder, InputFile, Stamp, StampsByPath, array_parts
+from streampack.core.errors import SourceError, os_errors_as
+from streampack.pack.stamps import Memo
+from streampack.storage import records
+
+T = TypeVar("T")
+
+_COARSE_TICK_NS = 2_100_000_000
+# Syncing a large file that was just saved takes longer than hashing it again next time.
+_RECENT_NS = 2_000_000_000
+_QUICK_TO_SYNC = 64 << 20
+# Seconds after which any unchanged file can be stamped.
+RESTED_AFTER = max(_COARSE_TICK_NS, _RECENT_NS) / 1e9
+
+_SYNC_PIECE = 32 << 20
+_WRITE_AND_WAIT = 7  # all three flags of sync_file_range
+
+
+class SourceFiles:
+    def __init__(self, earlier: Mapping[str, tuple[Stamp, Memo]] | None = None) -> None:
+        """With `earlier`, the last build's memos, files are brought to rest so that they can be stamped."""
+        self._earlier = earlier
+        self._files: dict[str, InputFile] = {}
+        self._memos: dict[InputFile, Memo] = {}
+        self._trusted: set[str] = set()
+        self.sought: StampsByPath = {}
+
+    def open(self, path: Path, role: str = "") -> InputFile:
+        """`role` says why the file is needed, should it be missing."""
+        key = str(path.absolute())
+        if key not in self._files:
+            self.sought[Path(key)] = Stamp.at(path)
+            file = InputFile(str(path), _stamp_regular_file(path, role))
+            if not self._admit(key, file, [file]) and file.size < 1024:
+                with file.open() as descriptor:
+                    file.refuse_lfs_pointer(descriptor)
+        return self._files[key]
+
+    def open_array(self, path: Path, *, compressed: bool) -> InputFile:
+        """A zarr array's folder. Nobody edits compressed chunks through a mapping, so they need no sync."""
+        key = str(path.absolute())
+        self.sought[Path(key)] = None
+        with os_errors_as(SourceError, f"cannot read {path}"):
+            parts = array_parts(path)
+        folder = ArrayFolder(str(path), Stamp.of_parts(parts))
+        mappable = () if compressed else parts.items()
+        self._admit(key, folder, (InputFile(str(path / name), stamp) for name, stamp in mappable))
+        return folder
+
+    def _admit(self, key: str, file: InputFile, mappable: Iterable[InputFile]) -> bool:
+        """True if the last build saw the same bytes."""
+        self._files[key], self.sought[Path(key)] = file, file.stamp
+        stamp, memo = (self._earlier or {}).get(key, (None, {}))
+        self._memos[file] = memo if stamp == file.stamp else {}
+        if stamp == file.stamp or (self._earlier is not None and _bring_to_rest(file.stamp, mappable)):
+            self._trusted.add(key)
+        return stamp == file.stamp
+
+    def open_beside(self, owner: InputFile, location: str, role: str) -> InputFile:
+        """A file that `owner` names by a relative path."""
+        # Not resolved first: in the Hugging Face cache, siblings are only found beside the link.
+        folder = Path(owner.path).parent
+        # A model from Windows has backslashes. Elsewhere they, and colons, can be part of a name.
+        relative = PurePath(location) if os.path.lexists(folder / location) else PureWindowsPath(location)
+        if not relative.parts or relative.anchor or ".." in relative.parts or "\0" in location:
+            raise SourceError(
+                f"{owner.path}: the path {location!r} ({role}) escapes the model's folder or names no file; "
+                "it must be relative, without '..'"
+            )
+        return self.open(folder.joinpath(*relative.parts), f"{role}, named in {owner.path}")
+
+    def is_trusted(self, file: InputFile) -> bool:
+        """False for a source file whose stamp could miss a change."""
+        return file not in self._memos or str(Path(file.path).absolute()) in self._trusted
+
+    def memo(self, file: InputFile) -> Memo:
+        return self._memos[file]
+
+    def remembered(self, file: InputFile, topic: str, read: Callable[[InputFile], T]) -> T:
+        """`read(file)`, which gives JSON values, unless an earlier build did that to the same bytes."""
+        memo = self._memos[file]
+        if topic in memo:
+            return cast(T, json.loads(memo[topic]))
+        memo[topic] = records.as_json(value := read(file))
+        return value
+
+    def opened(self) -> list[InputFile]:
+        return list(self._files.values())
+
+    def identities(self) -> dict[tuple[int, int], str]:
+        return {file.stamp.identity: file.path for file in self._files.values()}
+
+    def check_unchanged(self) -> None:
+        for file in self._files.values():
+            if Stamp.of_source(file.path) != file.stamp:
+                raise file.changed()
+
+    def stamps(self) -> dict[str, list[int] | None]:
+        return {key: list(file.stamp) if key in self._trusted else None for key, file in self._files.items()}
+
+    def memos(self) -> dict[str, tuple[Stamp, Memo]]:
+        return {
+            key: (file.stamp, self._memos[file]) for key, file in self._files.items() if key in self._trusted
+        }
+
+
+def in_one_hub_cache(first: Path, second: Path) -> bool:
+    """Whether two resolved paths are blobs of the same Hugging Face cache."""
+    return _hub_cache(first) is not None and _hub_cache(first) == _hub_cache(second)
+
+
+def _hub_cache(blob: Path) -> Path | None:
+    """A blob is CACHE/models--OWNER--NAME/blobs/ID, or CACHE/blobs/XX/HASH if all repositories share it."""
+    above = blob.parent.parent
+    is_own = blob.parent.name == "blobs" and "--" in above.name
+    is_shared = above.name == "blobs" and (above / ".huggingface-shared-blobs").is_file()
+    return above.parent if is_own or is_shared else None
+
+
+def _stamp_regular_file(path: Path, role: str) -> Stamp:
+    with os_errors_as(SourceError, f"cannot read {path}"):
+        try:
+            status = path.stat()
+        except FileNotFoundError:
+            cause = f"it is a link to {os.readlink(path)}" if path.is_symlink() else role
+            raise SourceError(f"{path} is missing" + (f" ({cause})" if cause else "")) from None
+    if not stat.S_ISREG(status.st_mode):
+        raise SourceError(f"{path} is not a regular file")
+    return Stamp.of(status)
+
+
+def _bring_to_rest(stamp: Stamp, mappable: Iterable[InputFile]) -> bool:
+    """True if any later write to the file will change its stamp."""
+    age = time.time_ns() - stamp.ctime_ns
+    tick = TICK_NS if stamp.ctime_ns % 10**9 else _COARSE_TICK_NS
+    if 0 <= age < tick == TICK_NS:
+        time.sleep((tick - age) / 1e9)
+        age = tick
+    if age < tick or (age < _RECENT_NS and stamp.size > _QUICK_TO_SYNC):
+        return False
+    return all(map(_sync, mappable))
+
+
+def _sync(file: InputFile) -> bool:
+    """A write through a mapping only updates the times if its page was clean."""
+    with file.open() as descriptor:
+        _write_back_in_pieces(descriptor, file.size)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            return error.errno in (errno.EINVAL, errno.EROFS)  # read-only file systems
+    return True
+
+
+def _write_back_in_pieces(descriptor: int, size: int) -> None:
+    """Do most of a sync's work in short steps, between which Ctrl-C gets a turn."""
+    if size > _SYNC_PIECE and (sync_range := getattr(ctypes.CDLL(None), "sync_file_range", None)):
+        for offset in range(0, size, _SYNC_PIECE):
+            sync_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(_SYNC_PIECE), _WRITE_AND_WAIT)

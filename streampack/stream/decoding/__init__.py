@@ -1,1 +1,0 @@
-"""Producing plain bytes from the layouts of model/layouts.py."""

@@ -1,0 +1,190 @@
+"""Looking at a tensor's values before its dtype is chosen, to see what narrowing would do to them."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import compress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from xxhash import xxh3_128_hexdigest
+
+from streampack.core.blobs import InputFile
+from streampack.core.dtypes import BF16, F16, F32, F64, DType
+from streampack.core.options import Options
+from streampack.core.statistics import Figures
+from streampack.core.tensors import Cast, Scales, Tensor, View
+from streampack.engine.fingerprints import CHUNK, SAMPLE
+from streampack.engine.spans import Job, Outcome, Span
+from streampack.engine.workers import Workers
+from streampack.storage.sources import SourceFiles
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+# The casts that lose exponents, and the smallest number that each result can be.
+_SMALLEST = {
+    **dict.fromkeys(((F64, F16), (F32, F16), (BF16, F16)), 2.0**-24),
+    (F64, BF16): 2.0**-133,
+    (F64, F32): 2.0**-149,
+}
+# A value of this many times the smallest still has seven bits, as in int8.
+_ENOUGH_STEPS = 128
+# A tensor is ruined if its relative error, or the share of its values that become zero, is above these.
+_MOST_ERROR, _MOST_FLUSHED = 0.02, 0.9
+_GLANCE = 32  # elements
+
+
+@dataclass
+class Screen:
+    files: SourceFiles
+    options: Options
+    scratch_folder: Path | None = None
+    # Otherwise the engine finds them while it quantizes, which saves a read of every tensor.
+    finds_wide_ranges: bool = False
+    found_wide: bool = False
+
+    def figures(self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType]) -> dict[str, Figures]:
+        """Converts all of each `wanted` tensor, in memory."""
+        jobs = [Job(name, Cast(tensors[name].source, wanted[name], "clamp"), measure=True) for name in wanted]
+        with self._workers() as workers:
+            results = workers.run(jobs)
+        return {name: digests.figures or Figures() for name, digests in zip(wanted, results, strict=True)}
+
+    def flushed(self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType]) -> list[str]:
+        """Those whose values are too small for their new dtype, throughout or nearly so."""
+
+        def is_small(name: str, values: bytes) -> bool:
+            view = tensors[name].source
+            is_all_zeros = len(values) == view.nbytes and not values.strip(b"\0")
+            return not is_all_zeros and _are_small(values, 1, view.dtype, wanted[name])[0]
+
+        def find(names: list[str]) -> Iterator[str]:
+            # Nearly always a few values clear a tensor. Zeros tell nothing, as in an embedding's padding row.
+            small, unknown = _glance(tensors, wanted, names)
+            for first in (SAMPLE, CHUNK):
+                unknown = self._starting(tensors, unknown, first, is_small)
+            names = small + unknown
+            for name, figures in self.figures(tensors, {name: wanted[name] for name in names}).items():
+                is_blurred = figures.error_norm > _MOST_ERROR * figures.norm and not figures.clamped
+                if is_blurred or figures.flushed > _MOST_FLUSHED * tensors[name].count:
+                    yield name
+
+        losing = (name for name, dtype in wanted.items() if (tensors[name].source.dtype, dtype) in _SMALLEST)
+        return self._remembered("flushed", tensors, losing, lambda name: wanted[name].name, find)
+
+    def starting_large(self, tensors: Mapping[str, Tensor], limit: float) -> list[str]:
+        """Those that have a magnitude above the limit among their first values."""
+
+        def is_large(name: str, values: bytes) -> bool:
+            import numpy as np
+
+            return bool(
+                (np.abs(np.frombuffer(values, tensors[name].dtype.numpy()).astype(float)) > limit).any()
+            )
+
+        def find(names: list[str]) -> list[str]:
+            return self._starting(tensors, names, SAMPLE, is_large)
+
+        return self._remembered("large", tensors, tensors, lambda name: str(limit), find)
+
+    def too_wide(self, scales: Mapping[str, Scales]) -> list[str]:
+        """Those whose range int8 cannot span."""
+
+        def find(names: list[str]) -> list[str]:
+            with self._workers() as workers:
+                return workers.find_too_wide({name: scales[name] for name in names})
+
+        asked = scales if self.finds_wide_ranges else ()
+        found = self._remembered("too wide", scales, asked, lambda name: scales[name].recipe, find)
+        self.found_wide = bool(found)
+        return found
+
+    def _workers(self) -> Workers:
+        return Workers(self.options, scratch_folder=self.scratch_folder)
+
+    def _starting(
+        self, tensors: Mapping[str, Tensor], names: list[str], first: int, test: Callable[[str, bytes], bool]
+    ) -> list[str]:
+        """Those whose first elements, of which there may be a chunk, pass the test."""
+        found = []
+
+        def look(span: Span, outcome: Outcome) -> None:
+            if test(span.job.name, outcome.picked):
+                found.append(span.job.name)
+
+        sample = first == SAMPLE
+        jobs = [
+            Job(name, tensors[name].source, first=first, is_sample=sample, pick_stride=1) for name in names
+        ]
+        with self._workers() as workers:
+            workers.run(jobs, look)
+        return found
+
+    def _remembered(
+        self,
+        topic: str,
+        tensors: Mapping[str, Tensor],
+        names: Iterable[str],
+        recipe_of: Callable[[str], str],
+        find: Callable[[list[str]], Iterable[str]],
+    ) -> list[str]:
+        """`find`, but not again for a file that has not changed since it was asked the same."""
+        by_file: dict[InputFile, list[str]] = {}
+        for name in names:
+            by_file.setdefault(tensors[name].source.origin.file, []).append(name)
+        found: set[str] = set()
+        questions = {}
+        for file, listed in by_file.items():
+            text = "\n".join(f"{tensors[name].source.place} {recipe_of(name)}" for name in listed)
+            question = xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
+            asked, positions = json.loads(self.files.memo(file).get(topic, "[null, null]"))
+            if asked == question:
+                found.update(listed[position] for position in positions)
+            else:
+                questions[file] = question
+        if questions:
+            found.update(find([name for file in questions for name in by_file[file]]))
+        for file, question in questions.items():
+            positions = [position for position, name in enumerate(by_file[file]) if name in found]
+            self.files.memo(file)[topic] = json.dumps([question, positions])
+        return [name for name in tensors if name in found] if found else []
+
+
+def _glance(
+    tensors: Mapping[str, Tensor], wanted: Mapping[str, DType], names: list[str]
+) -> tuple[list[str], list[str]]:
+    """Those that have small values in their middle, and those of which that is not known.
+
+    Plain tensors are read in bulk: a job for each would add a third to a build of very many small ones.
+    """
+    small, unknown = list[str](), list[str]()
+    groups: dict[tuple[InputFile, DType, DType], dict[str, View]] = {}
+    for name in names:
+        if (view := tensors[name].source).layout is None and view.count >= _GLANCE:
+            groups.setdefault((view.file, view.dtype, wanted[name]), {})[name] = view
+        else:
+            unknown.append(name)
+    for (file, source, target), views in groups.items():
+        size = source.nbytes(_GLANCE)
+        with file.open() as descriptor:
+            middles = (view.offset + source.nbytes((view.count - _GLANCE) // 2) for view in views.values())
+            parts = [os.pread(descriptor, size, offset) for offset in middles]
+        if any(len(part) < size for part in parts):
+            raise file.changed()
+        are_small = _are_small(b"".join(parts), len(views), source, target)
+        for name, part in compress(zip(views, parts, strict=True), are_small):
+            (small if any(part) else unknown).append(name)
+    return small, unknown
+
+
+def _are_small(values: bytes, rows: int, source: DType, target: DType) -> "NDArray[Any]":
+    """For each row, whether nearly all of its values are too small for the target."""
+    import numpy as np
+
+    # Without the sign, a float's bits order like its magnitude, and numpy compares them faster than bf16.
+    unsigned = f"u{source.bits // 8}"
+    least = np.array([_ENOUGH_STEPS * _SMALLEST[source, target]], source.numpy()).view(unsigned) << 1
+    magnitudes = np.frombuffer(values, unsigned).reshape(rows, -1) << 1
+    return np.asarray((magnitudes < least).mean(axis=1) >= _MOST_FLUSHED)

@@ -1,1 +1,0 @@
-"""Jinja2 templates, a folder per target. Installed as streampack.templates."""
