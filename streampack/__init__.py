@@ -16,6 +16,7 @@ from streampack.core.errors import (
     StreampackError,
     UsageError,
 )
+from streampack.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from streampack.commands.build import build
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
     from streampack.commands.verify import verify
     from streampack.commands.watching.loop import watch
     from streampack.pack.reader import Pack, open
-
-__version__ = "0.1.0"
 
 __all__ = [
     "BuildReport",

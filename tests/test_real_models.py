@@ -13,8 +13,6 @@ import streampack
 
 pytestmark = pytest.mark.usefixtures("remove_large_files")
 
-HELLO_WORLD = np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4, 0]])
-
 
 def run_with_probe(path, feeds, folder):
     """Without a real voice the waveform is chaotic, so an inner value comes first."""

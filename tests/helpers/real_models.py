@@ -4,6 +4,7 @@ import numpy as np
 
 TOKENS = np.random.default_rng(0).integers(1000, 20000, (4, 32))
 PHONEMES = np.random.default_rng(0).integers(3, 60, (1, 48))
+HELLO_WORLD = np.array([[0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4, 0]])
 KOKORO_PROBE = "/decoder/decoder/decode.3/Div_4_output_0"
 # Repository, file, inputs, and the relative L2 errors measured independently for f16 and bf16 storage.
 ONNX_MODELS = {

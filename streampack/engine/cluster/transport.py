@@ -5,15 +5,16 @@ import os
 import pickle
 from collections.abc import Callable
 from functools import cache, lru_cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
 from xxhash import xxh3_64
 
-import streampack
 from streampack.core.blobs import ArrayFolder, InputFile, Stamp, array_parts
 from streampack.core.errors import ClusterError, StreampackError, os_errors_as
 from streampack.core.layouts import Literal
+from streampack.core.version import __version__
 from streampack.engine.scratch import Scratch
 
 
@@ -75,8 +76,8 @@ def check_access(lease: str | None, *files: InputFile) -> None:
 
 @cache
 def code_digest() -> str:
-    """Workers also run the recipes and decoders of formats. Two checkouts can differ under one version number."""
-    digest, root = xxh3_64(), Path(streampack.__file__).parent
+    """Of the whole package, since two checkouts can differ under one version number."""
+    digest, root = xxh3_64(), Path(__file__).parents[2]
     for path in sorted(root.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
@@ -85,7 +86,7 @@ def code_digest() -> str:
 def serve(digest: str, request: bytes) -> bytes:
     try:
         if digest != code_digest():
-            raise ClusterError(f"has other code under the version {streampack.__version__}; install the same")
+            raise ClusterError(f"has other code under the version {__version__}; install the same")
         function, arguments = pickle.loads(request)
         return pickle.dumps(function(*arguments))
     except StreampackError as error:
@@ -97,14 +98,14 @@ def entry_point() -> Callable[[bytes], tuple[str, bytes | str]]:
 
     A nested function travels as code, so it also runs where streampack is missing or is another release.
     """
-    version, digest = streampack.__version__, code_digest()
+    version, digest = __version__, code_digest()
 
     def streampack_unit(request: bytes) -> tuple[str, bytes | str]:
         from distributed import get_worker
 
         address = get_worker().address
         try:
-            from streampack import __version__ as found
+            found = import_module("streampack").__version__
         except ImportError:
             return address, f"lacks streampack; install version {version} there"
         if found != version:
