@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import UsageError, name_some
 from streampack.core.limits import check_expansion
 from streampack.core.model import Model
@@ -47,7 +47,7 @@ def graph_digest(model: Model) -> bytes:
     return xxh3_128_digest(graph.SerializeToString(deterministic=True) if graph else b"")
 
 
-def with_its_ends(model: Model, options: Options, file: InputFile, *, keeps_graph: bool) -> Model:
+def with_its_ends(model: Model, options: Options, file: Blob, *, keeps_graph: bool) -> Model:
     """Cut at --input-node and --output-node, and in standard ops unless the graph is about to be dropped."""
     is_cut = options.input_node or options.output_node
     if model.graphdef and (keeps_graph or is_cut):
@@ -68,13 +68,13 @@ def with_its_ends(model: Model, options: Options, file: InputFile, *, keeps_grap
     return model
 
 
-def adapted(model: Model, options: Options, file: InputFile) -> Model:
+def adapted(model: Model, options: Options, file: Blob) -> Model:
     package = "mace" if options.target in MACE_TARGETS else options.target
     result: Model = import_module(f"streampack.formats.{package}.adapting").adapt(model, options, file)
     return result
 
 
-def as_stored(model: Model, options: Options, file: InputFile, *, keeps_graph: bool) -> Model:
+def as_stored(model: Model, options: Options, file: Blob, *, keeps_graph: bool) -> Model:
     """With the tensors that a build starts from. Its globs may be hashed, so they are not used."""
     if options.target not in ADAPTING_TARGETS:
         return with_its_ends(model, options, file, keeps_graph=keeps_graph)

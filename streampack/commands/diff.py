@@ -12,7 +12,7 @@ from streampack.core.errors import SourceError
 from streampack.core.limits import check_expansion
 from streampack.core.options import Options
 from streampack.engine.checking import StoredPack
-from streampack.engine.spans import Job
+from streampack.engine.planning import source_fingerprints
 from streampack.engine.workers import Progress, Workers
 from streampack.formats import sources
 from streampack.formats.huggingface.locate import entry_files
@@ -68,11 +68,11 @@ def _hashed(path: Path, workers: Workers, options: Options, translates: bool) ->
     digest = graph_digest(model) if model.any_graph else b""
     model = as_stored(model, options, files.opened()[0], keeps_graph=translates)
     check_expansion(str(path), model)
-    results = workers.run([Job(name, tensor.source.origin) for name, tensor in model.tensors.items()])
+    fingerprints = source_fingerprints(model.tensors, workers)
     files.check_unchanged()
     entries = {
-        name: Entry(digests.fingerprint, tensor.dtype.name, tensor.shape)
-        for (name, tensor), digests in zip(model.tensors.items(), results, strict=True)
+        name: Entry(fingerprint, tensor.dtype.name, tensor.shape)
+        for (name, tensor), fingerprint in zip(model.tensors.items(), fingerprints, strict=True)
     }
     return Contents(entries, digest)
 

@@ -46,8 +46,8 @@ def _inspect_source(path: Path, options: Options) -> Inspection:
             dtype=tensor.dtype.name,
             shape=list(tensor.shape),
             nbytes=tensor.nbytes,
-            file=tensor.source.file.path,
-            offset=tensor.source.file_offset,
+            file=tensor.leaves[0].file.path,
+            offset=tensor.leaves[0].file_offset,
             scales=None,
             scale_axis=None,
         )

@@ -12,12 +12,12 @@ from streampack.commands.reporting.statistics import statistics_of
 from streampack.commands.reports import BuildReport, Statistics
 from streampack.core.errors import name_some
 from streampack.core.options import Options
-from streampack.core.tensors import Cast
 from streampack.engine.items import Item
 from streampack.pack.commit import Changes
 from streampack.pack.folder import listing
 from streampack.pack.manifest import options_of
 from streampack.pack.manifest_pb2 import Manifest
+from streampack.recipes.cast import Cast
 
 
 class Finished(NamedTuple):

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import TYPE_CHECKING, TypedDict
 
 from streampack.commands.reports import End
-from streampack.core import dtypes
 from streampack.core.model import Model
+from streampack.graph.element_types import FROM_ONNX
 
 if TYPE_CHECKING:
     from onnx import ModelProto, ValueInfoProto
@@ -80,7 +80,7 @@ def _of_onnx(model: "ModelProto") -> Outline:
 
 def _end(info: "ValueInfoProto") -> End:
     kind = info.type.tensor_type
-    dtype = dtypes.BY_ONNX.get(kind.elem_type)
+    dtype = FROM_ONNX.get(kind.elem_type)
     sizes = [axis.dim_value if axis.HasField("dim_value") else None for axis in kind.shape.dim]
     return End(
         name=str(info.name),

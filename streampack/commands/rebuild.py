@@ -10,12 +10,12 @@ from streampack.commands.outcome import Finished, conclude
 from streampack.commands.reports import BuildReport
 from streampack.core.errors import OutputError, SourceError, StreampackError
 from streampack.core.options import Options
-from streampack.core.tensors import SCALE_SUFFIX, Quantized, Scales
+from streampack.core.tensors import SCALE_SUFFIX
 from streampack.engine.items import TOPIC, Item, remember
 from streampack.engine.planning import identify, store
+from streampack.engine.reducing import UnfitValuesError
 from streampack.engine.resume import Checkpoints
 from streampack.engine.reuse import intact_pack, reason_to_compact
-from streampack.engine.scaling import TooWideError
 from streampack.engine.workers import Workers
 from streampack.formats import targets
 from streampack.formats.c.overrides import read_overrides
@@ -45,7 +45,7 @@ def _rebuild_any_range(
     """Few models have a tensor that is too wide for int8, so only those pay for finding all of them first."""
     try:
         return _rebuild(request, entries, stamps, new_stamps, expects_wide=False)
-    except TooWideError:
+    except UnfitValuesError:
         return _rebuild(request, entries, stamps, new_stamps, expects_wide=True)
 
 
@@ -160,18 +160,18 @@ def _manifest(
         else None,
         source_checksum=source_checksum(
             description.source_graph_digest,
-            {item.name: item.fingerprint for item in items if not isinstance(item.tensor, Scales)},
+            {item.name: item.fingerprint for item in items if not item.is_auxiliary},
         ),
         source_graph_checksum=description.source_graph_digest if description.lowered_graph else None,
     )
     manifest = data.manifest
     manifest.MergeFrom(heading)
-    rows = {item.name: row for row, item in enumerate(items) if isinstance(item.tensor, Scales)}
+    rows = {item.name: row for row, item in enumerate(items) if item.is_auxiliary}
     add, stored_name = manifest.tensors.add, description.stored_name
     for item in items:
-        row = add(name=stored_name(item.name), extent=item.extent, fingerprint=item.known.fingerprint)
-        if isinstance(item.tensor, Quantized):
-            row.scales, row.scale_axis = rows[item.name + SCALE_SUFFIX], item.tensor.axis
+        row = add(name=stored_name(item.name), extent=item.extent, fingerprint=item.fingerprint)
+        if (axis := item.tensor.scale_axis) is not None:
+            row.scales, row.scale_axis = rows[item.name + SCALE_SUFFIX], axis
     return manifest
 
 

@@ -9,10 +9,13 @@ from streampack.commands.reports import Verification
 from streampack.core import dtypes
 from streampack.core.errors import ConversionError, PackError, UsageError, name_some, os_errors_as
 from streampack.core.limits import check_expansion
-from streampack.core.options import OVERFLOW_POLICIES, Options
-from streampack.core.tensors import Cast, Quantized, Scales, Tensor
+from streampack.core.options import Options
+from streampack.core.recipes import Reduction
+from streampack.core.tensors import Tensor
 from streampack.engine.checking import StoredPack
+from streampack.engine.evaluation import needed_whole
 from streampack.engine.fingerprints import key_of
+from streampack.engine.planning import source_fingerprints
 from streampack.engine.spans import Job
 from streampack.engine.workers import Progress, Workers
 from streampack.formats import sources
@@ -20,9 +23,10 @@ from streampack.formats.huggingface.locate import entry_files
 from streampack.pack import manifest as manifests
 from streampack.pack import stamps
 from streampack.pack.folder import as_path, locked, memos_path, stamps_path
-from streampack.pack.manifest_pb2 import Extent, Manifest
+from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.ownership import checksum_of
 from streampack.storage.sources import SourceFiles
+from streampack.weights.precision import conversions
 from streampack.weights.screening import Screen
 
 
@@ -104,7 +108,7 @@ def _differences(
     tensors = description.model.tensors | retyped
     stored = {tensor.name: manifest.extents[tensor.extent] for tensor in manifest.tensors}
     jobs = [Job(name, tensor) for name, tensor in tensors.items() if name in stored]
-    if names := [name for name, tensor in retyped.items() if not isinstance(tensor, Scales)]:
+    if names := [name for name, tensor in retyped.items() if not isinstance(tensor, Reduction)]:
         notes.append(f"a new build would give {name_some(names)} another dtype, and say why")
     try:
         results = workers.run(jobs)
@@ -138,11 +142,11 @@ def _stored_in_other_dtypes(manifest: Manifest, tensors: Mapping[str, Tensor]) -
         if tensor is None or tensor.dtype.name == extent.dtype:
             continue
         axis = row.scale_axis if row.HasField("scales") else None
-        for recipe in _recipes(tensor, extent, axis):
+        for recipe in conversions(tensor, dtypes.BY_NAME[extent.dtype], axis):
             if key_of(recipe, row.fingerprint) == extent.key and tuple(extent.shape) == recipe.shape:
                 found.setdefault(row.name, recipe)
-        if isinstance(made := found.get(row.name), Quantized):
-            found[manifest.tensors[row.scales].name] = made.scales
+        if axis is not None and (made := found.get(row.name)):
+            (found[manifest.tensors[row.scales].name],) = needed_whole(made)
     return found
 
 
@@ -171,8 +175,7 @@ def _differences_without_names(
         yield f"{source} does not fit the options of this build: {error}"
         return
     check_expansion(str(source), model)
-    views = [tensor.source for tensor in model.tensors.values()]
-    fingerprints = [digests.fingerprint for digests in workers.run([Job("", view.origin) for view in views])]
+    fingerprints = source_fingerprints(model.tensors, workers)
     origins: dict[bytes, list[Tensor]] = {}
     for fingerprint, described in zip(fingerprints, model.tensors.values(), strict=True):
         origins.setdefault(fingerprint, []).append(described)
@@ -184,7 +187,11 @@ def _differences_without_names(
             yield f"tensor {tensor.name!r} differs from every tensor of the source"
         elif extent.checksum != tensor.fingerprint:
             axis = tensor.scale_axis if tensor.HasField("scales") else axes.get(index)
-            recipes = [recipe for candidate in candidates for recipe in _recipes(candidate, extent, axis)]
+            recipes = [
+                recipe
+                for candidate in candidates
+                for recipe in conversions(candidate, dtypes.BY_NAME[extent.dtype], axis)
+            ]
             if made := next(
                 (recipe for recipe in recipes if key_of(recipe, tensor.fingerprint) == extent.key), None
             ):
@@ -206,12 +213,3 @@ def _differences_without_names(
         notes.append("without the globs, which are hashed, new tensors that would match them go unnoticed")
     if source_checksum(digest, selected) != manifest.source_checksum:
         yield "the source's graph, names or values are not those of this build"
-
-
-def _recipes(tensor: Tensor, extent: Extent, axis: int | None) -> list[Tensor]:
-    """All that could have made the extent from the tensor's source. Its key tells which did."""
-    view = tensor.source
-    if axis is not None:
-        scales = [Scales(view, axis, for_f16) for for_f16 in (False, True)]
-        return [*scales, *map(Quantized, scales)]
-    return [view, tensor, *(Cast(view, dtypes.BY_NAME[extent.dtype], policy) for policy in OVERFLOW_POLICIES)]

@@ -1,16 +1,21 @@
 """The ways in which a tensor's bytes differ from little-endian C order. Plain, picklable values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xxhash import xxh3_128_hexdigest
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from streampack.core.tensors import View
+
+    # Gives a box of a tensor, which has a range for each axis. It may fill and return the array.
+    BoxReader = Callable[[tuple[range, ...], NDArray[Any]], NDArray[Any]]
 
 
 class Run(NamedTuple):
@@ -33,9 +38,11 @@ class Runs:
 
 @dataclass(frozen=True, slots=True)
 class Strided:
+    """Stored keys hold this class's repr, so its name and fields must stay."""
+
     strides: tuple[int, ...]  # in elements, none negative
     big_endian: bool = False
-    # PyTorch saves these two as flags, not in the values.
+    # A checkpoint can record these two as flags, and leave the stored values as they were.
     conjugate: bool = False
     negate: bool = False
 
@@ -60,20 +67,19 @@ class Zipped:
     inner: Strided | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Chunked:
-    """A zarr array. The view's file is its folder."""
+    """A grid of chunks that are stored apart. A format subclasses this to say how they are decoded."""
 
-    chunk: tuple[int, ...]  # what is encoded at once
-    prefix: tuple[str, ...]  # of a file's key, before the coordinates
-    separator: str
-    stored: str  # numpy's string for the little-endian type that the codecs work on
-    fill: bytes  # one element
-    # A JSON list of the steps that encoded a chunk: see stream/decoding/codecs.py.
-    coding: str
-    # With sharding, the step that gathers chunks into a file, as JSON.
-    shards: str | None
-    strict: bool  # a missing chunk is an error
+    chunk: tuple[int, ...]
+
+    def raw_strides(self) -> tuple[int, ...] | None:
+        """Those within a chunk, if a part of one can be read without decoding all of it."""
+        return None
+
+    def box_reader(self, view: "View", descriptor: int, *, sampling: bool) -> "BoxReader":
+        """With `sampling`, the values need not be checked, since a later pass reads them again."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +88,7 @@ class Tiled:
 
     tile: tuple[int, ...]
     # The scratch files that hold some of them, each with the number of elements before it.
-    bands: tuple[tuple[int, InputFile], ...]
+    bands: tuple[tuple[int, Blob], ...]
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -95,26 +101,7 @@ class Literal:
         return f"Literal({xxh3_128_hexdigest(self.content)})"
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Derived:
-    """A recipe over another view. It is known by that view's fingerprint, and so only evaluated if new."""
-
-    origin: "View"
-    inner: "View"  # the origin in the shape and order of the result
-    # Each value is multiplied by its factor, and its offset is added. They are f32, along this axis, or lone.
-    axis: int = 0
-    factors: bytes = b""
-    offsets: bytes = b""
-
-    def __repr__(self) -> str:
-        numbers = xxh3_128_hexdigest(self.factors + self.offsets)
-        order = self.inner.layout if isinstance(self.inner.layout, Strided) else None
-        start = self.inner.offset - self.origin.offset
-        return f"derived 1 {start} {self.inner.shape} {order} {self.axis} {len(self.factors)} {numbers}"
-
-
-Layout = Literal | Derived | Runs | Strided | Zipped | Chunked | Tiled
-Step = dict[str, Any]
+Layout = Literal | Runs | Strided | Zipped | Chunked | Tiled
 
 
 def c_strides(shape: Sequence[int]) -> tuple[int, ...]:

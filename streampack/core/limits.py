@@ -25,7 +25,7 @@ def check_model(path: str, model: Model) -> None:
 
 def check_expansion(path: str, model: Model) -> None:
     """Of the tensors that are about to be read."""
-    views = {tensor.source: name for name, tensor in model.tensors.items() if tensor.source.layout}
+    views = {leaf: name for name, tensor in model.tensors.items() for leaf in tensor.leaves if leaf.layout}
     expanded = sum(view.nbytes for view in views)
     stored = sum(file.size for file in {view.file for view in views})
     if expanded > max(_ALWAYS_ALLOWED, _MAX_EXPANSION * stored):

@@ -4,7 +4,7 @@ from math import hypot, inf
 from typing import NamedTuple
 
 
-class Figures(NamedTuple):
+class ValueStatistics(NamedTuple):
     # Of the source's finite values.
     minimum: float = inf
     maximum: float = -inf
@@ -16,8 +16,8 @@ class Figures(NamedTuple):
     flushed: int = 0  # became zero
     not_finite: int = 0  # in the source
 
-    def plus(self, other: "Figures") -> "Figures":
-        return Figures(
+    def plus(self, other: "ValueStatistics") -> "ValueStatistics":
+        return ValueStatistics(
             min(self.minimum, other.minimum),
             max(self.maximum, other.maximum),
             hypot(self.norm, other.norm),

@@ -5,12 +5,13 @@ from itertools import accumulate, pairwise
 
 from xxhash import xxh3_128_digest
 
-from streampack.core.tensors import Cast, View
+from streampack.core.recipes import Conversion
 from streampack.engine.fingerprints import CHUNK
 from streampack.engine.reading import thread_buffer
 from streampack.engine.spans import ChunkDigests, Outcome, Span
 
-Write = Callable[[memoryview, int], None]
+# Takes the bytes, the name of a file in the output folder, and the offset there.
+Write = Callable[[memoryview, str, int], None]
 
 
 def bundled(spans: Iterable[Span]) -> Iterator[list[Span]]:
@@ -29,38 +30,36 @@ def bundled(spans: Iterable[Span]) -> Iterator[list[Span]]:
 
 
 def _kind(span: Span) -> object:
-    """None for a span that needs care of its own."""
+    """Equal for spans that can share a buffer, and None for one that cannot."""
     job, view, tensor = span.job, span.access.view, span.job.tensor
-    if span.start or not span.stop or view.layout or view.dtype.bits < 8:
+    if span.start or not view or view.layout or view.dtype.is_packed or job.measure or job.reduction:
         return None
-    if job.measure or job.maxima_axis is not None or job.pick_stride > 1:
-        return None
-    if type(tensor) is Cast:
-        return view.dtype, tensor.dtype, tensor.on_overflow, tensor.truncates
-    return (view.dtype, job.pick_stride) if type(tensor) is View else None
+    if tensor is view:
+        return view.dtype, job.file, job.returns_bytes
+    is_simple = isinstance(tensor, Conversion) and tensor.IS_POINTWISE and tensor.source is view
+    return (view.dtype, job.file, tensor.formula) if is_simple and not job.returns_bytes else None
 
 
-def run_bundle(
-    spans: Sequence[Span], descriptor: int, convert: Callable[[memoryview], memoryview] | None, write: Write
-) -> list[Outcome]:
-    view, tensor = spans[0].access.view, spans[0].job.tensor
+def run_bundle(spans: Sequence[Span], descriptor: int, write: Write) -> list[Outcome]:
+    job, views = spans[0].job, [span.access.view for span in spans if span.access.view]
     counts = list(accumulate((span.stop for span in spans), initial=0))
-    bounds = [count * (view.dtype.bits // 8) for count in counts]
+    bounds = [count * views[0].dtype.block_bytes for count in counts]
     source = thread_buffer(bounds[-1])[: bounds[-1]]
-    for offset, start, stop in _stretches([span.access.view.offset for span in spans], bounds):
-        view.file.read_into(descriptor, source[start:stop], offset)
+    for offset, start, stop in _stretches([view.offset for view in views], bounds):
+        views[0].file.read_into(descriptor, source[start:stop], offset)
     source_digests = output_digests = [xxh3_128_digest(source[a:b]) for a, b in pairwise(bounds)]
-    if spans[0].job.pick_stride:
+    if job.returns_bytes:
         return [
-            Outcome(ChunkDigests(digest, digest), picked=bytes(source[a:b]))
+            Outcome(ChunkDigests(digest, digest), content=bytes(source[a:b]))
             for digest, (a, b) in zip(source_digests, pairwise(bounds), strict=True)
         ]
     output = source
-    if convert:
-        output, bounds = convert(source), [count * (tensor.dtype.bits // 8) for count in counts]
+    if isinstance(job.tensor, Conversion):
+        output = job.tensor.kernel(job.name)(0, [source])
+        bounds = [count * job.tensor.dtype.block_bytes for count in counts]
         output_digests = [xxh3_128_digest(output[a:b]) for a, b in pairwise(bounds)]
     for offset, start, stop in _stretches([span.job.offset for span in spans], bounds):
-        write(output[start:stop], offset)
+        write(output[start:stop], job.file, offset)
     return [Outcome(digests) for digests in map(ChunkDigests, source_digests, output_digests)]
 
 

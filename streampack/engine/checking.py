@@ -11,7 +11,7 @@ from typing import Self
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from streampack.core import dtypes
-from streampack.core.blobs import InputFile, Stamp
+from streampack.core.blobs import Blob, Stamp
 from streampack.core.errors import name_some
 from streampack.core.tensors import View
 from streampack.engine.fingerprints import start_fingerprint
@@ -20,18 +20,19 @@ from streampack.engine.spans import Job
 from streampack.engine.workers import Workers
 from streampack.pack.datafile import MARK_SIZE, DamagedDataError, mark, open_checked
 from streampack.pack.manifest_pb2 import Extent, Manifest
+from streampack.storage.files import LocalFile
 
 
 @dataclass
 class StoredPack:
     manifest: Manifest
-    file: InputFile
+    file: Blob
 
     @classmethod
     def open(cls, folder: Path, manifest: Manifest) -> Self:
         descriptor = open_checked(folder, manifest)
         try:
-            return cls(manifest, InputFile(str(folder / manifest.data_file), Stamp.of(os.fstat(descriptor))))
+            return cls(manifest, LocalFile(str(folder / manifest.data_file), Stamp.of(os.fstat(descriptor))))
         finally:
             os.close(descriptor)
 
@@ -78,7 +79,7 @@ class StoredPack:
 
 def read_extent(data_file: Path, extent: Extent) -> Iterator[memoryview]:
     """A chunk at a time, for a target that copies it. Raises at the end if the bytes were damaged."""
-    file = InputFile(str(data_file), Stamp.of(data_file.stat()))
+    file = LocalFile(str(data_file), Stamp.of(data_file.stat()))
     view = View(dtypes.BY_NAME[extent.dtype], tuple(extent.shape), file, extent.offset)
     checksum = start_fingerprint(view)
     with file.open() as descriptor:

@@ -37,13 +37,13 @@ class Executor:
     def close(self) -> None:
         self.threads.shutdown()
 
-    def local_width(self, floor: int) -> int:
+    def local_width(self, least_memory: int) -> int:
         """How many tasks may be under way here, if each holds this many bytes that it cannot split."""
-        return 2 * self._count if floor <= self.window else max(1, self._max_memory // floor)
+        return 2 * self._count if least_memory <= self.window else max(1, self._max_memory // least_memory)
 
-    def width(self, floor: int) -> int:
+    def width(self, least_memory: int) -> int:
         """The same for units."""
-        return self.local_width(floor)
+        return self.local_width(least_memory)
 
     @contextmanager
     def writing(self, destination: Destination | None) -> Iterator[None]:

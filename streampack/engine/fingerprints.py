@@ -1,10 +1,15 @@
-"""Fingerprints, keys and probes: the hashes that decide what is reused."""
+"""The hashes that decide what is reused.
+
+A fingerprint stands for a tensor's values. A key stands for a recipe and the fingerprints of its leaves, so
+equal keys mean equal bytes. A probe is a key made from the leaves' first few elements: it is cheap, and a
+tensor whose probe is unknown is certainly new.
+"""
 
 from functools import lru_cache
 
 from xxhash import xxh3_128, xxh3_128_digest
 
-from streampack.core.tensors import Tensor
+from streampack.core.tensors import Tensor, View
 
 # Elements per chunk. Fingerprints are built from chunk digests, so this is part of the format.
 CHUNK = 1 << 18
@@ -33,8 +38,12 @@ def elements_in(chunk_digests: bytes | bytearray, tensor: Tensor) -> int:
     return min(len(chunk_digests) // DIGEST_SIZE * CHUNK, tensor.count)
 
 
-def key_of(tensor: Tensor, source_digest: bytes) -> bytes:
-    """The key, given the source's fingerprint; the probe, given its sample's digest."""
-    view = tensor.source
-    derivation = f"{view.dtype.name} {view.layout} " if view.layout and view.origin is not view else ""
-    return xxh3_128_digest((derivation + tensor.recipe).encode() + source_digest)
+def key_of(tensor: Tensor, leaf_digests: bytes) -> bytes:
+    """The key, given the leaves' fingerprints; the probe, given the digests of their samples."""
+    return xxh3_128_digest(tensor.formula.encode() + leaf_digests)
+
+
+def hashed_leaf(tensor: Tensor) -> View | None:
+    """The tensor's only leaf, if that is streamed, so that computing the tensor also gives its key."""
+    leaves = tensor.leaves
+    return leaves[0] if len(leaves) == 1 and leaves[0] is tensor.streamed else None

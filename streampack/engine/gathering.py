@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     # The box in which to copy such a tensor to a scratch file.
     tile: Shape
     # The bytes of a chunk that has to be decoded whole.
-    floor: int
+    least_memory: int
 
 
 def shape_of(view: View) -> Shape:
@@ -32,16 +32,14 @@ def shape_of(view: View) -> Shape:
 
 
 def plan(view: View, window: int) -> Plan:
-    shape, size, layout = shape_of(view), view.dtype.bits // 8, view.layout
-    cell, strides, floor = shape, None, 0
+    shape, size, layout = shape_of(view), view.dtype.block_bytes, view.layout
+    cell, strides, least_memory = shape, None, 0
     if isinstance(layout, Strided):
         strides = layout.strides or (1,)
     elif isinstance(layout, Chunked):
-        from streampack.formats.zarr.chunked import raw_layout
-
         cell = tuple(map(min, layout.chunk or (1,), shape))
-        raw = raw_layout(layout)
-        strides, floor = (raw.strides, 0) if raw else (None, prod(layout.chunk) * size)
+        strides = layout.raw_strides()
+        least_memory = 0 if strides else prod(layout.chunk) * size
     else:
         strides = c_strides(shape)
 
@@ -49,11 +47,11 @@ def plan(view: View, window: int) -> Plan:
         return boxes.grain_of(cell, strides, read // size) if strides else cell
 
     slab = boxes.slab_around(shape, grain(_SHORTEST_READ))
-    is_direct = prod(slab) * size <= max(window, floor)
+    is_direct = prod(slab) * size <= max(window, least_memory)
     return Plan(
         boxes.grown(shape, slab, min(window, _SLAB) // size) if is_direct else None,
         boxes.grown(shape, grain(_GOOD_READ), min(window, _TILE) // size),
-        floor,
+        least_memory,
     )
 
 
@@ -61,7 +59,7 @@ def pieces(view: View, descriptor: int, start: int, stop: int, slab: Shape | Non
     """Elements `start` to `stop`. Without a slab, a few of them are taken to be a sample."""
     shape, read = shape_of(view), box_reader(view, descriptor, sampling=slab is None and stop <= SAMPLE)
     if slab is None and stop > SAMPLE:
-        slab = boxes.grown(shape, (1,) * len(shape), _SLAB // (view.dtype.bits // 8))
+        slab = boxes.grown(shape, (1,) * len(shape), _SLAB // view.dtype.block_bytes)
     buffer = np.empty(0, opaque(view.dtype))
     for box, first, last in boxes.covers(shape, slab or shape, start, stop):
         count = prod(boxes.shape_of(box))
@@ -77,9 +75,7 @@ def box_reader(view: View, descriptor: int, *, sampling: bool = False) -> Callab
     """What gives a box of the tensor, contiguous and of an opaque type. It may use the array for that."""
     layout, nbytes = view.layout, view.dtype.nbytes
     if isinstance(layout, Chunked):
-        from streampack.formats.zarr.chunked import ChunkReader
-
-        return ChunkReader(view, layout, descriptor, sampling=sampling)
+        return layout.box_reader(view, descriptor, sampling=sampling)
 
     def read_strided(layout: Strided, box: Box, out: Array) -> Array:
         strides = layout.strides or (1,)

@@ -4,9 +4,12 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from streampack.core.blobs import InputFile
-from streampack.core.tensors import SCALE_SUFFIX, Scales, Tensor
-from streampack.engine.fingerprints import DIGEST_SIZE, key_of
+from xxhash import xxh3_128_digest
+
+from streampack.core.blobs import Blob
+from streampack.core.recipes import Reduction
+from streampack.core.tensors import SCALE_SUFFIX, Tensor
+from streampack.engine.fingerprints import DIGEST_SIZE, hashed_leaf, key_of
 from streampack.pack.stamps import Memo
 from streampack.storage.records import as_json
 
@@ -28,52 +31,62 @@ class Item:
 
     name: str
     tensor: Tensor
-    known: Known
+    known: tuple[Known, ...]  # one for each leaf
     extent: int = -1
     converted: bool = False
     _probe: bytes = b""
     _key: bytes | None = None
 
     @property
-    def label(self) -> str:
-        """The name that the user knows."""
-        return self.name.removesuffix(SCALE_SUFFIX) if isinstance(self.tensor, Scales) else self.name
+    def is_auxiliary(self) -> bool:
+        """Whether the build added it to the model, as it does the scales of a quantized tensor."""
+        return isinstance(self.tensor, Reduction)
 
     @property
-    def is_derived(self) -> bool:
-        """Then converting it does not show its fingerprint."""
-        return self.tensor.source.origin is not self.tensor.source
+    def label(self) -> str:
+        """The name that the user knows."""
+        return self.name.removesuffix(SCALE_SUFFIX) if self.is_auxiliary else self.name
+
+    @property
+    def must_be_hashed_first(self) -> bool:
+        """Whether computing it would not give the fingerprints of its leaves."""
+        return hashed_leaf(self.tensor.source if self.is_auxiliary else self.tensor) is None
 
     @property
     def probe(self) -> bytes:
         if not self._probe:
-            self._probe = key_of(self.tensor, self.known.sample)
+            self._probe = key_of(self.tensor, b"".join([known.sample for known in self.known]))
         return self._probe
 
     @property
     def fingerprint(self) -> bytes:
-        return self.known.fingerprint
+        """That of its only leaf, or else a hash of those of all."""
+        if len(self.known) == 1:
+            return self.known[0].fingerprint
+        return xxh3_128_digest(b"".join([known.fingerprint for known in self.known]))
 
     @property
     def key(self) -> bytes | None:
-        if self._key is None and self.known.fingerprint:
-            self._key = key_of(self.tensor, self.known.fingerprint)
+        """None until each leaf has been hashed."""
+        if self._key is None and all(fingerprints := [known.fingerprint for known in self.known]):
+            self._key = key_of(self.tensor, b"".join(fingerprints))
         return self._key
 
 
-def recall(tensors: Mapping[str, Tensor], memo_of: Callable[[InputFile], Memo]) -> list[Item]:
-    """Names that share their bytes in the source share a `Known`."""
+def recall(tensors: Mapping[str, Tensor], memo_of: Callable[[Blob], Memo]) -> list[Item]:
+    """Leaves that share their bytes in the source share a `Known`."""
     items, file = [], None
-    by_file: dict[InputFile, dict[str, Known]] = {}
+    by_file: dict[Blob, dict[str, Known]] = {}
     for name, tensor in tensors.items():
-        view = tensor.source.origin
-        if view.file is not file:
-            file = view.file
-            if file not in by_file:
-                by_file[file] = _decoded(memo_of(file).get(TOPIC, "{}"))
-            places = by_file[file]
-        known = places.get(place := view.place) or places.setdefault(place, Known())
-        items.append(Item(name, tensor, known))
+        known = []
+        for leaf in tensor.leaves:
+            if leaf.file is not file:
+                file = leaf.file
+                if file not in by_file:
+                    by_file[file] = _decoded(memo_of(file).get(TOPIC, "{}"))
+                places = by_file[file]
+            known.append(places.get(place := leaf.place) or places.setdefault(place, Known()))
+        items.append(Item(name, tensor, tuple(known)))
     return items
 
 
@@ -85,14 +98,15 @@ def _decoded(text: str) -> dict[str, Known]:
     }
 
 
-def remember(items: Iterable[Item], memo_of: Callable[[InputFile], Memo]) -> None:
+def remember(items: Iterable[Item], memo_of: Callable[[Blob], Memo]) -> None:
     """Add what was learnt to the memos, once every fingerprint is known."""
-    by_file: dict[InputFile, list[Item]] = {}
+    by_file: dict[Blob, dict[str, str]] = {}
     for item in items:
-        if not item.known.is_remembered:
-            by_file.setdefault(item.tensor.source.origin.file, []).append(item)
-    for file, learnt in by_file.items():
-        places = json.loads(memo_of(file).get(TOPIC, "{}"))
-        for item in learnt:
-            places[item.tensor.source.origin.place] = (item.known.sample + item.fingerprint).hex()
+        for index, known in enumerate(item.known):
+            if not known.is_remembered:
+                leaf = item.tensor.leaves[index]
+                if (places := by_file.get(leaf.file)) is None:
+                    places = by_file[leaf.file] = json.loads(memo_of(leaf.file).get(TOPIC, "{}"))
+                places[leaf.place] = (known.sample + known.fingerprint).hex()
+    for file, places in by_file.items():
         memo_of(file)[TOPIC] = as_json(places)

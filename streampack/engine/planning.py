@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
 from typing import TypeVar
 
-from streampack.core.blobs import InputFile
-from streampack.core.statistics import Figures
-from streampack.core.tensors import Scales, Tensor
+from streampack.core.blobs import Blob
+from streampack.core.statistics import ValueStatistics
+from streampack.core.tensors import Tensor
 from streampack.engine.checking import StoredPack
 from streampack.engine.fingerprints import SAMPLE
-from streampack.engine.items import Item, recall
+from streampack.engine.items import Item, Known, recall
 from streampack.engine.resume import Checkpoints
-from streampack.engine.spans import Job
-from streampack.engine.workers import Digests, Workers
+from streampack.engine.spans import Digests, Job
+from streampack.engine.workers import Workers
 from streampack.pack.datafile import DamagedDataError, DataWriter
 from streampack.pack.manifest_pb2 import Extent, Manifest, Statistics
 from streampack.pack.stamps import Memo
@@ -27,7 +27,7 @@ Probed = TypeVar("Probed", Item, Extent)
 
 def identify(
     tensors: Mapping[str, Tensor],
-    memo_of: Callable[[InputFile], Memo],
+    memo_of: Callable[[Blob], Memo],
     stored: Iterable[Extent],
     workers: Checkpoints,
 ) -> list[Item]:
@@ -37,8 +37,18 @@ def identify(
     _sample(unknown, workers.plain)
     probes = set(map(attrgetter("probe"), stored)) if unknown else ()
     # Beside an extent without a probe, no tensor is certainly new.
-    _hash([item for item in unknown if item.probe in probes or b"" in probes or item.is_derived], workers)
+    _hash(
+        [item for item in unknown if item.probe in probes or b"" in probes or item.must_be_hashed_first],
+        workers,
+    )
     return items
+
+
+def source_fingerprints(tensors: Mapping[str, Tensor], workers: Workers) -> list[bytes]:
+    """Each tensor's fingerprint as a manifest records it, read afresh."""
+    items = recall(tensors, lambda file: {})
+    _hash(items, workers)
+    return [item.fingerprint for item in items]
 
 
 def store(
@@ -56,7 +66,13 @@ def store(
             original = old.manifest.extents[stored[item.key]] if old and item.key in stored else None
             tensor = old.view(original) if old and original else item.tensor
             jobs.append(
-                Job(item.label, tensor, data.extents[item.extent].offset, measure=measure and not original)
+                Job(
+                    item.label,
+                    tensor,
+                    data.path.name,
+                    data.extents[item.extent].offset,
+                    measure=measure and not original,
+                )
             )
             originals.append(original)
         results = _write(jobs, data, workers)
@@ -69,7 +85,7 @@ def store(
             extent = data.extents[item.extent]
             extent.key, extent.probe = item.key or b"", item.probe
             extent.checksum = digests.checksum
-            _keep_statistics(extent, original, digests.figures)
+            _keep_statistics(extent, original, digests.statistics)
             placed[item.key] = item.extent
 
     fill(first)
@@ -85,16 +101,9 @@ def store(
         _measure_the_rest(items, data, workers.plain)
 
 
-def _learn_fingerprint(item: Item, digests: Digests) -> None:
-    if digests.fingerprint and not item.is_derived:
-        if item.key and digests.fingerprint != item.fingerprint:
-            raise item.tensor.source.file.changed()
-        item.known.fingerprint = digests.fingerprint
-
-
-def _keep_statistics(extent: Extent, original: Extent | None, figures: Figures | None) -> None:
-    if figures:
-        extent.statistics.CopyFrom(Statistics(**figures._asdict()))
+def _keep_statistics(extent: Extent, original: Extent | None, statistics: ValueStatistics | None) -> None:
+    if statistics:
+        extent.statistics.CopyFrom(Statistics(**statistics._asdict()))
     elif original and original.HasField("statistics"):
         extent.statistics.CopyFrom(original.statistics)
 
@@ -104,12 +113,12 @@ def _measure_the_rest(items: list[Item], data: DataWriter, workers: Workers) -> 
     lacking = {
         item.extent: item
         for item in items
-        if not data.extents[item.extent].HasField("statistics") and not isinstance(item.tensor, Scales)
+        if not data.extents[item.extent].HasField("statistics") and not item.is_auxiliary
     }
     results = workers.run([Job(item.label, item.tensor, measure=True) for item in lacking.values()])
     for item, digests in zip(lacking.values(), results, strict=True):
         _learn_fingerprint(item, digests)
-        _keep_statistics(data.extents[item.extent], None, digests.figures)
+        _keep_statistics(data.extents[item.extent], None, digests.statistics)
 
 
 def clean_order(manifest: Manifest) -> list[Extent]:
@@ -127,7 +136,7 @@ def copy_extents(old: StoredPack, extents: list[Extent], data: DataWriter, worke
         copy = data.extents[data.reserve(view.dtype, view.shape)]
         copy.key, copy.probe, copy.checksum = original.key, original.probe, original.checksum
         _keep_statistics(copy, original, None)
-        jobs.append(Job(names[original.key], view, copy.offset))
+        jobs.append(Job(names[original.key], view, data.path.name, copy.offset))
     for job, original, digests in zip(jobs, extents, _write(jobs, data, workers), strict=True):
         _check_copy(job, original, digests)
 
@@ -151,25 +160,39 @@ def _write(jobs: list[Job], data: DataWriter, workers: Checkpoints) -> list[Dige
 def _check_copy(job: Job, original: Extent, digests: Digests) -> None:
     if digests.checksum != original.checksum:
         raise DamagedDataError(
-            f"{job.tensor.source.file.path}: the stored bytes of {job.name!r} are damaged; "
+            f"{job.tensor.leaves[0].file.path}: the stored bytes of {job.name!r} are damaged; "
             "build again to mend them"
         )
 
 
+def _learn_fingerprint(item: Item, digests: Digests) -> None:
+    if digests.fingerprint:
+        if item.known[0].fingerprint not in (b"", digests.fingerprint):
+            raise item.tensor.leaves[0].file.changed()
+        item.known[0].fingerprint = digests.fingerprint
+
+
 def _sample(items: list[Item], workers: Workers) -> None:
-    unknown = _sharing_nothing(item for item in items if not item.known.sample)
-    jobs = [Job(item.name, item.tensor.source.origin, first=SAMPLE, is_sample=True) for item in unknown]
-    for item, digests in zip(unknown, workers.run(jobs), strict=True):
-        item.known.sample = digests.fingerprint
+    jobs, known = _leaf_jobs(items, attrgetter("sample"), first=SAMPLE)
+    for leaf, digests in zip(known, workers.run(jobs), strict=True):
+        leaf.sample = digests.fingerprint
 
 
-def _sharing_nothing(items: Iterable[Item]) -> list[Item]:
-    """Names that share their bytes in the source share `known`, and are read once."""
-    return list({id(item.known): item for item in items}.values())
+def _hash(items: list[Item], workers: Checkpoints | Workers) -> None:
+    jobs, known = _leaf_jobs(items, attrgetter("fingerprint"))
+    for leaf, digests in zip(known, workers.run(jobs), strict=True):
+        leaf.fingerprint = digests.fingerprint
 
 
-def _hash(items: list[Item], workers: Checkpoints) -> None:
-    unknown = _sharing_nothing(item for item in items if item.key is None)
-    results = workers.run([Job(item.name, item.tensor.source.origin) for item in unknown])
-    for item, digests in zip(unknown, results, strict=True):
-        item.known.fingerprint = digests.fingerprint
+def _leaf_jobs(
+    items: list[Item], digest_of: Callable[[Known], bytes], first: int | None = None
+) -> tuple[list[Job], list[Known]]:
+    """A job for each leaf that lacks this digest. A leaf that several tensors share is read once."""
+    jobs: dict[int, Job] = {}
+    lacking: dict[int, Known] = {}
+    for item in items:
+        for leaf, known in zip(item.tensor.leaves, item.known, strict=True):
+            if not digest_of(known):
+                jobs[id(known)] = Job(item.name, leaf, first=first, is_sample=first is not None)
+                lacking[id(known)] = known
+    return list(jobs.values()), list(lacking.values())

@@ -1,11 +1,10 @@
-"""Getting a source tensor's bytes: in mapped windows, by position, or through its decoder."""
+"""Getting a view's bytes: in mapped windows, by position, or through its decoder."""
 
 import mmap
 import threading
 from collections.abc import Iterator
-from functools import partial
 
-from streampack.core.layouts import Derived, Literal, Runs, Zipped
+from streampack.core.layouts import Literal, Runs, Zipped
 from streampack.core.tensors import View
 from streampack.engine.fingerprints import CHUNK
 from streampack.storage.members import stretch
@@ -21,13 +20,6 @@ def chunks(
     """Elements `start` to `stop`, a chunk at a time. Each is valid until the next."""
     if view.layout is None:
         return _plain_chunks(view, descriptor, start, stop, mapped)
-    if isinstance(view.layout, Derived):
-        inner = chunks(view.layout.inner, descriptor, start, stop, mapped=mapped, slab=slab)
-        if not view.layout.factors:
-            return inner
-        from streampack.recipes.channels import scaled
-
-        return map(partial(scaled, view.layout), inner, range(start, stop, CHUNK))
     size = view.dtype.nbytes(min(CHUNK, stop - start))
     return _recut(_decoded(view, descriptor, start, stop, slab), size) if size else iter(())
 
@@ -80,8 +72,8 @@ def _plain_chunks(view: View, descriptor: int, start: int, stop: int, mapped: bo
     ranges = _ranges(start, stop)
     nbytes = view.dtype.nbytes
     offset = view.offset + nbytes(start)
-    if mapped and nbytes(stop - start) >= _SMALLEST_WINDOW:
-        window = _map_window(view, descriptor, offset, nbytes(stop - start))
+    size = nbytes(stop - start)
+    if mapped and size >= _SMALLEST_WINDOW and (window := view.file.map(descriptor, offset, size)):
         for first, last in ranges:
             yield window[nbytes(first - start) : nbytes(last - start)]
     else:
@@ -98,13 +90,3 @@ def thread_buffer(size: int) -> memoryview:
         # A mapping starts on a page, which the system copies to fastest.
         _THREAD.buffer = mmap.mmap(-1, size + 1, mmap.MAP_PRIVATE)
     return memoryview(_THREAD.buffer)
-
-
-def _map_window(view: View, descriptor: int, offset: int, length: int) -> memoryview:
-    """Unmapped when the last slice of it is dropped."""
-    lead = offset % mmap.ALLOCATIONGRANULARITY
-    try:
-        window = mmap.mmap(descriptor, lead + length, access=mmap.ACCESS_READ, offset=offset - lead)
-    except ValueError:  # the file no longer reaches that far
-        raise view.file.changed() from None
-    return memoryview(window)[lead:]

@@ -8,14 +8,15 @@ from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
 
-from streampack.core.blobs import InputFile, Stamp
-from streampack.core.tensors import Scales, View
-from streampack.engine.fingerprints import CHUNK, DIGEST_SIZE, elements_in, fingerprint_of
-from streampack.engine.spans import ChunkDigests, Job, Outcome, Span
+from streampack.core.blobs import Blob, Stamp
+from streampack.core.tensors import View
+from streampack.engine.fingerprints import CHUNK, DIGEST_SIZE, elements_in, fingerprint_of, hashed_leaf
+from streampack.engine.spans import ChunkDigests, Digests, Job, Outcome, Span
 from streampack.engine.units import Destination
-from streampack.engine.workers import Digests, Workers
+from streampack.engine.workers import Workers, bytes_of
 from streampack.pack.folder import sync
 from streampack.pack.journal import Entry, Journal, Work
+from streampack.storage.files import LocalFile
 
 # Bytes between checkpoints. Each waits for the one before, so the workers never run far ahead of
 # the disk. That also keeps Ctrl-C quick: nothing interrupts a sync.
@@ -26,7 +27,7 @@ _HASHING_FACTOR = 8
 
 class Checkpoints:
     def __init__(
-        self, workers: Workers, journal: Journal, is_trusted: Callable[[InputFile], bool] = lambda _: True
+        self, workers: Workers, journal: Journal, is_trusted: Callable[[Blob], bool] = lambda _: True
     ) -> None:
         """`is_trusted` says whether any change to a source file would show in its stamp."""
         self.plain = workers
@@ -66,15 +67,14 @@ class Checkpoints:
 
     def _entry(self, job: Job, position: int, digests: ChunkDigests) -> Entry:
         output = "" if job.offset is None else digests.output.hex()
-        trusted = self._is_trusted(job.tensor.source.file)
+        trusted = all(self._is_trusted(leaf.file) for leaf in job.tensor.leaves)
         return Entry(
             self._identity(job), position, digests.source.hex(), output, trusted, output_trusted=True
         )
 
     def _identity(self, job: Job) -> str:
-        view = job.tensor.source
-        text = f"{self._absolute(view.file.path)!r} {view.place} {job.tensor.recipe} {job.offset}"
-        return xxh3_128_hexdigest(text.encode())
+        leaves = "".join([f"{self._absolute(leaf.file.path)!r} {leaf.place} " for leaf in job.tensor.leaves])
+        return xxh3_128_hexdigest(f"{leaves}{job.tensor.formula} {job.file!r} {job.offset}".encode())
 
     def _finished_parts(self, jobs: Sequence[Job], data_file: Path | None) -> list[ChunkDigests]:
         if not (known := self._journal.work):
@@ -91,10 +91,10 @@ class Checkpoints:
                     works[index] = Work()
                     continue
                 if not work.output_trusted:
-                    written = View(job.tensor.dtype, shape, InputFile(str(data_file), stamp), offset)
+                    written = View(job.tensor.dtype, shape, LocalFile(str(data_file), stamp), offset)
                     doubts.append((index, False, Job("", written), work.output))
-            if not work.source_trusted and work.output and not isinstance(job.tensor, Scales):
-                doubts.append((index, True, Job("", job.tensor.source, first=shape[0]), work.source))
+            if not work.source_trusted and work.output and (leaf := hashed_leaf(job.tensor)):
+                doubts.append((index, True, Job("", leaf, first=shape[0]), work.source))
             elif not work.source_trusted:
                 works[index] = Work()
 
@@ -102,9 +102,8 @@ class Checkpoints:
         for (index, is_source, part, digests), result in zip(doubts, found, strict=True):
             if result.fingerprint != fingerprint_of(part.tensor, digests):
                 if is_source:  # then the layout may differ too
-                    raise part.tensor.source.file.changed()
+                    raise part.tensor.leaves[0].file.changed()
                 works[index] = Work()
         for job, work in zip(jobs, works, strict=True):
-            if not isinstance(job.tensor, Scales):
-                self.bytes_resumed += job.tensor.source.dtype.nbytes(elements_in(work.source, job.tensor))
+            self.bytes_resumed += bytes_of(job, 0, elements_in(work.source, job.tensor))
         return [ChunkDigests(bytes(work.source), bytes(work.output or work.source)) for work in works]

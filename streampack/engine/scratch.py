@@ -8,12 +8,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from streampack.core.blobs import InputFile, Stamp
+from streampack.core.blobs import Stamp
 from streampack.core.errors import OutputError, os_errors_as, size_text
 from streampack.pack.folder import TEMPORARY_PREFIX, temporary_path, write_at
+from streampack.storage.files import LocalFile
 
 
-class Scratch(InputFile):
+class Scratch(LocalFile):
     """Unless other machines read it, it has no name, so no kill can leave it behind.
 
     Its last reference closes it.

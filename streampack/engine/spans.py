@@ -1,24 +1,27 @@
-"""What workers are asked to do, and what they answer. Plain, picklable values."""
+"""What workers are asked to do, and what they answer. Plain, picklable values.
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+A job is one tensor, and a span is the part of a job that one worker does at a stretch.
+"""
 
-from streampack.core.statistics import Figures
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from streampack.core.recipes import Reduction
+from streampack.core.statistics import ValueStatistics
 from streampack.core.tensors import Tensor, View
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 
 class Job(NamedTuple):
     name: str  # for messages
     tensor: Tensor
-    offset: int | None = None  # in the data file; None only hashes
-    first: int | None = None  # only this many elements
-    is_sample: bool = False
+    # Where the result goes in the output folder. Without an offset, it is only hashed.
+    file: str = ""
+    offset: int | None = None
+    first: int | None = None  # Only this many elements are wanted.
+    is_sample: bool = False  # They are too few to check, or to count as progress.
     measure: bool = False
-    maxima_axis: int | None = None  # also find the largest magnitude at each index of this axis
-    pick_stride: int = 0  # also return each source element whose index is a multiple of this
+    returns_bytes: bool = False
+    reduction: Reduction | None = None  # It also gets a summary of the result.
 
     @property
     def count_due(self) -> int:
@@ -26,12 +29,12 @@ class Job(NamedTuple):
 
 
 class Access(NamedTuple):
-    """How a job's source is read."""
+    """How a job's inputs are read."""
 
-    view: View  # the source, or its copy in a scratch file
-    slab: tuple[int, ...] | None = None  # see decoding/gathering.py
-    floor: int = 0  # the bytes that reading any part of it takes
-    scales: View | None = None  # for a quantized tensor
+    view: View | None  # the streamed leaf, or its copy in a scratch file
+    slab: tuple[int, ...] | None = None  # see gathering.py
+    least_memory: int = 0  # the bytes that it takes to read any part of the view
+    ready: Mapping[Reduction, View] = {}  # the inputs that are needed whole
 
 
 class Span(NamedTuple):
@@ -44,12 +47,26 @@ class Span(NamedTuple):
 
 
 class ChunkDigests(NamedTuple):
+    """A hash for each chunk. `source` repeats `output` unless the job also hashes its only leaf."""
+
     source: bytes
     output: bytes
 
 
 class Outcome(NamedTuple):
+    """Of a span."""
+
     digests: ChunkDigests
-    figures: Sequence[Figures] = ()  # of each chunk, so that their sum does not depend on the spans
-    maxima: "Sequence[tuple[int, NDArray[Any]]]" = ()  # runs of channels, each with its first
-    picked: bytes = b""
+    # There is one for each chunk, so that their sum does not depend on how the job was cut into spans.
+    statistics: Sequence[ValueStatistics] = ()
+    summary: Any = None
+    content: bytes = b""
+
+
+class Digests(NamedTuple):
+    """The result of a job."""
+
+    fingerprint: bytes  # of its only leaf; empty if the job did not hash one
+    checksum: bytes  # the fingerprint of the result
+    resumed: bool  # An earlier run had done all of the job.
+    statistics: ValueStatistics | None  # if the job asked for them, and all of it was done now

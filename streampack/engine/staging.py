@@ -11,8 +11,8 @@ from functools import partial
 from math import prod
 from pathlib import Path
 
-from streampack.core.blobs import InputFile
-from streampack.core.layouts import Derived, Literal, Member, Runs, Tiled, Zipped
+from streampack.core.blobs import Blob
+from streampack.core.layouts import Literal, Member, Runs, Tiled, Zipped
 from streampack.core.tensors import View
 from streampack.engine.fingerprints import CHUNK
 from streampack.engine.scratch import Recycler, Scratch, new_scratch
@@ -37,29 +37,19 @@ class Stager:
     ) -> None:
         """`run_all` runs tasks on the workers, given the bytes that each one cannot do without."""
         self._window, self._folder, self._run_all = window, folder, run_all
-        self._users = Counter(filter(None, (_member_of(job.tensor.source) for job in jobs)))
-        self._unpacked: dict[tuple[InputFile, Member], tuple[InputFile, int]] = {}
+        self._users = Counter(filter(None, (_member_of(job.tensor.streamed) for job in jobs)))
+        self._unpacked: dict[tuple[Blob, Member], tuple[Blob, int]] = {}
 
     def spans(self, job: Job, start: int) -> Iterator[Span]:
         """From element `start` on. Called in order, for the jobs that have work left."""
-        view = job.tensor.source
-        if not isinstance(layout := view.layout, Derived):
-            return self._spans_of(job, view, start)
-
-        def derive(access: Access) -> Access:
-            return access._replace(
-                view=replace(view, file=access.view.file, layout=replace(layout, inner=access.view))
+        if (view := job.tensor.streamed) is None:
+            return cut(
+                job, Access(None), start, max(1, self._window // job.tensor.dtype.nbytes(CHUNK)) * CHUNK
             )
-
-        return (
-            span._replace(access=derive(span.access)) for span in self._spans_of(job, layout.inner, start)
-        )
-
-    def _spans_of(self, job: Job, view: View, start: int) -> Iterator[Span]:
         if isinstance(view.layout, Zipped):
-            if _is_streamed(job, view.layout):
+            if _is_streamed(job, view, view.layout):
                 return cut(job, Access(view), start, view.count)
-            view = self._unzip(job, view.layout)
+            view = self._unzip(job, view, view.layout)
         step = CHUNK * max(1, self._window // view.dtype.nbytes(CHUNK))
         if view.layout is None or isinstance(view.layout, Runs | Literal):
             return cut(job, Access(view), start, step)
@@ -68,17 +58,17 @@ class Stager:
 
         plan = gathering.plan(view, self._window)
         if job.is_sample:
-            return cut(job, Access(view, None, plan.floor), start, step)
+            return cut(job, Access(view, None, plan.least_memory), start, step)
         if plan.slab:
             step = max(step, _SLABS_PER_SPAN * prod(plan.slab))
-            return cut(job, Access(view, plan.slab, plan.floor), start, step)
+            return cut(job, Access(view, plan.slab, plan.least_memory), start, step)
         slab = gathering.plan(replace(view, layout=Tiled(plan.tile, ())), self._window).slab
         return self._through_tiles(
-            job.name, view, plan.tile, plan.floor, cut(job, Access(view, slab), start, step)
+            job.name, view, plan.tile, plan.least_memory, cut(job, Access(view, slab), start, step)
         )
 
-    def _unzip(self, job: Job, layout: Zipped) -> View:
-        view, member = job.tensor.source, layout.member
+    def _unzip(self, job: Job, view: View, layout: Zipped) -> View:
+        member = layout.member
         key = view.file, member
         if key not in self._unpacked:
             if len(self._unpacked) == _MOST_UNPACKED:
@@ -99,7 +89,7 @@ class Stager:
         return replace(view, file=file, offset=offset + view.offset, layout=layout.inner)
 
     def _through_tiles(
-        self, name: str, view: View, tile: boxes.Shape, floor: int, spans: Iterator[Span]
+        self, name: str, view: View, tile: boxes.Shape, least_memory: int, spans: Iterator[Span]
     ) -> Iterator[Span]:
         """Only the bands of tiles around the current span are kept, so few ever reach the disk."""
         bands, files = _bands(view, tile), Recycler(self._folder, name)
@@ -114,7 +104,7 @@ class Stager:
                 if reached > span.start - margin:
                     scratch = files.lend(view.dtype.nbytes(len(elements)))
                     copy = partial(_copy_tile, view, tile, scratch, elements.start)
-                    self._run_all((partial(copy, cell[0]) for cell in boxes.cells(box, tile)), floor)
+                    self._run_all((partial(copy, cell[0]) for cell in boxes.cells(box, tile)), least_memory)
                     held.append((elements, scratch))
             held = [band for band in held if band[0].stop > span.start - margin]
             layout = Tiled(tile, tuple((elements.start, scratch) for elements, scratch in held))
@@ -123,12 +113,12 @@ class Stager:
             )
 
 
-def _member_of(view: View) -> tuple[InputFile, Member] | None:
-    return (view.file, view.layout.member) if isinstance(view.layout, Zipped) else None
+def _member_of(view: View | None) -> tuple[Blob, Member] | None:
+    return (view.file, view.layout.member) if view and isinstance(view.layout, Zipped) else None
 
 
-def _is_streamed(job: Job, layout: Zipped) -> bool:
-    view, member = job.tensor.source, layout.member
+def _is_streamed(job: Job, view: View, layout: Zipped) -> bool:
+    member = layout.member
     is_all = view.offset + view.nbytes == member.size and view.offset <= max(view.nbytes, 1 << 16)
     return layout.inner is None and is_all and (job.is_sample or member.size <= LARGEST_STREAMED)
 
@@ -140,7 +130,7 @@ def cut(job: Job, access: Access, first: int, step: int) -> Iterator[Span]:
 
 def _bands(view: View, tile: boxes.Shape) -> Iterator[tuple[range, boxes.Box]]:
     """Boxes of whole tiles that are contiguous in C order, and their elements."""
-    band = boxes.grown(view.shape, boxes.slab_around(view.shape, tile), _BAND // (view.dtype.bits // 8))
+    band = boxes.grown(view.shape, boxes.slab_around(view.shape, tile), _BAND // view.dtype.block_bytes)
     position = 0
     for _, _, box in boxes.cells(boxes.whole(view.shape), band):
         elements = range(position, position + prod(boxes.shape_of(box)))

@@ -5,24 +5,20 @@ Units and their results are plain, picklable values, so any executor can run the
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
 
 from streampack.core.errors import ConversionError, OutputError, os_errors_as
-from streampack.core.tensors import Cast, Quantized, Stepped
+from streampack.core.recipes import Recipe
 from streampack.engine.bundles import Write, bundled, run_bundle
-from streampack.engine.fingerprints import CHUNK
+from streampack.engine.evaluation import NO_CHUNK, Evaluator
+from streampack.engine.fingerprints import CHUNK, hashed_leaf
 from streampack.engine.reading import chunks
 from streampack.engine.spans import ChunkDigests, Outcome, Span
 from streampack.pack.folder import start_writeback, write_at
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-_UNSIGNED: dict[int, Literal["B", "H", "I", "Q"]] = {8: "B", 16: "H", 32: "I", 64: "Q"}
 
 
 class Destination(NamedTuple):
@@ -36,12 +32,6 @@ class Unit(NamedTuple):
     mapped: bool
 
 
-class Converter(Protocol):
-    def __call__(self, chunk: memoryview) -> memoryview: ...
-
-    def restored(self) -> "NDArray[Any]": ...
-
-
 def run_unit(unit: Unit) -> list[Outcome]:
     with writer(unit.destination) as write:
         return run_spans(unit, write)
@@ -49,8 +39,8 @@ def run_unit(unit: Unit) -> list[Outcome]:
 
 def run_spans(unit: Unit, write: Write) -> list[Outcome]:
     results = []
-    for file, spans in groupby(unit.spans, key=lambda span: span.access.view.file):
-        with file.open() as descriptor:
+    for file, spans in groupby(unit.spans, key=lambda span: span.access.view and span.access.view.file):
+        with file.open() if file else nullcontext(-1) as descriptor:
             for bundle in bundled(spans):
                 results += _run_together(bundle, descriptor, write, unit.mapped)
     return results
@@ -58,70 +48,51 @@ def run_spans(unit: Unit, write: Write) -> list[Outcome]:
 
 def _run_together(spans: list[Span], source: int, write: Write, mapped: bool) -> list[Outcome]:
     if len(spans) > 1:
-        # One by one, the error names the right tensor.
+        # After an error they are run one by one, so that the message names the right tensor.
         with suppress(ConversionError):
-            convert = converter(spans[0]._replace(stop=sum(span.stop for span in spans)))
-            return run_bundle(spans, source, convert, write)
+            return run_bundle(spans, source, write)
     return [_run_span(span, source, write, mapped) for span in spans]
 
 
 def _run_span(span: Span, source: int, write: Write, mapped: bool) -> Outcome:
-    job, view = span.job, span.access.view
-    convert = converter(span)
-    source_digests, output_digests, figures, picked = [], [], [], []
-    maxima: dict[tuple[int, int], NDArray[Any]] = {}
-    start = span.start
-    for chunk in chunks(view, source, span.start, span.stop, mapped=mapped, slab=span.access.slab):
-        source_digests.append(xxh3_128_digest(chunk))
-        output = convert(chunk) if convert else chunk
-        output_digests.append(xxh3_128_digest(output) if convert else source_digests[-1])
+    job, (view, slab, _, ready), first, stop = span
+    if first == stop:
+        return Outcome(ChunkDigests(b"", b""))
+    tensor, starts = job.tensor, range(first, stop, CHUNK)
+    evaluate = Evaluator(job.name, tensor, ready) if isinstance(tensor, Recipe) else None
+    hashes_leaf = evaluate and hashed_leaf(tensor)
+    given = chunks(view, source, first, stop, mapped=mapped, slab=slab) if view else [NO_CHUNK] * len(starts)
+    source_digests, output_digests, statistics, content, summary = [], [], [], [], None
+    for chunk, start in zip(given, starts, strict=True):
+        if hashes_leaf:
+            source_digests.append(xxh3_128_digest(chunk))
+        output = evaluate(start, min(start + CHUNK, stop), chunk) if evaluate else chunk
+        output_digests.append(xxh3_128_digest(output))
         if job.offset is not None:
-            write(output, job.offset + job.tensor.dtype.nbytes(start))
+            write(output, job.file, job.offset + tensor.dtype.nbytes(start))
         if job.measure:
-            from streampack.recipes.measuring import measure
+            from streampack.recipes.kernels.measuring import measure
 
-            figures.append(measure(chunk, view.dtype, convert.restored() if convert else None))
-        if job.maxima_axis is not None:
-            from streampack.recipes.channels import add_maxima
-
-            add_maxima(maxima, chunk, view, job.maxima_axis, start)
-        if stride := job.pick_stride:
-            elements = chunk.cast(_UNSIGNED[view.dtype.bits])
-            picked.append(elements[-start % stride :: stride].tobytes())
-        start += CHUNK
-    digests = ChunkDigests(b"".join(source_digests), b"".join(output_digests))
-    runs = [(first, largest) for (first, _), largest in maxima.items()]
-    return Outcome(digests, figures, runs, b"".join(picked))
-
-
-def converter(span: Span) -> Converter | None:
-    tensor, size = span.job.tensor, min(CHUNK, span.stop - span.start)
-    if isinstance(tensor, Cast):
-        from streampack.recipes.cast import Caster
-
-        return Caster(span.job.name, tensor, size)
-    if isinstance(tensor, Stepped):
-        from streampack.recipes.cast import Stepper
-
-        return Stepper(tensor)
-    if isinstance(tensor, Quantized) and span.access.scales:
-        from streampack.recipes.channels import Quantizer
-
-        return Quantizer(tensor, span.access.scales, span.start, size)
-    return None
+            statistics.append(evaluate.statistics() if evaluate else measure(chunk, tensor.dtype, None))
+        if job.reduction:
+            summary = job.reduction.summarize(summary, start, output)
+        if job.returns_bytes:
+            content.append(bytes(output))
+    digests = ChunkDigests(b"".join(source_digests or output_digests), b"".join(output_digests))
+    return Outcome(digests, statistics, summary, b"".join(content))
 
 
 @contextmanager
 def writer(destination: Destination | None, *, writes_back: bool = True) -> Iterator[Write]:
     if destination is None:
-        yield lambda chunk, offset: None
+        yield lambda chunk, file, offset: None
         return
     action = f"cannot write the data file in {os.path.dirname(destination.data_file) or os.curdir}"
     with os_errors_as(OutputError, action):
         descriptor = os.open(destination.data_file, os.O_WRONLY)
     written: list[tuple[int, int]] = []
 
-    def write(chunk: memoryview, offset: int) -> None:
+    def write(chunk: memoryview, file: str, offset: int) -> None:
         with suppress(OSError):
             os.utime(destination.journal)  # shows that this write is ours
         with os_errors_as(OutputError, action):

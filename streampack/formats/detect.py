@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError
 from streampack.formats import unread
 from streampack.storage.wire import LENGTH, VARINT, Scanner, WireError
@@ -25,7 +25,7 @@ _GRAPH_TEXT = re.compile(rb"(\xef\xbb\xbf)?(\s|#[^\n]*+)*+(node|library|versions
 _GRAPH_START = re.compile(rb"\n[\x80-\xff]{0,5}[\x0b-\x7f\x01-\x09]\n[^\n]")
 
 
-def detect(file: InputFile) -> str:
+def detect(file: Blob) -> str:
     head, name = file.head(512), os.path.basename(file.path)
     if not head:
         raise SourceError(f"{file.path} is empty")
@@ -91,7 +91,7 @@ def _is_mace(head: bytes, fields: set[tuple[int, int]]) -> bool:
     )
 
 
-def shard_format(file: InputFile) -> str:
+def shard_format(file: Blob) -> str:
     head = file.head(64)
     is_pytorch = head.startswith(b"PK\x03\x04") or _is_legacy_checkpoint(head)
     return "pytorch" if is_pytorch and not _SAFETENSORS_START.match(head) else "safetensors"
@@ -101,7 +101,7 @@ def _is_legacy_checkpoint(head: bytes) -> bool:
     return any(magic in head[:32] for magic in _LEGACY_MAGIC)
 
 
-def _archive_format(file: InputFile) -> str:
+def _archive_format(file: Blob) -> str:
     from streampack.storage.archive import members
 
     names = [name.rpartition("/")[2] for name in members(file)]
@@ -117,7 +117,7 @@ def _archive_format(file: InputFile) -> str:
     )
 
 
-def _top_fields(file: InputFile) -> set[tuple[int, int]]:
+def _top_fields(file: Blob) -> set[tuple[int, int]]:
     """Writers keep to the order of the fields' numbers, but protobuf allows any."""
     with file.open() as descriptor:
         fields = Scanner(partial(file.read_at, descriptor), file.size).fields(0, file.size)

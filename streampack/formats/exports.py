@@ -9,7 +9,7 @@ from streampack.core.dtypes import DType
 from streampack.core.errors import ConversionError, name_some
 from streampack.core.model import Model
 from streampack.core.options import Options
-from streampack.core.tensors import SCALE_SUFFIX, Quantized
+from streampack.core.tensors import SCALE_SUFFIX
 from streampack.engine.checking import read_extent
 from streampack.pack.copies import Copy
 from streampack.pack.manifest_pb2 import Extent
@@ -30,7 +30,7 @@ def lower(model: Model, options: Options, can_hold: Callable[[DType, tuple[int, 
         )
     if model.any_graph:
         model.notes[:] = [*drop_graph(model).notes, f"{options.target} holds no graph, so it was dropped"]
-    if any(isinstance(tensor, Quantized) for tensor in model.tensors.values()):
+    if any(tensor.scale_axis is not None for tensor in model.tensors.values()):
         model.notes.append(
             f"warning: only a reader that multiplies each int8 tensor by its NAME{SCALE_SUFFIX} can use this "
             "output; transformers would take the integers for weights"

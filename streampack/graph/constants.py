@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
-from streampack.core import dtypes
-from streampack.core.tensors import Tensor, View
-from streampack.engine.reading import chunks
+from streampack.core.tensors import Tensor
+from streampack.engine.evaluation import computed_chunks
 from streampack.graph import walk
 from streampack.graph.dataflow import Value
+from streampack.graph.element_types import FROM_ONNX
 
 Tensors = Mapping[str, Tensor]
 
@@ -51,7 +51,7 @@ def lone_number(value: Value | None, tensors: Tensors) -> float | None:
 
 def numbers_of(constant: TensorProto, tensors: Tensors) -> Iterator[NDArray[Any]]:
     """In parts. There are none unless it holds plain real numbers."""
-    dtype = dtypes.BY_ONNX.get(constant.data_type)
+    dtype = FROM_ONNX.get(constant.data_type)
     if dtype is None or dtype.bits < 16 or dtype.name.startswith("complex"):
         return
     if (name := walk.placeholder_name(constant)) is not None:
@@ -61,17 +61,16 @@ def numbers_of(constant: TensorProto, tensors: Tensors) -> Iterator[NDArray[Any]
             yield numpy_helper.to_array(constant).ravel()
 
 
-def parts_of(view: View, limit: int | None = None) -> Iterator[NDArray[Any]]:
+def parts_of(tensor: Tensor, limit: int | None = None) -> Iterator[NDArray[Any]]:
     """Each is valid until the next."""
-    with view.file.open() as descriptor:
-        for part in chunks(view, descriptor, 0, min(limit or view.count, view.count), mapped=False):
-            yield np.frombuffer(part, view.dtype.numpy())
+    return (np.frombuffer(chunk, tensor.dtype.numpy()) for chunk in computed_chunks("", tensor, limit))
 
 
-def is_tiny(view: View) -> bool:
+def is_tiny(tensor: Tensor) -> bool:
     """Whether f16 would lose all of a large weight. Nearly always its first values say no."""
-    parts = (part for limit in (LARGEST_SMALL, None) for part in parts_of(view.origin, limit))
-    return all(_largest(part) < SMALLEST_NORMAL for part in parts) and bool(need_of(parts_of(view.origin)))
+    leaf = tensor.leaves[0]
+    parts = (part for limit in (LARGEST_SMALL, None) for part in parts_of(leaf, limit))
+    return all(_largest(part) < SMALLEST_NORMAL for part in parts) and bool(need_of(parts_of(leaf)))
 
 
 def _largest(values: NDArray[Any]) -> float:

@@ -13,7 +13,7 @@ from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.core.spelling import suggestion
 from streampack.core.tensors import Tensor
-from streampack.engine.workers import read_whole
+from streampack.engine.evaluation import read_whole
 from streampack.graph import dataflow, walk
 from streampack.graph.dataflow import Scope
 from streampack.storage.skeleton import SMALL_TENSOR

@@ -7,13 +7,16 @@ from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from streampack.core import dtypes
 from streampack.core.errors import ConversionError, name_some
-from streampack.core.tensors import SCALE_SUFFIX, Cast, Quantized, Tensor, View
-from streampack.engine.workers import read_whole
+from streampack.core.tensors import SCALE_SUFFIX, Tensor
+from streampack.engine.evaluation import read_whole
 from streampack.graph import walk
+from streampack.graph.element_types import TO_ONNX
 from streampack.graph.hoist import hoist_weights
 from streampack.graph.restoring import restore_late
 from streampack.graph.shapes import shape_operands
 from streampack.pack.manifest_pb2 import Manifest
+from streampack.recipes.cast import Cast
+from streampack.recipes.int8 import Quantized, Scales
 from streampack.storage.skeleton import MAX_GRAPH_BYTES, SMALL_TENSOR
 
 # The first opset whose Cast takes the dtype. Before 6, Cast named its type in text.
@@ -43,10 +46,10 @@ def lower(source: ModelProto, tensors: Mapping[str, Tensor], *, from_memory: boo
         name: tensor
         for name, slot in placeholders
         if isinstance(tensor := tensors[name], Cast | Quantized)
-        and slot.tensor.data_type != tensor.dtype.onnx
+        and slot.tensor.data_type != TO_ONNX[tensor.dtype]
     }
     # int8 takes two passes of the engine, so it never goes into the graph.
-    plain = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, View | Cast)}
+    plain = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Quantized | Scales)}
     _inline(model, {name: tensor for name, tensor in plain.items() if name not in casts})
     if casts:
         if _allow_casts(model, casts):
@@ -75,7 +78,7 @@ def bind(manifest: Manifest, places: Mapping[int, tuple[str, int]]) -> bytes:
     return model.SerializeToString(deterministic=True)
 
 
-def _inline(model: ModelProto, tensors: Mapping[str, View | Cast], also: Collection[str] = ()) -> None:
+def _inline(model: ModelProto, tensors: Mapping[str, Tensor], also: Collection[str] = ()) -> None:
     """Put into the graph those of `tensors` that ONNX Runtime will not take from a file."""
     if not tensors:
         return
@@ -149,17 +152,21 @@ def _insert_casts(model: ModelProto, placeholders: walk.Placeholders, casts: Map
         if id(body) not in restoring:
             restoring[id(body)] = _Restoring(body, body.node[:], {})
         stored = walk.fresh_name(f"{value}__{cast.dtype.name}", taken)
-        tensor.data_type = cast.dtype.onnx
+        tensor.data_type = TO_ONNX[cast.dtype]
         if role == "initializer":
             tensor.name = stored
         nodes = restoring[id(body)].casts[value] = []
         if isinstance(cast, Quantized) and isinstance(body, GraphProto):
             scales = walk.fresh_name(f"{value}__scale", taken)
-            placeholder = body.initializer.add(name=scales, data_type=dtypes.F32.onnx, dims=cast.scales.shape)
+            placeholder = body.initializer.add(
+                name=scales, data_type=TO_ONNX[dtypes.F32], dims=cast.scales.shape
+            )
             walk.set_external(placeholder, location=name + SCALE_SUFFIX)
             is_f32 = cast.source.dtype == dtypes.F32
             widened = value if is_f32 else walk.fresh_name(f"{value}__float32", taken)
-            nodes.append(walk.add_node(body, "DequantizeLinear", [stored, scales], widened, axis=cast.axis))
+            nodes.append(
+                walk.add_node(body, "DequantizeLinear", [stored, scales], widened, axis=cast.scale_axis)
+            )
             stored = widened
         if stored != value:
             nodes.append(walk.add_node(body, "Cast", [stored], value, **_cast_attributes(cast.source.dtype)))
@@ -169,7 +176,7 @@ def _insert_casts(model: ModelProto, placeholders: walk.Placeholders, casts: Map
 
 def _cast_attributes(dtype: dtypes.DType) -> dict[str, int]:
     # By default a Cast to float8 turns infinity into the largest finite value.
-    return {"to": dtype.onnx, "saturate": 0} if dtype.bits == 8 else {"to": dtype.onnx}
+    return {"to": TO_ONNX[dtype], "saturate": 0} if dtype.bits == 8 else {"to": TO_ONNX[dtype]}
 
 
 def _place_casts(body: walk.Body, nodes: list[NodeProto], casts: dict[str, list[NodeProto]]) -> None:

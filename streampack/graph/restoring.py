@@ -13,10 +13,12 @@ from typing import NamedTuple
 
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 
-from streampack.core.tensors import Cast, Quantized, Tensor
+from streampack.core.tensors import Tensor
 from streampack.graph import dataflow, walk
 from streampack.graph.constants import lone_number
 from streampack.graph.dataflow import Op, Scope, Value
+from streampack.recipes.cast import Cast
+from streampack.recipes.int8 import Quantized
 
 
 class _Restored(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from streampack.core import dtypes
 from streampack.graph import walk
 from streampack.graph.dataflow import NOT_A_TENSOR, UNKNOWN, Op, Scope, Value
+from streampack.graph.element_types import TO_ONNX
 
 # Each element of their result is an element of an input.
 RESHAPING = walk.op_set("""
@@ -21,7 +22,7 @@ ARITHMETIC = walk.op_set("""
 """)
 
 _FIRST_INPUT_ONLY = ("CastLike", "Dropout", "Resize", "Upsample")
-_MAYBE_FLOAT = {UNKNOWN, NOT_A_TENSOR, *(dtype.onnx for dtype in dtypes.ALL if dtype.is_float)}
+_MAYBE_FLOAT = {UNKNOWN, NOT_A_TENSOR, *(TO_ONNX[dtype] for dtype in dtypes.ALL if dtype.is_float)}
 
 # The op types to pass through, or a test of each op.
 Through = Collection[str] | Callable[[Op], bool]

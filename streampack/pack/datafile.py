@@ -87,7 +87,7 @@ class DataWriter:
     def reserve(self, dtype: DType, shape: tuple[int, ...]) -> int:
         """Add an extent, and return its index."""
         self._open()
-        align = max(self._align, dtype.bits // 8)
+        align = max(self._align, dtype.block_bytes)
         offset = -(-self._end // align) * align
         length = dtype.shape_nbytes(shape)
         self.extents.add(offset=offset, length=length, dtype=dtype.name, shape=shape)

@@ -35,7 +35,7 @@ class Pack(Mapping[str, NDArray[Any]]):
         extent = self._extents[name]
         stored = np.frombuffer(self._mapping, np.uint8, extent.length, extent.offset)
         dtype = dtypes.BY_NAME[extent.dtype]
-        return stored if dtype.bits < 8 else stored.view(dtype.numpy()).reshape(tuple(extent.shape))
+        return stored if dtype.is_packed else stored.view(dtype.numpy()).reshape(tuple(extent.shape))
 
     def __contains__(self, name: object) -> bool:
         return name in self._extents

@@ -25,6 +25,7 @@ from streampack.pack.folder import (
     write_file,
 )
 from streampack.storage import records
+from streampack.storage.files import current_stamp
 
 # What was learnt from one source file's bytes, by topic. As JSON text, which takes a fifth of the memory.
 Memo = dict[str, str]
@@ -64,7 +65,7 @@ class Stamps(NamedTuple):
     def nothing_changed(self, folder: Path, entries: Sequence[str], tag: str) -> bool:
         return (
             self.entries == entries
-            and all(_matches(Stamp.of_source(path), stamp) for path, stamp in self.sources.items())
+            and all(_matches(current_stamp(path), stamp) for path, stamp in self.sources.items())
             and all(self.output_unchanged(folder, name) for name in self.outputs)
             and self._has_memos(folder)
             # These are signs of a killed build.

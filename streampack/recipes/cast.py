@@ -1,165 +1,25 @@
-"""Float conversion of one chunk.
+"""A cast from one float dtype to another."""
 
-numpy and ml_dtypes define the results. numkong is many times faster but mangles some NaNs,
-so it only sees chunks whose values are all finite and in range.
-"""
+from dataclasses import dataclass
 
-from functools import cache
-from typing import Any
-
-import ml_dtypes
-import numkong
-import numpy as np
-from numpy.typing import NDArray
-
-from streampack.core.dtypes import BF16, F16, F32, DType
-from streampack.core.errors import ConversionError
-from streampack.core.tensors import Cast, Stepped
-
-Array = NDArray[Any]
-
-# The reference path makes several temporaries, so it takes a chunk in slices.
-_REFERENCE_SLICE = 1 << 15
+from streampack.core.dtypes import DType
+from streampack.core.recipes import Conversion, ConversionKernel
 
 
-class Caster:
-    """Converts the chunks of one tensor. Each result is valid until the next call."""
+@dataclass(unsafe_hash=True, slots=True)
+class Cast(Conversion):
+    IS_POINTWISE = True
 
-    def __init__(self, name: str, cast: Cast, chunk: int) -> None:
-        self._name = name
-        self._cast = cast
-        self._source = cast.source.dtype
-        self._output = self._last = np.empty(chunk, cast.dtype.numpy())
+    dtype: DType
+    on_overflow: str
+    # From f32 to bf16 by dropping bits, instead of rounding to the nearest value.
+    truncates: bool = False
 
-    def __call__(self, chunk: memoryview) -> memoryview:
-        values = np.frombuffer(chunk, self._source.numpy())
-        if not values.flags.aligned:
-            values = values.copy()
-        output = self._last = self._output[: len(values)]
-        if self._source.bits == 8:
-            values = _float8_table(self._source)[values.view(np.uint8)]
-        if self._cast.truncates:
-            bits = values.astype(np.float32).view(np.uint32) >> 16
-            # A NaN whose set bits are all dropped would become infinity.
-            output.view(np.uint16)[:] = np.where(np.isnan(values), bits | 0x40, bits)
-        elif not _cast_quickly(values, output):
-            for start in range(0, len(values), _REFERENCE_SLICE):
-                part = slice(start, start + _REFERENCE_SLICE)
-                self._cast_by_reference(np.frombuffer(chunk, self._source.numpy())[part], output[part])
-        return output.view(np.uint8).data
+    @property
+    def text(self) -> str:
+        return f"cast 1 {self.dtype.name} {self.on_overflow}{' truncated' * self.truncates}"
 
-    def restored(self) -> Array:
-        """What the last result stands for."""
-        return self._last
+    def kernel(self, name: str) -> ConversionKernel:
+        from streampack.recipes.kernels.cast import CastKernel
 
-    def _cast_by_reference(self, values: Array, output: Array) -> None:
-        with np.errstate(all="ignore"):
-            np.copyto(output, values, casting="unsafe")
-            overflowed = np.isinf(output) & np.isfinite(values)
-        if self._cast.on_overflow == "inf" or not overflowed.any():
-            return
-        largest = _largest(output.dtype)
-        if self._cast.on_overflow == "error":
-            raise ConversionError(
-                f"tensor {self._name!r} holds {float(values[overflowed][0]):.7g}, which overflows "
-                f"{self._cast.dtype.name} (largest value {largest:.7g}); keep it with --rule NAME=keep, "
-                "or pass --on-overflow clamp or inf"
-            )
-        output[overflowed] = np.copysign(largest, values[overflowed].astype(np.float64))
-
-
-class Stepper:
-    """Like Caster, for a tensor whose values are known to be finite."""
-
-    def __init__(self, tensor: Stepped) -> None:
-        self._tensor, self._last = tensor, np.empty(0)
-
-    def __call__(self, chunk: memoryview) -> memoryview:
-        tensor, integers = self._tensor, self._tensor.dtype.numpy()
-        with np.errstate(all="ignore"):
-            steps = self._last = widened(chunk, tensor.source.dtype).astype(np.float64)
-            steps /= tensor.scale
-            steps += tensor.zero
-            np.rint(steps, out=steps).clip(tensor.least, np.iinfo(integers).max, out=steps)
-            return steps.astype(integers).data.cast("B")
-
-    def restored(self) -> Array:
-        return (self._last - self._tensor.zero) * self._tensor.scale
-
-
-def widened(chunk: memoryview, dtype: DType) -> Array:
-    """As float32, for a chunk whose values are finite."""
-    values = np.require(np.frombuffer(chunk, dtype.numpy()), requirements="A")
-    if dtype == F32:
-        return values
-    with np.errstate(all="ignore"):
-        _convert(values, output := np.empty(len(values), np.float32))
-    return output
-
-
-def _cast_quickly(values: Array, output: Array) -> bool:
-    """Convert a chunk that needs no special care. False if this one does."""
-    if not _all_within(values, output.dtype):
-        return False
-    if values.dtype.itemsize == 2 and output.dtype.itemsize == 2:
-        widened = np.empty(len(values), np.float32)
-        _convert(values, widened)
-        values = widened
-    _convert(values, output)
-    return True
-
-
-def _convert(values: Array, output: Array) -> None:
-    if name := _simd_name(values.dtype, output.dtype):
-        numkong.astype(values, name, out=output)
-    else:
-        np.copyto(output, values, casting="unsafe")
-
-
-def _all_within(values: Array, target: np.dtype[Any]) -> bool:
-    """Float bits order like integers, with infinity and NaN above every finite value."""
-    width = values.dtype.itemsize
-    limit = _limit_bits(values.dtype, target)
-    sign = 1 << (8 * width - 1)
-    return bool(values.view(f"i{width}").max() <= limit and values.view(f"u{width}").max() <= sign | limit)
-
-
-@cache
-def _largest(dtype: np.dtype[Any]) -> float:
-    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
-
-
-@cache
-def _limit_bits(source: np.dtype[Any], target: np.dtype[Any]) -> int:
-    """The bits of the largest source value that the target holds."""
-    bound = min(_largest(source), _largest(target))
-    nearest = np.array(bound).astype(source)
-    return int(nearest.view(f"u{source.itemsize}")) - (float(nearest) > bound)
-
-
-@cache
-def _float8_table(dtype: DType) -> Array:
-    with np.errstate(all="ignore"):
-        return np.arange(256, dtype=np.uint8).view(dtype.numpy()).astype(np.float32)
-
-
-@cache
-def _simd_name(source: np.dtype[Any], target: np.dtype[Any]) -> Any:
-    """numkong's name for the target, if its kernel for this CPU rounds as the reference does.
-
-    It picks instructions at run time, and some (AVX-512 BF16) flush subnormals.
-    """
-    pairs = {(F32, F16), (F32, BF16), (F16, F32)}
-    if not any((source, target) == (a.numpy(), b.numpy()) for a, b in pairs):
-        return None
-    # Each sign and exponent, with fractions on and beside the ties of both narrow types.
-    fractions = [0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0x18000, 0x400000, 0x7FFFFF]
-    bits = (np.arange(512, dtype=np.uint32)[:, None] << 23 | np.array(fractions, np.uint32)).ravel()
-    hard = bits.view(np.float32)
-    with np.errstate(all="ignore"):
-        hard = hard[np.abs(hard) <= min(_largest(source), _largest(target))].astype(source)
-        expected = hard.astype(target)
-    name: Any = target.name
-    result = np.empty_like(expected)
-    numkong.astype(hard, name, out=result)
-    return name if result.tobytes() == expected.tobytes() else None
+        return CastKernel(name, self)

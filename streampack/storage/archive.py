@@ -5,9 +5,10 @@ import struct
 import zipfile
 from itertools import pairwise
 
-from streampack.core.blobs import InputFile, Stretch
+from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError, size_text
 from streampack.core.layouts import Member
+from streampack.storage.streams import BlobStream
 
 MAX_DIRECTORY = 100 << 20
 _LOCAL_HEADER = struct.Struct("<4s2xHH4xIIIHH")
@@ -26,10 +27,10 @@ class _Bounded(io.BufferedReader):
         return super().read(size)
 
 
-def members(file: InputFile) -> dict[str, Member]:
+def members(file: Blob) -> dict[str, Member]:
     with file.open() as descriptor:
         try:
-            archive = zipfile.ZipFile(_Bounded(Stretch(file, descriptor, 0, file.size)))
+            archive = zipfile.ZipFile(_Bounded(BlobStream(file, descriptor, 0, file.size)))
         except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, struct.error) as error:
             cause = "its directory is missing" if "not a zip" in str(error) else error
             raise SourceError(f"{file.path} is a truncated or damaged zip archive: {cause}") from None
@@ -45,7 +46,7 @@ def members(file: InputFile) -> dict[str, Member]:
     return found
 
 
-def _check_coverage(file: InputFile, listed: list[tuple[zipfile.ZipInfo, Member]], directory: int) -> None:
+def _check_coverage(file: Blob, listed: list[tuple[zipfile.ZipInfo, Member]], directory: int) -> None:
     """zipfile stops at a damaged record without a word, which leaves entries that the directory lacks."""
     spans = sorted((entry.header_offset, member.offset + member.stored) for entry, member in listed)
     # zipfile would read only the last one.
@@ -59,7 +60,7 @@ def _check_coverage(file: InputFile, listed: list[tuple[zipfile.ZipInfo, Member]
             )
 
 
-def _member(file: InputFile, descriptor: int, entry: zipfile.ZipInfo) -> Member:
+def _member(file: Blob, descriptor: int, entry: zipfile.ZipInfo) -> Member:
     def fault(what: str) -> SourceError:
         return SourceError(f"{file.path}: {entry.filename!r} in this archive {what}")
 

@@ -31,7 +31,7 @@ class Global:
 
 
 @dataclass(frozen=True, slots=True)
-class Blob:
+class LongString:
     """A long string, left in the file."""
 
     offset: int
@@ -190,7 +190,7 @@ class _Machine:
         del self._stack[height:]
         return values
 
-    def _string(self, width: int, encoding: str | None) -> str | bytes | Blob:
+    def _string(self, width: int, encoding: str | None) -> str | bytes | LongString:
         size = int.from_bytes(self._stream.read(width), "little")
         if size <= self._longest_text:
             content = self._stream.read(size)
@@ -198,7 +198,7 @@ class _Machine:
         if (offset := self._stream.tell()) + size > self._end:
             raise IndexError
         self._stream.seek(size, io.SEEK_CUR)
-        return Blob(offset, size, None if encoding == "latin-1" else encoding)
+        return LongString(offset, size, None if encoding == "latin-1" else encoding)
 
     def _line(self, quote: int, encoding: str) -> None:
         offset, line = self._stream.tell(), self._stream.readline(self._longest_text)
@@ -209,7 +209,7 @@ class _Machine:
         while not line.endswith(b"\n"):
             if not (line := self._stream.readline(_LONGEST_TEXT)):
                 raise IndexError
-        self._stack.append(Blob(offset + quote, self._stream.tell() - offset - 1 - 2 * quote, encoding))
+        self._stack.append(LongString(offset + quote, self._stream.tell() - offset - 1 - 2 * quote, encoding))
 
     def _append(self, values: list[Any]) -> None:
         target = self._stack[-1]

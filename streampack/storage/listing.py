@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 
 from streampack.core import dtypes
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.layouts import Member, Strided, Zipped, unless_plain
 from streampack.core.model import Model
 from streampack.core.options import Options
@@ -33,7 +33,7 @@ def lone_name(path: str) -> str:
     return Path(path).absolute().stem
 
 
-def to_model(file: InputFile, listing: Listing, options: Options) -> Model:
+def to_model(file: Blob, listing: Listing, options: Options) -> Model:
     model = Model({}, skipped=dict(listing["skipped"]))
     for name, cause in listing["refused"]:
         refuse(model, file.path, lone_name(file.path) if name is None else name, cause)
@@ -69,7 +69,7 @@ def resolve_dtype(model: Model, path: str, name: str, found: str, options: Optio
     return None
 
 
-def _view(file: InputFile, entry: Entry, dtype: dtypes.DType) -> View:
+def _view(file: Blob, entry: Entry, dtype: dtypes.DType) -> View:
     shape, strided = tuple(entry.shape), None
     if entry.strided:
         strides, *flags = entry.strided

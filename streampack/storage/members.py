@@ -4,14 +4,14 @@ import codecs
 import zlib
 from collections.abc import Iterator
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError
 from streampack.core.layouts import Member
 
 _PIECE = 256 << 10
 
 
-def content(file: InputFile, descriptor: int, member: Member, piece: int = _PIECE) -> Iterator[bytes]:
+def content(file: Blob, descriptor: int, member: Member, piece: int = _PIECE) -> Iterator[bytes]:
     """Raises, at the latest in place of its last piece, if the member is damaged."""
 
     def damaged(cause: object) -> SourceError:
@@ -37,7 +37,7 @@ def content(file: InputFile, descriptor: int, member: Member, piece: int = _PIEC
         raise damaged(f"it has {size} of its {member.size} bytes")
 
 
-def stretch(file: InputFile, descriptor: int, member: Member, start: int, stop: int) -> Iterator[memoryview]:
+def stretch(file: Blob, descriptor: int, member: Member, start: int, stop: int) -> Iterator[memoryview]:
     """Bytes `start` to `stop`. The check is only made if they end with the member."""
     position = 0
     for part in content(file, descriptor, member, min(_PIECE, stop + 1024)):

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePath, PureWindowsPath
 from typing import TypeVar, cast
 
-from streampack.core.blobs import TICK_NS, ArrayFolder, InputFile, Stamp, StampsByPath, array_parts
+from streampack.core.blobs import TICK_NS, Blob, Stamp, StampsByPath
 from streampack.core.errors import SourceError, os_errors_as
 from streampack.pack.stamps import Memo
 from streampack.storage import records
+from streampack.storage.files import ChunkFolder, LocalFile, chunk_stamps, current_stamp, joint_stamp
 
 T = TypeVar("T")
 
@@ -32,34 +33,34 @@ class SourceFiles:
     def __init__(self, earlier: Mapping[str, tuple[Stamp, Memo]] | None = None) -> None:
         """With `earlier`, the last build's memos, files are brought to rest so that they can be stamped."""
         self._earlier = earlier
-        self._files: dict[str, InputFile] = {}
-        self._memos: dict[InputFile, Memo] = {}
+        self._files: dict[str, Blob] = {}
+        self._memos: dict[Blob, Memo] = {}
         self._trusted: set[str] = set()
         self.sought: StampsByPath = {}
 
-    def open(self, path: Path, role: str = "") -> InputFile:
+    def open(self, path: Path, role: str = "") -> Blob:
         """`role` says why the file is needed, should it be missing."""
         key = str(path.absolute())
         if key not in self._files:
             self.sought[Path(key)] = Stamp.at(path)
-            file = InputFile(str(path), _stamp_regular_file(path, role))
+            file = LocalFile(str(path), _stamp_regular_file(path, role))
             if not self._admit(key, file, [file]) and file.size < 1024:
                 with file.open() as descriptor:
                     file.refuse_lfs_pointer(descriptor)
         return self._files[key]
 
-    def open_array(self, path: Path, *, compressed: bool) -> InputFile:
-        """A zarr array's folder. Nobody edits compressed chunks through a mapping, so they need no sync."""
+    def open_array(self, path: Path, *, compressed: bool) -> Blob:
+        """A folder of chunks. Nobody edits compressed chunks through a mapping, so they need no sync."""
         key = str(path.absolute())
         self.sought[Path(key)] = None
         with os_errors_as(SourceError, f"cannot read {path}"):
-            parts = array_parts(path)
-        folder = ArrayFolder(str(path), Stamp.of_parts(parts))
+            parts = chunk_stamps(path)
+        folder = ChunkFolder(str(path), joint_stamp(parts))
         mappable = () if compressed else parts.items()
-        self._admit(key, folder, (InputFile(str(path / name), stamp) for name, stamp in mappable))
+        self._admit(key, folder, (LocalFile(str(path / name), stamp) for name, stamp in mappable))
         return folder
 
-    def _admit(self, key: str, file: InputFile, mappable: Iterable[InputFile]) -> bool:
+    def _admit(self, key: str, file: Blob, mappable: Iterable[Blob]) -> bool:
         """True if the last build saw the same bytes."""
         self._files[key], self.sought[Path(key)] = file, file.stamp
         stamp, memo = (self._earlier or {}).get(key, (None, {}))
@@ -68,7 +69,7 @@ class SourceFiles:
             self._trusted.add(key)
         return stamp == file.stamp
 
-    def open_beside(self, owner: InputFile, location: str, role: str) -> InputFile:
+    def open_beside(self, owner: Blob, location: str, role: str) -> Blob:
         """A file that `owner` names by a relative path."""
         # Not resolved first: in the Hugging Face cache, siblings are only found beside the link.
         folder = Path(owner.path).parent
@@ -81,14 +82,14 @@ class SourceFiles:
             )
         return self.open(folder.joinpath(*relative.parts), f"{role}, named in {owner.path}")
 
-    def is_trusted(self, file: InputFile) -> bool:
+    def is_trusted(self, file: Blob) -> bool:
         """False for a source file whose stamp could miss a change."""
         return file not in self._memos or str(Path(file.path).absolute()) in self._trusted
 
-    def memo(self, file: InputFile) -> Memo:
+    def memo(self, file: Blob) -> Memo:
         return self._memos[file]
 
-    def remembered(self, file: InputFile, topic: str, read: Callable[[InputFile], T]) -> T:
+    def remembered(self, file: Blob, topic: str, read: Callable[[Blob], T]) -> T:
         """`read(file)`, which gives JSON values, unless an earlier build did that to the same bytes."""
         memo = self._memos[file]
         if topic in memo:
@@ -96,7 +97,7 @@ class SourceFiles:
         memo[topic] = records.as_json(value := read(file))
         return value
 
-    def opened(self) -> list[InputFile]:
+    def opened(self) -> list[Blob]:
         return list(self._files.values())
 
     def identities(self) -> dict[tuple[int, int], str]:
@@ -104,7 +105,7 @@ class SourceFiles:
 
     def check_unchanged(self) -> None:
         for file in self._files.values():
-            if Stamp.of_source(file.path) != file.stamp:
+            if current_stamp(file.path) != file.stamp:
                 raise file.changed()
 
     def stamps(self) -> dict[str, list[int] | None]:
@@ -141,7 +142,7 @@ def _stamp_regular_file(path: Path, role: str) -> Stamp:
     return Stamp.of(status)
 
 
-def _bring_to_rest(stamp: Stamp, mappable: Iterable[InputFile]) -> bool:
+def _bring_to_rest(stamp: Stamp, mappable: Iterable[Blob]) -> bool:
     """True if any later write to the file will change its stamp."""
     age = time.time_ns() - stamp.ctime_ns
     tick = TICK_NS if stamp.ctime_ns % 10**9 else _COARSE_TICK_NS
@@ -153,7 +154,7 @@ def _bring_to_rest(stamp: Stamp, mappable: Iterable[InputFile]) -> bool:
     return all(map(_sync, mappable))
 
 
-def _sync(file: InputFile) -> bool:
+def _sync(file: Blob) -> bool:
     """A write through a mapping only updates the times if its page was clean."""
     with file.open() as descriptor:
         _write_back_in_pieces(descriptor, file.size)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.dtypes import DType
 from streampack.core.layouts import Strided, c_strides, reach
 
@@ -22,10 +22,10 @@ _CACHE_LINE = 64
 
 def opaque(dtype: DType) -> np.dtype[Any]:
     """A type of the same size, which numpy copies quickly and bit for bit."""
-    return np.dtype(f"u{dtype.bits // 8}" if dtype.bits <= 64 else "V16")
+    return np.dtype(f"u{dtype.block_bytes}" if dtype.bits <= 64 else "V16")
 
 
-def gather(out: Array, file: InputFile, descriptor: int, offset: int, strides: Sequence[int]) -> None:
+def gather(out: Array, file: Blob, descriptor: int, offset: int, strides: Sequence[int]) -> None:
     """Fill `out` with the elements that start at byte `offset` and have these strides."""
     if out.flags.c_contiguous and reach(out.shape, strides) == out.size and _in_order(out.shape, strides):
         file.read_into(descriptor, out.reshape(-1).view(np.uint8).data, offset)
@@ -39,7 +39,7 @@ def _in_order(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return all(size == 1 or a == b for size, a, b in zip(shape, strides, c_strides(shape), strict=True))
 
 
-def _gather(out: Array, file: InputFile, descriptor: int, offset: int, strides: list[int]) -> None:
+def _gather(out: Array, file: Blob, descriptor: int, offset: int, strides: list[int]) -> None:
     """The axes are in the file's order. The last ones are read in one run, for each index of the others."""
     outer, run = out.ndim, out.itemsize
     while outer and (out.shape[outer - 1] == 1 or strides[outer - 1] - run <= _GAP):

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from streampack.core.dtypes import F16, INT8, DType
 from streampack.core.errors import ConversionError, name_some
 from streampack.core.model import Model
-from streampack.core.statistics import Figures
-from streampack.core.tensors import Cast
+from streampack.core.statistics import ValueStatistics
+from streampack.recipes.cast import Cast
 from streampack.weights.quantized import codes_and_scales
 from streampack.weights.screening import Screen
 
@@ -110,20 +110,20 @@ def keep_by_purpose(
             reasons.advisory[name] = purpose.value
         elif purpose != Purpose.ADDEND:
             doubtful[name] = dtype
-    for name, figures in screen.figures(model.tensors, doubtful).items():
-        if harmed := [purpose for purpose in purposes[name] if is_harmed(purpose, figures, wanted[name])]:
+    for name, statistics in screen.statistics(model.tensors, doubtful).items():
+        if harmed := [purpose for purpose in purposes[name] if is_harmed(purpose, statistics, wanted[name])]:
             reasons.advisory[name] = harmed[0].value
 
 
-def is_harmed(purpose: "Purpose", figures: Figures, dtype: DType) -> bool:
+def is_harmed(purpose: "Purpose", statistics: ValueStatistics, dtype: DType) -> bool:
     from streampack.graph.purposes import Purpose
 
-    if figures.error_norm == 0 or purpose == Purpose.ADDEND:
+    if statistics.error_norm == 0 or purpose == Purpose.ADDEND:
         return False
     if purpose == Purpose.MASK:
-        return dtype.bits < 32 and max(-figures.minimum, figures.maximum) > _LARGEST_PLAIN_SCORE
+        return dtype.bits < 32 and max(-statistics.minimum, statistics.maximum) > _LARGEST_PLAIN_SCORE
     if purpose == Purpose.DIVISOR:
-        return dtype == F16 and max(figures.minimum, -figures.maximum) < _F16_SMALLEST_NORMAL
+        return dtype == F16 and max(statistics.minimum, -statistics.maximum) < _F16_SMALLEST_NORMAL
     return True
 
 
@@ -148,8 +148,8 @@ def check_fixed_dtypes(source: Model, lowered: Model, screen: Screen) -> None:
         keep_by_purpose(reasons, lowered, lists, purposes, screen)
     keep_flushed(reasons, lowered, wanted, screen)
     lost = {name: wanted[name] for name in reasons.advisory if casts[name].count >= _SMALLEST_LOSS}
-    for name, figures in screen.figures(casts, lost).items():
-        if figures.error_norm > figures.norm / 2:
+    for name, statistics in screen.statistics(casts, lost).items():
+        if statistics.error_norm > statistics.norm / 2:
             raise ConversionError(
                 f"tensor {name!r} would become zero in {wanted[name].name}; use --dtype f32"
             )

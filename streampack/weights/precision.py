@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 from streampack.core import dtypes
 from streampack.core.errors import UsageError, name_some
 from streampack.core.model import Model
-from streampack.core.options import Options
-from streampack.core.tensors import SCALE_SUFFIX, Cast, Quantized, Scales, Tensor
+from streampack.core.options import OVERFLOW_POLICIES, Options
+from streampack.core.tensors import SCALE_SUFFIX, Tensor
+from streampack.recipes.cast import Cast
+from streampack.recipes.int8 import Quantized, Scales
 from streampack.weights.keeping import (
     TOO_WIDE,
     Reasons,
@@ -82,7 +84,7 @@ def choose_dtypes(
                     "keep the first with --rule NAME=keep"
                 )
             scales = Scales(tensor.source, axes.get(name, 0), for_f16=name in in_f16)
-            tensors |= {name: Quantized(scales), name + SCALE_SUFFIX: scales}
+            tensors |= {name: Quantized(tensor.source, scales), name + SCALE_SUFFIX: scales}
         else:
             tensors[name] = (
                 Cast(tensor.source, wanted[name], options.on_overflow) if name in wanted else tensor
@@ -180,3 +182,12 @@ def _with_f16_arithmetic(
         if name not in wanted and name not in ruled and name not in reasons
     }
     return narrow_arithmetic(model, options, kept, spoken_for, unexplained)
+
+
+def conversions(tensor: Tensor, dtype: dtypes.DType, scale_axis: int | None) -> list[Tensor]:
+    """All that a build could have made of the tensor's source in this dtype. A stored key tells which."""
+    source = tensor.source
+    if scale_axis is not None:
+        scales = [Scales(source, scale_axis, for_f16) for for_f16 in (False, True)]
+        return [*scales, *(Quantized(source, each) for each in scales)]
+    return [source, tensor, *(Cast(source, dtype, policy) for policy in OVERFLOW_POLICIES)]

@@ -1,7 +1,6 @@
 """Looking at a tensor's values before its dtype is chosen, to see what narrowing would do to them."""
 
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import compress
@@ -10,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_128_hexdigest
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.dtypes import BF16, F16, F32, F64, DType
 from streampack.core.options import Options
-from streampack.core.statistics import Figures
-from streampack.core.tensors import Cast, Scales, Tensor, View
+from streampack.core.statistics import ValueStatistics
+from streampack.core.tensors import Tensor, View
 from streampack.engine.fingerprints import CHUNK, SAMPLE
 from streampack.engine.spans import Job, Outcome, Span
 from streampack.engine.workers import Workers
+from streampack.recipes.cast import Cast
+from streampack.recipes.int8 import Scales
 from streampack.storage.sources import SourceFiles
 
 if TYPE_CHECKING:
@@ -45,12 +46,17 @@ class Screen:
     finds_wide_ranges: bool = False
     found_wide: bool = False
 
-    def figures(self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType]) -> dict[str, Figures]:
+    def statistics(
+        self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType]
+    ) -> dict[str, ValueStatistics]:
         """Converts all of each `wanted` tensor, in memory."""
         jobs = [Job(name, Cast(tensors[name].source, wanted[name], "clamp"), measure=True) for name in wanted]
         with self._workers() as workers:
             results = workers.run(jobs)
-        return {name: digests.figures or Figures() for name, digests in zip(wanted, results, strict=True)}
+        return {
+            name: digests.statistics or ValueStatistics()
+            for name, digests in zip(wanted, results, strict=True)
+        }
 
     def flushed(self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType]) -> list[str]:
         """Those whose values are too small for their new dtype, throughout or nearly so."""
@@ -66,9 +72,9 @@ class Screen:
             for first in (SAMPLE, CHUNK):
                 unknown = self._starting(tensors, unknown, first, is_small)
             names = small + unknown
-            for name, figures in self.figures(tensors, {name: wanted[name] for name in names}).items():
-                is_blurred = figures.error_norm > _MOST_ERROR * figures.norm and not figures.clamped
-                if is_blurred or figures.flushed > _MOST_FLUSHED * tensors[name].count:
+            for name, statistics in self.statistics(tensors, {name: wanted[name] for name in names}).items():
+                is_blurred = statistics.error_norm > _MOST_ERROR * statistics.norm and not statistics.clamped
+                if is_blurred or statistics.flushed > _MOST_FLUSHED * tensors[name].count:
                     yield name
 
         losing = (name for name, dtype in wanted.items() if (tensors[name].source.dtype, dtype) in _SMALLEST)
@@ -94,10 +100,10 @@ class Screen:
 
         def find(names: list[str]) -> list[str]:
             with self._workers() as workers:
-                return workers.find_too_wide({name: scales[name] for name in names})
+                return workers.objections({name: scales[name] for name in names})
 
         asked = scales if self.finds_wide_ranges else ()
-        found = self._remembered("too wide", scales, asked, lambda name: scales[name].recipe, find)
+        found = self._remembered("too wide", scales, asked, lambda name: scales[name].text, find)
         self.found_wide = bool(found)
         return found
 
@@ -111,12 +117,13 @@ class Screen:
         found = []
 
         def look(span: Span, outcome: Outcome) -> None:
-            if test(span.job.name, outcome.picked):
+            if test(span.job.name, outcome.content):
                 found.append(span.job.name)
 
         sample = first == SAMPLE
         jobs = [
-            Job(name, tensors[name].source, first=first, is_sample=sample, pick_stride=1) for name in names
+            Job(name, tensors[name].source, first=first, is_sample=sample, returns_bytes=True)
+            for name in names
         ]
         with self._workers() as workers:
             workers.run(jobs, look)
@@ -131,9 +138,9 @@ class Screen:
         find: Callable[[list[str]], Iterable[str]],
     ) -> list[str]:
         """`find`, but not again for a file that has not changed since it was asked the same."""
-        by_file: dict[InputFile, list[str]] = {}
+        by_file: dict[Blob, list[str]] = {}
         for name in names:
-            by_file.setdefault(tensors[name].source.origin.file, []).append(name)
+            by_file.setdefault(tensors[name].leaves[0].file, []).append(name)
         found: set[str] = set()
         questions = {}
         for file, listed in by_file.items():
@@ -160,9 +167,9 @@ def _glance(
     Plain tensors are read in bulk: a job for each would add a third to a build of very many small ones.
     """
     small, unknown = list[str](), list[str]()
-    groups: dict[tuple[InputFile, DType, DType], dict[str, View]] = {}
+    groups: dict[tuple[Blob, DType, DType], dict[str, View]] = {}
     for name in names:
-        if (view := tensors[name].source).layout is None and view.count >= _GLANCE:
+        if isinstance(view := tensors[name].source, View) and view.layout is None and view.count >= _GLANCE:
             groups.setdefault((view.file, view.dtype, wanted[name]), {})[name] = view
         else:
             unknown.append(name)
@@ -170,9 +177,7 @@ def _glance(
         size = source.nbytes(_GLANCE)
         with file.open() as descriptor:
             middles = (view.offset + source.nbytes((view.count - _GLANCE) // 2) for view in views.values())
-            parts = [os.pread(descriptor, size, offset) for offset in middles]
-        if any(len(part) < size for part in parts):
-            raise file.changed()
+            parts = [file.read_at(descriptor, offset, size) for offset in middles]
         are_small = _are_small(b"".join(parts), len(views), source, target)
         for name, part in compress(zip(views, parts, strict=True), are_small):
             (small if any(part) else unknown).append(name)
@@ -184,7 +189,7 @@ def _are_small(values: bytes, rows: int, source: DType, target: DType) -> "NDArr
     import numpy as np
 
     # Without the sign, a float's bits order like its magnitude, and numpy compares them faster than bf16.
-    unsigned = f"u{source.bits // 8}"
+    unsigned = f"u{source.block_bytes}"
     least = np.array([_ENOUGH_STEPS * _SMALLEST[source, target]], source.numpy()).view(unsigned) << 1
     magnitudes = np.frombuffer(values, unsigned).reshape(rows, -1) << 1
     return np.asarray((magnitudes < least).mean(axis=1) >= _MOST_FLUSHED)

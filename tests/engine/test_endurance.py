@@ -27,7 +27,7 @@ SAVES = int(os.environ.get("STREAMPACK_SAVES", "40"))
 # It imports first, so that kills land in the work. Checkpoints are closer than usual, for a small model.
 WARMED_UP = """
 import sys
-import streampack.commands.compact, streampack.commands.rebuild, streampack.recipes.cast
+import streampack.commands.compact, streampack.commands.rebuild, streampack.recipes.kernels.cast
 import streampack.formats.onnx.reader, streampack.formats.c.writer, streampack.formats.onnx.writer
 from streampack.cli.main import main
 streampack.engine.resume.CHECKPOINT_BYTES = 1 << 20

@@ -8,7 +8,7 @@ import numpy as np
 from mace_evaluator import depth_to_space, resize, space_to_depth, windows
 
 from streampack.core.options import Options
-from streampack.engine.workers import read_whole
+from streampack.engine.evaluation import read_whole
 from streampack.formats import sources
 from streampack.formats.barracuda.schema import ACTIVATIONS, SLOTS, TYPE_NAMES, slotted
 from streampack.storage.sources import SourceFiles

@@ -9,7 +9,7 @@ from support import cast, contents, random, raw_safetensors, save, stored
 import streampack
 from streampack.core import dtypes
 from streampack.engine.fingerprints import CHUNK
-from streampack.recipes import cast as casts
+from streampack.recipes.kernels import cast as casts
 
 TARGETS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 NARROW = [dtype.name for dtype in dtypes.ALL if dtype.is_castable and dtype.bits <= 16]

@@ -21,7 +21,7 @@ from toolchain import C99, call
 from writers import WRITERS
 
 import streampack
-from streampack.engine import scaling
+from streampack.engine import reducing
 
 
 def gather_model(weight, axis):
@@ -45,7 +45,7 @@ def test_any_axis_in_any_number_of_windows(tmp_path, out, shape):
 
 @pytest.mark.parametrize("source", ["safetensors", "torch transposed", "torch deflated", "zarr 3 sharded"])
 def test_without_a_graph(tmp_path, out, source, monkeypatch):
-    monkeypatch.setattr(scaling, "_GROUP_BYTES", 20_000)
+    monkeypatch.setattr(reducing, "_GROUP_BYTES", 20_000)
     floats = [np.float64, np.float32, np.float16] + [ml_dtypes.bfloat16] * (not source.startswith("zarr"))
     large = {f"w{index}": random(index, 40, 50).astype(dtype) for index, dtype in enumerate(floats * 2)}
     large["w0"][3] = 0

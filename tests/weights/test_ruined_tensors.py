@@ -114,7 +114,7 @@ def test_the_range_is_that_of_the_channels(tmp_path, out):
 def test_what_was_quantized_unchecked_is_mended(tmp_path, out, monkeypatch, detour):
     source = save(tmp_path / "m", NARROW | WIDE)
     with monkeypatch.context() as patch:
-        patch.setattr("streampack.recipes.channels.is_too_wide", lambda *_: False)
+        patch.setattr("streampack.recipes.kernels.int8.is_too_wide", lambda *_: False)
         streampack.build(source, out, dtype="int8")
     stamps_path(out).unlink()
     result = streampack.verify(out, source)

@@ -1,1 +1,1 @@
-"""--report: the figures of a build, and the page that shows them."""
+"""--report: the statistics of a build, and the page that shows them."""

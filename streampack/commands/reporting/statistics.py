@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from math import isfinite
 
 from streampack.commands.reports import ExtentState, Statistics, TensorStatistics
-from streampack.core.tensors import Quantized, Scales
 from streampack.engine.items import Item
-from streampack.pack.manifest_pb2 import Extent, Manifest
+from streampack.pack.manifest_pb2 import Manifest, Tensor
 
 
 def statistics_of(manifest: Manifest, items: Sequence[Item]) -> Statistics:
     tensors = [
-        _of_tensor(tensor.name, item, manifest.extents[tensor.extent])
+        _of_tensor(manifest, tensor, item)
         for tensor, item in zip(manifest.tensors, items, strict=True)
-        if not isinstance(item.tensor, Scales)
+        if not item.is_auxiliary
     ]
     names = {tensor.extent: tensor.name for tensor in reversed(manifest.tensors)}
     new = {item.extent for item in items if item.converted}
@@ -48,17 +47,19 @@ def statistics_of(manifest: Manifest, items: Sequence[Item]) -> Statistics:
     )
 
 
-def _of_tensor(name: str, item: Item, extent: Extent) -> TensorStatistics:
-    tensor, found = item.tensor, extent.statistics
+def _of_tensor(manifest: Manifest, row: Tensor, item: Item) -> TensorStatistics:
+    tensor, found = item.tensor, manifest.extents[row.extent].statistics
+    scales = manifest.tensors[row.scales] if row.HasField("scales") else None
+    scales_nbytes = manifest.extents[scales.extent].length if scales else 0
     has_range = found.minimum <= found.maximum
     error = found.error_norm / found.norm if found.norm else 0.0
     return TensorStatistics(
-        name=name,
+        name=row.name,
         shape=list(tensor.shape),
         source_dtype=tensor.source.dtype.name,
         dtype=tensor.dtype.name,
         source_nbytes=tensor.source.nbytes,
-        nbytes=tensor.nbytes + (tensor.scales.nbytes if isinstance(tensor, Quantized) else 0),
+        nbytes=tensor.nbytes + scales_nbytes,
         minimum=found.minimum if has_range else None,
         maximum=found.maximum if has_range else None,
         relative_error=error if isfinite(error) else None,

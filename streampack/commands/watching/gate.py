@@ -12,6 +12,7 @@ from streampack.formats.huggingface.locate import weight_files
 from streampack.formats.huggingface.naming import is_one_series, is_standard
 from streampack.pack.folder import listing
 from streampack.pack.stamps import Stamps
+from streampack.storage.files import current_stamp
 
 # The safetensors library's temporary file, or the usual ones that are named after their target.
 _TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}|\.?(?P<target>.+?)\.(tmp\w*|partial|incomplete)")
@@ -75,7 +76,7 @@ class Gate:
         marker = Stamp.at(ready)
         # A deleted file leaves no time to compare. A deleted chunk only makes its array smaller.
         lost_a_file = marker == self._marker and any(
-            (now := files.get(path) or Stamp.of_source(path)) is None or (old and now.size < old.size)
+            (now := files.get(path) or current_stamp(path)) is None or (old and now.size < old.size)
             for path, old in self._admitted.items()
         )
         if marker is None or marker.ctime_ns < newest_change(files) or lost_a_file:

@@ -22,6 +22,7 @@ from streampack.core.errors import OutputError, SourceError, StreampackError
 from streampack.formats.huggingface.locate import entry_files
 from streampack.formats.targets import override_files, template_files
 from streampack.pack.stamps import Stamps
+from streampack.storage.files import current_stamp
 from streampack.storage.sources import RESTED_AFTER
 
 _LOG = logging.getLogger("streampack")
@@ -118,7 +119,7 @@ class Watcher:
         )
         return _State(
             entries,
-            stamped(self._gate.files, Stamp.of_source),
+            stamped(self._gate.files, current_stamp),
             others,
             os.path.exists(self.settings.manifest),
         )

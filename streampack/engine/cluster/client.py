@@ -13,7 +13,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Any
 
-from streampack.core.blobs import InputFile, Stamp
+from streampack.core.blobs import Blob
 from streampack.core.errors import ClusterError, StreampackError
 from streampack.core.options import Options
 from streampack.engine.cluster import transport
@@ -21,6 +21,7 @@ from streampack.engine.cluster.leases import Lease, copy_seams, lease_file, run_
 from streampack.engine.executors import Executor, Task
 from streampack.engine.spans import Outcome
 from streampack.engine.units import Destination, Unit, run_unit
+from streampack.storage.files import current_stamp
 
 # In seconds.
 CONNECT_TIMEOUT = 10
@@ -37,7 +38,7 @@ class Cluster(Executor):
     # The scheduler takes a few milliseconds for each.
     WINDOWS_PER_UNIT = 4
 
-    def __init__(self, options: Options, sources: Sequence[InputFile], folder: Path | None) -> None:
+    def __init__(self, options: Options, sources: Sequence[Blob], folder: Path | None) -> None:
         """Fails unless the workers see the sources and, if it is to be written, the folder."""
         super().__init__(options)
         self._address, self._sources = options.scheduler, sources
@@ -64,9 +65,9 @@ class Cluster(Executor):
             logger.disabled = was_disabled
         super().close()
 
-    def width(self, floor: int) -> int:
+    def width(self, least_memory: int) -> int:
         if self._units_here:  # each holds memory and scratch files
-            return self.local_width(floor)
+            return self.local_width(least_memory)
         return _UNITS_PER_THREAD * sum(self._live_workers().values())
 
     @contextmanager
@@ -119,7 +120,7 @@ class Cluster(Executor):
         answer = ClusterError(content) if isinstance(content, str) else pickle.loads(content)
         if isinstance(answer, ClusterError):
             for file in self._sources:
-                if Stamp.of_source(file.path) != file.stamp:
+                if current_stamp(file.path) != file.stamp:
                     raise file.changed()
             raise ClusterError(f"the worker {worker} {answer}")
         if isinstance(answer, StreampackError):

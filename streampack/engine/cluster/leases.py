@@ -77,7 +77,7 @@ def run_leased(unit: Unit, lease: Lease) -> tuple[list[Outcome], bytes]:
     zones, digest = _Zones(_ranges(unit), lease), xxh3_128()
     action = f"cannot write the data file in {os.path.dirname(lease.path)}"
 
-    def write(chunk: memoryview, offset: int) -> None:
+    def write(chunk: memoryview, file: str, offset: int) -> None:
         part = range(offset, offset + len(chunk))
         with os_errors_as(OutputError, action):
             # Opening, unlike stat, asks a network file system's server.
@@ -108,7 +108,7 @@ def copy_seams(unit: Unit, lease: Lease, expected: bytes) -> None:
         drop_cached(file.fileno(), 2 * PAGE * lease.number, 2 * PAGE * (lease.number + 1))
         for seam, slot in (found for part in ranges for found in zones.seams(part)):
             digest.update(content := os.pread(file.fileno(), len(seam), slot))
-            write(memoryview(content), seam.start)
+            write(memoryview(content), unit.spans[0].job.file, seam.start)
     if digest.digest() != expected:
         raise ClusterError(
             f"what a worker wrote in {os.path.dirname(lease.path)} does not show here; "

@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 
 from xxhash import xxh3_64
 
-from streampack.core.blobs import ArrayFolder, InputFile, Stamp, array_parts
+from streampack.core.blobs import Blob, Stamp
 from streampack.core.errors import ClusterError, StreampackError, os_errors_as
 from streampack.core.layouts import Literal
 from streampack.core.version import __version__
 from streampack.engine.scratch import Scratch
+from streampack.storage.files import ChunkFolder, LocalFile, chunk_stamps, joint_stamp
 
 
 class StaysHereError(Exception):
@@ -25,8 +26,8 @@ class StaysHereError(Exception):
 def packed(function: Callable[..., object], *arguments: object) -> bytes:
     pickler = pickle.Pickler(content := io.BytesIO())
     pickler.dispatch_table = {
-        InputFile: lambda file: (_same_file, (str(Path(file.path).absolute()), file.stamp)),
-        ArrayFolder: lambda file: (_same_folder, (str(Path(file.path).absolute()), file.stamp)),
+        LocalFile: lambda file: (_same_file, (str(Path(file.path).absolute()), file.stamp)),
+        ChunkFolder: lambda file: (_same_folder, (str(Path(file.path).absolute()), file.stamp)),
         Scratch: lambda file: (_found_file, (file.location,)) if file.location else _stay(file),
         Literal: _stay,
     }
@@ -42,12 +43,12 @@ def _cannot_see(path: str) -> Any:
     return os_errors_as(ClusterError, f"cannot see {path}, which must have this path on every machine")
 
 
-def _found_file(path: str) -> InputFile:
+def _found_file(path: str) -> Blob:
     with _cannot_see(path), open(path, "rb", buffering=0) as file:
-        return InputFile(path, Stamp.of(os.fstat(file.fileno())))
+        return LocalFile(path, Stamp.of(os.fstat(file.fileno())))
 
 
-def _same_file(path: str, stamp: Stamp) -> InputFile:
+def _same_file(path: str, stamp: Stamp) -> Blob:
     """With this machine's stamp: each numbers the devices, and perhaps the inodes, in its own way."""
     file = _found_file(path)
     if file.stamp._replace(inode=stamp.inode, device=stamp.device) != stamp:
@@ -56,16 +57,16 @@ def _same_file(path: str, stamp: Stamp) -> InputFile:
 
 
 @lru_cache(maxsize=1024)
-def _same_folder(path: str, stamp: Stamp) -> ArrayFolder:
+def _same_folder(path: str, stamp: Stamp) -> ChunkFolder:
     """An array can have millions of files, so not each of its units compares them."""
     with _cannot_see(path):
-        found = Stamp.of_parts(array_parts(path))
+        found = joint_stamp(chunk_stamps(path))
     if found._replace(inode=stamp.inode) != stamp:
         raise ClusterError(f"sees other files in {path}; the machines must share them, not each have a copy")
-    return ArrayFolder(path, stamp)
+    return ChunkFolder(path, stamp)
 
 
-def check_access(lease: str | None, *files: InputFile) -> None:
+def check_access(lease: str | None, *files: Blob) -> None:
     """The files were checked as they were unpacked."""
     if lease and not os.access(lease, os.W_OK):
         raise ClusterError(

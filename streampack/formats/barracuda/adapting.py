@@ -4,21 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.dtypes import F16, F32
 from streampack.core.errors import ConversionError, UsageError
 from streampack.core.model import Model
 from streampack.core.options import Options
-from streampack.core.tensors import Cast
-from streampack.engine.workers import read_whole
+from streampack.engine.evaluation import read_whole
 from streampack.formats.barracuda.barracuda_pb2 import Network
 from streampack.formats.barracuda.halves import fits_halves
 from streampack.formats.barracuda.schema import TYPES
+from streampack.recipes.cast import Cast
 
 _LONGEST_INDEXES = 1 << 20
 
 
-def adapt(model: Model, options: Options, file: InputFile) -> Model:
+def adapt(model: Model, options: Options, file: Blob) -> Model:
     if model.graph or model.graphdef:
         from streampack.formats.barracuda.lowering import lower
 

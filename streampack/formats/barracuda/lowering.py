@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import ConversionError, name_some
 from streampack.core.layouts import Literal
 from streampack.core.model import Model
 from streampack.core.options import Options
+from streampack.core.tensors import View
 from streampack.formats.barracuda import images, indexing, pointwise, products
 from streampack.formats.barracuda.barracuda_pb2 import Network
 from streampack.formats.barracuda.halves import compute_in_floats
@@ -32,7 +33,7 @@ _OVERFLOWING = op_set("Abs Add Div Mul Neg Pow Sub")
 _DESCRIPTIVE = ("version_number", "memory_size", "is_continuous_control", "action_output_shape")
 
 
-def lower(model: Model, options: Options, file: InputFile) -> Model:
+def lower(model: Model, options: Options, file: Blob) -> Model:
     kept = {
         name: weight(model.tensors[name].source, name)
         for name in _DESCRIPTIVE
@@ -69,7 +70,7 @@ def _header(model: Model) -> Network:
     return network
 
 
-def _with_any_batch(model: Model, options: Options, file: InputFile, kept: dict[str, Wire]) -> Model | None:
+def _with_any_batch(model: Model, options: Options, file: Blob, kept: dict[str, Wire]) -> Model | None:
     try:
         first, second = (_lower(model, options, file, kept, batch) for batch in _PRIMES)
     except ConversionError:
@@ -98,9 +99,7 @@ def _wrapping_notes(steps: list[Step]) -> list[str]:
     return [f"warning: {text} {name_some(nodes)}"] if nodes else []
 
 
-def _lower(
-    model: Model, options: Options, file: InputFile, kept: dict[str, Wire], batch: int | None
-) -> Model:
+def _lower(model: Model, options: Options, file: Blob, kept: dict[str, Wire], batch: int | None) -> Model:
     build, steps, inputs, outputs, origins, faults = replay(model, file, TABLE, batch=batch or 1)
     net = Net(build, batch)
     net.tests_for_infinity = any(map(_tests_for_infinity, steps))
@@ -122,14 +121,15 @@ def _lower(
 
     def with_batch(wire: Wire | None) -> Wire | None:
         """A constant that is filled to the size of the batch becomes layers."""
-        layout = wire and wire.view and wire.view.layout
+        view = wire.view if wire and isinstance(wire.view, View) else None
+        layout = view and view.layout
         if not (
             wire and carrier and isinstance(layout, Literal) and shape_of(wire).count(carrier.shape[0]) == 1
         ):
             return wire
         numbers = (
-            weight(replace(wire.view, shape=()), "").array
-            if wire.view and len(layout.content) == wire.dtype.nbytes(1)
+            weight(replace(view, shape=()), "").array
+            if view and len(layout.content) == wire.dtype.nbytes(1)
             else None
         )
         if numbers is None:

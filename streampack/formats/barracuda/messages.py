@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.dtypes import F32
 from streampack.core.errors import ConversionError
 from streampack.core.model import Model
@@ -23,7 +23,7 @@ def write(
     inputs: Mapping[str, Edge],
     outputs: Mapping[str, Edge],
     constants: Mapping[str, Edge],
-    file: InputFile,
+    file: Blob,
 ) -> Model:
     """`constants` are stored although nothing reads them."""
     writer = _Writer(net, file, [*inputs, *outputs, *constants])
@@ -63,7 +63,7 @@ def write(
 
 
 class _Writer:
-    def __init__(self, net: Net, file: InputFile, taken: list[str]) -> None:
+    def __init__(self, net: Net, file: Blob, taken: list[str]) -> None:
         self._net, self._file, self.names = net, file, Names(taken)
         self.network = Network()
         self.tensors: dict[str, Tensor] = {}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from math import prod
 from typing import Any, TypeVar
 
-from streampack.core.blobs import InputFile, Stretch
+from streampack.core.blobs import Blob
 from streampack.core.dtypes import F16, F32
 from streampack.core.errors import SourceError
 from streampack.core.limits import MAX_TENSORS
@@ -19,6 +19,7 @@ from streampack.formats.barracuda import schema
 from streampack.formats.barracuda.barracuda_pb2 import Dataset, Input, Layer, Memory, Network, Pair
 from streampack.formats.barracuda.schema import TYPES
 from streampack.storage.sources import SourceFiles
+from streampack.storage.streams import BlobStream
 
 T = TypeVar("T")
 
@@ -32,9 +33,9 @@ class _DamageError(Exception):
     pass
 
 
-def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
+def read(file: Blob, files: SourceFiles, options: Options) -> Model:
     with file.open() as descriptor:
-        reader = _Reader(file, io.BufferedReader(Stretch(file, descriptor, 0, file.size)))
+        reader = _Reader(file, io.BufferedReader(BlobStream(file, descriptor, 0, file.size)))
         try:
             return reader.model()
         except (_DamageError, UnicodeDecodeError) as error:
@@ -44,7 +45,7 @@ def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
 
 
 class _Reader:
-    def __init__(self, file: InputFile, stream: io.BufferedReader) -> None:
+    def __init__(self, file: Blob, stream: io.BufferedReader) -> None:
         self._file, self._stream, self._version = file, stream, 0
         # Of each dataset: its name, its shape, and its offset and length in elements.
         self._places: list[tuple[str, list[int], int, int]] = []

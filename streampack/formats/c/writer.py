@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from streampack.core import dtypes
 from streampack.core.errors import size_text
 from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.formats.c import text
 from streampack.formats.c.rendering import Renderer
 from streampack.formats.c.tensors import TensorShard, render_shard, rows_of, tensor_shards
+from streampack.graph.element_types import TO_ONNX
 from streampack.pack.commit import GeneratedFile
 from streampack.pack.datafile import mark
 from streampack.pack.manifest import options_of
@@ -69,7 +69,9 @@ def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
     shard_files = [*op_files, *(shard.file for shard in tensors)]
 
     variables = {
-        "dtypes": dtypes.ALL,
+        "dtypes": [
+            {"name": dtype.name, "bits": dtype.bits, "onnx": number} for dtype, number in TO_ONNX.items()
+        ],
         "data_file": manifest.data_file,
         "data_size": manifest.commits[-1].end,
         "mark": mark(manifest.commits[-1]),

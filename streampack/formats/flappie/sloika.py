@@ -6,7 +6,7 @@ from math import prod
 from typing import Any
 
 from streampack.core import dtypes
-from streampack.core.blobs import InputFile, Stretch
+from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError
 from streampack.core.layouts import Literal, Member, Strided, Zipped, c_strides, fortran_strides, unless_plain
 from streampack.core.limits import MAX_NESTING, check_count
@@ -15,8 +15,9 @@ from streampack.core.options import Options
 from streampack.core.tensors import View, shape_fault
 from streampack.formats.numpy.reader import UnreadableError, dtype_of
 from streampack.storage import inert_pickle, listing
-from streampack.storage.inert_pickle import Blob, Global, PickleError, Record
+from streampack.storage.inert_pickle import Global, LongString, PickleError, Record
 from streampack.storage.sources import SourceFiles
+from streampack.storage.streams import BlobStream
 
 _LONGEST_NAME = 256  # bytes; anything longer stays in the file
 _CHILD_LISTS, _ONLY_CHILD = ("sublayers", "layers"), "layer"
@@ -26,10 +27,10 @@ _SETTINGS = ("version", "stride")
 Path = tuple[str, ...]
 
 
-def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
+def read(file: Blob, files: SourceFiles, options: Options) -> Model:
     try:
         with file.open() as descriptor:
-            stream = io.BufferedReader(Stretch(file, descriptor, 0, file.size))
+            stream = io.BufferedReader(BlobStream(file, descriptor, 0, file.size))
             root = inert_pickle.load(stream, file.size, _LONGEST_NAME).value
     except PickleError as error:
         raise SourceError(f"{file.path}: cannot read the pickle: {error}") from None
@@ -46,7 +47,7 @@ def _called(value: Any) -> str:
 
 
 class _Tree:
-    def __init__(self, file: InputFile) -> None:
+    def __init__(self, file: Blob) -> None:
         self._file, self.model, self.has_variables = file, Model({}), False
         self._count = 0
         # What is being visited, or holds no array. So cycles end, and what is shared costs little.
@@ -104,25 +105,25 @@ def _whole_number(value: Any) -> int | None:
         ):
             return (
                 None
-                if isinstance(raw := _raw(content), Blob)
+                if isinstance(raw := _raw(content), LongString)
                 else int.from_bytes(raw, "little", signed=kind[0] == "i")
             )
     return None
 
 
-def _raw(content: Any) -> bytes | Blob:
+def _raw(content: Any) -> bytes | LongString:
     """Python 2 has text for bytes. Before protocol 3, Python 3 has a call that encodes text."""
     match content:
-        case Record(Global(name="encode"), (str() | Blob() as text, _)):
+        case Record(Global(name="encode"), (str() | LongString() as text, _)):
             return _raw(text)
         case str() if max(content, default="") <= "\xff":
             return content.encode("latin-1")
-        case bytes() | Blob():
+        case bytes() | LongString():
             return content
     return b""
 
 
-def _view(file: InputFile, name: str, array: Any) -> View:
+def _view(file: Blob, name: str, array: Any) -> View:
     match array:
         case Record(Global(name="_reconstruct"), state=(_, tuple(shape), kind, is_fortran, content)):
             pass
@@ -140,7 +141,7 @@ def _view(file: InputFile, name: str, array: Any) -> View:
     assert dtype
     raw, size = _raw(content), dtype.nbytes(prod(shape))
     stored = len(raw) if isinstance(raw, bytes) else raw.size
-    if stored < size or (stored > size and not (isinstance(raw, Blob) and raw.encoding)):
+    if stored < size or (stored > size and not (isinstance(raw, LongString) and raw.encoding)):
         raise UnreadableError(f"has {stored} bytes, which do not fit {dtype.name} {list(shape)}")
     if isinstance(raw, bytes):
         import numpy as np

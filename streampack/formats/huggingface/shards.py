@@ -3,28 +3,28 @@
 import os
 from collections.abc import Sequence
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError, name_some
 from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.formats.detect import shard_format
 from streampack.formats.huggingface.naming import is_one_series
-from streampack.formats.safetensors import reader
+from streampack.formats.safetensors import reader as safetensors
 from streampack.storage.sources import SourceFiles
 
 
-def read_folder(entries: Sequence[InputFile], files: SourceFiles, options: Options) -> Model:
+def read_folder(entries: Sequence[Blob], files: SourceFiles, options: Options) -> Model:
     """Shards without an index; or an index, and the single file that it is named after."""
     names = [os.path.basename(entry.path) for entry in entries]
     if names[0].lower().endswith(".json"):
         model = read_index(entries[0], files, options)
-        if not set(entries[1:]) <= {tensor.source.file for tensor in model.tensors.values()}:
+        if not set(entries[1:]) <= {tensor.leaves[0].file for tensor in model.tensors.values()}:
             folder = os.path.dirname(entries[0].path) or os.curdir
             raise SourceError(
                 f"{folder} holds several models ({name_some(names)}); name the file that you want"
             )
         return model
-    model, homes = Model({}), dict[str, InputFile]()
+    model, homes = Model({}), dict[str, Blob]()
     for shard in entries:
         part = _read_shard(shard, files, options)
         for name in (*part.tensors, *part.refused):
@@ -39,10 +39,10 @@ def read_folder(entries: Sequence[InputFile], files: SourceFiles, options: Optio
     return model
 
 
-def read_index(index: InputFile, files: SourceFiles, options: Options) -> Model:
+def read_index(index: Blob, files: SourceFiles, options: Options) -> Model:
     listed = files.remembered(index, "index", read_weight_map)
     # Two spellings of a path can name one shard.
-    names_by_shard: dict[InputFile, list[str]] = {}
+    names_by_shard: dict[Blob, list[str]] = {}
     for location in sorted(listed):
         names_by_shard.setdefault(files.open_beside(index, location, "a shard"), []).extend(listed[location])
     model, strays = Model({}), []
@@ -65,12 +65,12 @@ def read_index(index: InputFile, files: SourceFiles, options: Options) -> Model:
     return model
 
 
-def _read_shard(shard: InputFile, files: SourceFiles, options: Options) -> Model:
+def _read_shard(shard: Blob, files: SourceFiles, options: Options) -> Model:
     if files.remembered(shard, "shard format", shard_format) == "pytorch":
-        from streampack.formats.pytorch import reader
+        from streampack.formats.pytorch import reader as pytorch
 
-        return reader.read(shard, files, options)
-    return reader.read(shard, files, options)
+        return pytorch.read(shard, files, options)
+    return safetensors.read(shard, files, options)
 
 
 def _add(model: Model, part: Model) -> None:
@@ -82,11 +82,11 @@ def _add(model: Model, part: Model) -> None:
             model.skipped[f"__metadata__.{key}"] = "the value of a later shard"
 
 
-def read_weight_map(index: InputFile) -> dict[str, list[str]]:
+def read_weight_map(index: Blob) -> dict[str, list[str]]:
     """The names in each shard."""
-    if index.size > reader.MAX_JSON_BYTES:
+    if index.size > safetensors.MAX_JSON_BYTES:
         raise SourceError(f"{index.path}: an index of {index.size} bytes is above the limit of 100 MB")
-    weight_map = reader.parse_object(index, index.head(index.size), "index").get("weight_map")
+    weight_map = safetensors.parse_object(index, index.head(index.size), "index").get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise SourceError(
             f"{index.path}: unknown format; it is JSON, but has no weight_map of tensors to shards. "

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import UsageError
 from streampack.core.model import Model
 from streampack.core.options import Options
@@ -12,7 +12,7 @@ from streampack.formats.mace.precision import choose_storage, is_quantized
 _NUMBERS = int, float
 
 
-def adapt(model: Model, options: Options, file: InputFile) -> Model:
+def adapt(model: Model, options: Options, file: Blob) -> Model:
     if model.nets:
         _check_repacking(model, options)
     elif model.graph or model.graphdef:
@@ -60,7 +60,7 @@ def _check_repacking(model: Model, options: Options) -> None:
             )
 
 
-def _translated(model: Model, options: Options, file: InputFile) -> Model:
+def _translated(model: Model, options: Options, file: Blob) -> Model:
     # A MACE source needs none of these, nor ONNX.
     from streampack.formats.mace import prequantized
     from streampack.formats.mace.hexagon import write_hexagon

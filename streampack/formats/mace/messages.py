@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.dtypes import F16
 from streampack.core.names import Names
 from streampack.core.options import Options
-from streampack.core.tensors import Grid, Tensor
+from streampack.core.tensors import Tensor
 from streampack.formats.mace import mace_pb2 as proto
 from streampack.formats.mace import schema
 from streampack.formats.mace.lowering import End, Lowered
@@ -16,16 +16,17 @@ from streampack.formats.mace.lowering.net import CHANNELS_FIRST, LITERAL, ONNX, 
 from streampack.graph.building.finishing import view_of
 from streampack.graph.lowering.net import Edge, Op, Shape
 from streampack.pack.ownership import BANNER
+from streampack.recipes.affine import AffineParameters
 
 _HWIO, _OIHW, _OHWI = 100, 101, 103
 
 
-def _fields(grid: Grid) -> dict[str, float]:
+def _fields(grid: AffineParameters) -> dict[str, float]:
     return {"scale": grid.scale, "zero_point": grid.zero, "minval": grid.limits[0], "maxval": grid.limits[1]}
 
 
 class Writer:
-    def __init__(self, file: InputFile, options: Options, *, is_tensorflow: bool) -> None:
+    def __init__(self, file: Blob, options: Options, *, is_tensorflow: bool) -> None:
         self.file, self._options = file, options
         # The runtime reads no name here, and this one shows whose file it is.
         self.nets = proto.MultiNet(name=BANNER)

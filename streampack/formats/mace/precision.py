@@ -7,9 +7,9 @@ from streampack.core.dtypes import BF16, F16, F32, DType
 from streampack.core.errors import ConversionError, UsageError, name_some
 from streampack.core.model import Model
 from streampack.core.options import Options
-from streampack.core.tensors import Cast
 from streampack.formats.mace import mace_pb2 as proto
 from streampack.formats.mace import schema
+from streampack.recipes.cast import Cast
 from streampack.weights.precision import apply_rules, is_large
 
 _FLOATS = (proto.DT_FLOAT, proto.DT_HALF, proto.DT_FLOAT16, proto.DT_BFLOAT16)

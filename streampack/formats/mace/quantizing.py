@@ -5,10 +5,9 @@ from dataclasses import replace
 from math import inf, isfinite
 
 from streampack.core import dtypes
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import ConversionError, name_some
 from streampack.core.options import Options
-from streampack.core.tensors import Grid, Stepped
 from streampack.engine.spans import Job
 from streampack.engine.workers import Workers
 from streampack.formats.mace.grids import PROBABILITIES, grid_for
@@ -19,6 +18,7 @@ from streampack.formats.mace.lowering.products import MAXIMUM, MEAN, MINIMUM
 from streampack.formats.mace.lowering.windows import LOWEST
 from streampack.graph.building.finishing import view_of
 from streampack.graph.lowering.net import INT32, Edge, Limits, Op, needed
+from streampack.recipes.affine import AffineParameters, AffineQuantized
 
 UINT8 = dtypes.BY_NAME["uint8"]
 CONVOLUTIONS = ("Conv2D", "DepthwiseConv2d")
@@ -31,7 +31,7 @@ _NOMINAL = -1.0, 1.0
 _LARGEST_BIAS = 2**30  # steps: the products are added to it in 32 bits
 
 
-def quantize(lowered: Lowered, options: Options, file: InputFile, notes: list[str]) -> Lowered:
+def quantize(lowered: Lowered, options: Options, file: Blob, notes: list[str]) -> Lowered:
     net = lowered.net
     quantizer = _Quantizer(net.runtime, file, _measure(net.ops, options, file))
     inputs = [end._replace(edge=quantizer.start(end.edge)) for end in lowered.inputs]
@@ -58,21 +58,25 @@ def _counted(kinds: Counter[str]) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
 
 
-def _measure(ops: list[Op], options: Options, file: InputFile) -> dict[Edge, Limits]:
+def _measure(ops: list[Op], options: Options, file: Blob) -> dict[Edge, Limits]:
     """One more pass over the weights, since the graph holds their grids."""
     edges = {edge: edge.weight for op in ops for edge in op.inputs if edge.weight and not edge.is_integer}
     jobs = [Job(edge.name, view_of(wire, file), measure=True) for edge, wire in edges.items()]
     with Workers(options) as workers:
-        figures = [digests.figures for digests in workers.run(jobs)]
-    if faulty := [job.name for job, found in zip(jobs, figures, strict=True) if found and found.not_finite]:
+        statistics = [digests.statistics for digests in workers.run(jobs)]
+    if faulty := [
+        job.name for job, found in zip(jobs, statistics, strict=True) if found and found.not_finite
+    ]:
         raise ConversionError(f"uint8 cannot hold the NaN or infinity in {name_some(faulty)}")
-    return {edge: (found.minimum, found.maximum) for edge, found in zip(edges, figures, strict=True) if found}
+    return {
+        edge: (found.minimum, found.maximum) for edge, found in zip(edges, statistics, strict=True) if found
+    }
 
 
 class _Quantizer:
     """Each edge of the float net gets a twin in uint8, in floats, or both."""
 
-    def __init__(self, runtime: str, file: InputFile, measured: dict[Edge, Limits]) -> None:
+    def __init__(self, runtime: str, file: Blob, measured: dict[Edge, Limits]) -> None:
         self._runtime, self._file, self._measured = runtime, file, measured
         self._is_dsp = runtime == "dsp"
         self.ops: list[Op] = []
@@ -98,18 +102,18 @@ class _Quantizer:
         self.ops.append(op)
         return op.output
 
-    def _own_grid(self, edge: Edge) -> Grid | None:
+    def _own_grid(self, edge: Edge) -> AffineParameters | None:
         edge = edge.whole or edge
         bounds = (edge.maker and edge.maker.bounds) or (-inf, inf)
         low, high = (min(max(limit, bounds[0]), bounds[1]) for limit in edge.limits or (-inf, inf))
         return grid_for(low, high, self._runtime) if isfinite(high - low) else None
 
-    def _required_grid(self, edge: Edge) -> Grid:
+    def _required_grid(self, edge: Edge) -> AffineParameters:
         if (grid := self._own_grid(edge)) is None:
             self.missing.append((edge.whole or edge).name)
         return grid or self._dynamic_grid(edge)
 
-    def _dynamic_grid(self, edge: Edge) -> Grid:
+    def _dynamic_grid(self, edge: Edge) -> AffineParameters:
         return (self._own_grid(edge) or grid_for(*_NOMINAL, self._runtime))._replace(is_dynamic=True)
 
     def _dequantized(self, x: Edge) -> Edge:
@@ -131,7 +135,7 @@ class _Quantizer:
             self._stepped[edge] = self._quantized(x, x.grid or self._dynamic_grid(edge))
         return self._stepped[edge]
 
-    def _quantized(self, x: Edge, grid: Grid) -> Edge:
+    def _quantized(self, x: Edge, grid: AffineParameters) -> Edge:
         arguments = {"data_format": LITERAL, "find_range_every_time": grid.is_dynamic}
         return self._emit(
             Op("Quantize", [x], Edge(f"{x.name}/uint8", x.shape, grid=grid), arguments, is_uint8=True)
@@ -146,12 +150,12 @@ class _Quantizer:
                 return x
         return self._quantized(self._as_floats(op.inputs[0]), grid)
 
-    def _weight(self, edge: Edge, dtype: dtypes.DType, grid: Grid, least: int) -> Edge:
+    def _weight(self, edge: Edge, dtype: dtypes.DType, grid: AffineParameters, least: int) -> Edge:
         assert edge.weight
-        stored = Stepped(view_of(edge.weight, self._file), dtype, grid.scale, grid.zero, least)
+        stored = AffineQuantized(view_of(edge.weight, self._file), dtype, grid.scale, grid.zero, least)
         return replace(edge, grid=grid, stored=stored)
 
-    def _grid_so_far(self, edge: Edge) -> Grid | None:
+    def _grid_so_far(self, edge: Edge) -> AffineParameters | None:
         twin = self._stepped.get(edge) or self._floats.get(edge)
         return twin.grid if twin else None
 
@@ -192,7 +196,7 @@ class _Quantizer:
             "Transpose": is_in_uint8,
         }.get(op.type, op.type in (*CONVOLUTIONS, *_INHERITING))
 
-    def _grid_of(self, op: Op, given: list[Grid]) -> Grid:
+    def _grid_of(self, op: Op, given: list[AffineParameters]) -> AffineParameters:
         if op.type == "Softmax":
             return PROBABILITIES
         if op.type in (*_INHERITING, *_MOVING) and not (
@@ -210,7 +214,7 @@ class _Quantizer:
             else self._required_grid(op.output)
         )
 
-    def _convolution(self, op: Op) -> tuple[list[Edge], Grid]:
+    def _convolution(self, op: Op) -> tuple[list[Edge], AffineParameters]:
         x, filters = self._as_steps(op.inputs[0]), self._as_steps(op.inputs[1], is_filter=True)
         assert x.grid
         assert filters.grid
@@ -225,7 +229,7 @@ class _Quantizer:
                 raise ConversionError(
                     f"the bias of {op.output.name!r} is too large beside its filter for uint8"
                 )
-            inputs.append(self._weight(bias, INT32, Grid(step, 0), -(2**31)))
+            inputs.append(self._weight(bias, INT32, AffineParameters(step, 0), -(2**31)))
         return inputs, grid
 
     def _in_floats(self, op: Op) -> Edge:

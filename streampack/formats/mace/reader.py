@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from streampack.core import dtypes
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError
 from streampack.core.layouts import Literal
 from streampack.core.model import Model
@@ -31,7 +31,7 @@ _NET = Schema(
 _NETS = _NET._replace(children={"nets": {3: "net"}, **_NET.children})
 
 
-def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
+def read(file: Blob, files: SourceFiles, options: Options) -> Model:
     try:
         with file.open() as descriptor:
             scanner = Scanner(partial(file.read_at, descriptor), file.size)
@@ -74,7 +74,7 @@ def _check_structure(nets: MultiNet) -> None:
                 raise WireError(f"{op.name!r} reads {missing[0]!r}, which it does not have")
 
 
-def _model(file: InputFile, files: SourceFiles, nets: MultiNet, payloads: list[Payload]) -> Model:
+def _model(file: Blob, files: SourceFiles, nets: MultiNet, payloads: list[Payload]) -> Model:
     model = Model({}, nets=nets)
     for number, net in enumerate(nets.net_def):
         for tensor in net.tensors:
@@ -93,7 +93,7 @@ def _model(file: InputFile, files: SourceFiles, nets: MultiNet, payloads: list[P
     return model
 
 
-def _view(file: InputFile, files: SourceFiles, net: Net, tensor: Tensor, payload: Payload) -> View | None:
+def _view(file: Blob, files: SourceFiles, net: Net, tensor: Tensor, payload: Payload) -> View | None:
     shape = tuple(tensor.dims)
     if fault := shape_fault(shape):
         raise WireError(fault)

@@ -8,7 +8,7 @@ from functools import partial
 from math import prod
 
 from streampack.core import dtypes
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError, size_text
 from streampack.core.layouts import Member, c_strides, fortran_strides
 from streampack.core.limits import check_count
@@ -29,11 +29,11 @@ class UnreadableError(Exception):
     """The array is sound, but holds no numbers that we can store."""
 
 
-def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
+def read(file: Blob, files: SourceFiles, options: Options) -> Model:
     return to_model(file, files.remembered(file, "header", _list_file), options)
 
 
-def read_archive(file: InputFile, files: SourceFiles, options: Options) -> Model:
+def read_archive(file: Blob, files: SourceFiles, options: Options) -> Model:
     return to_model(file, files.remembered(file, "header", _list_archive), options)
 
 
@@ -51,13 +51,13 @@ def dtype_of(descr: object) -> tuple[str, int]:
     raise UnreadableError(f"has the dtype {descr!r:.60}, which is not a number that streampack stores")
 
 
-def _list_file(file: InputFile) -> Listing:
+def _list_file(file: Blob) -> Listing:
     listing = Listing(entries=[], skipped={}, refused=[])
     _add(listing, file.path, None, file.head, file.size, None)
     return listing
 
 
-def _list_archive(file: InputFile) -> Listing:
+def _list_archive(file: Blob) -> Listing:
     listing = Listing(entries=[], skipped={}, refused=[])
     members = archive.members(file)
     check_count(file.path, len(members))

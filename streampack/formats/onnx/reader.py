@@ -10,13 +10,14 @@ from onnx import FunctionProto, GraphProto, ModelProto, TensorProto
 from onnx.helper import tensor_dtype_to_field
 
 from streampack.core import dtypes
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError
 from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.core.tensors import Tensor, View, shape_fault
 from streampack.formats.onnx.skeleton import NUMBER_FIELDS, RAW_DATA, Skeleton
 from streampack.graph import walk
+from streampack.graph.element_types import FROM_ONNX
 from streampack.storage.runs import entries_for
 from streampack.storage.skeleton import SMALL_TENSOR, Payload, layout_of
 from streampack.storage.sources import SourceFiles, in_one_hub_cache
@@ -27,7 +28,7 @@ _VALUE_FIELDS = [
 ]
 
 
-def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
+def read(file: Blob, files: SourceFiles, options: Options) -> Model:
     try:
         with file.open() as descriptor:
             skeleton = Skeleton(Scanner(partial(file.read_at, descriptor), file.size))
@@ -38,11 +39,11 @@ def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
 
 
 class _Lifter:
-    def __init__(self, file: InputFile, files: SourceFiles, skeleton: Skeleton) -> None:
+    def __init__(self, file: Blob, files: SourceFiles, skeleton: Skeleton) -> None:
         self._file = file
         self._files = files
         self._skeleton = skeleton
-        self._data_files: dict[str, InputFile] = {}
+        self._data_files: dict[str, Blob] = {}
 
     def lift_all(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
@@ -68,7 +69,7 @@ class _Lifter:
 
     def _view(self, name: str, tensor: TensorProto, payload: Payload) -> View:
         shape = tuple(tensor.dims[:])
-        if (dtype := dtypes.BY_ONNX.get(tensor.data_type)) is None:
+        if (dtype := FROM_ONNX.get(tensor.data_type)) is None:
             raise self._fault(name, f"has the data type {tensor.data_type}, which is unknown or has no size")
         if wrong_shape := shape_fault(shape):
             raise self._fault(name, wrong_shape)
@@ -115,7 +116,7 @@ class _Lifter:
             )
         return view
 
-    def _data_file(self, name: str, location: str) -> InputFile:
+    def _data_file(self, name: str, location: str) -> Blob:
         if location not in self._data_files:
             file = self._files.open_beside(self._file, location, f"the external data of {name!r}")
             # Any bytes pass for external data, so a link could smuggle a private file into the output.
@@ -137,7 +138,7 @@ def _is_weight(slot: walk.Slot, payload: Payload) -> bool:
         return True
     if tensor.data_type == TensorProto.STRING:
         return False
-    dtype = dtypes.BY_ONNX.get(tensor.data_type)
+    dtype = FROM_ONNX.get(tensor.data_type)
     if slot.role == "initializer" or (dtype and dtype.shape_nbytes(tensor.dims) >= SMALL_TENSOR):
         return True
     # Some exporters write every weight as a Constant node, biases too.

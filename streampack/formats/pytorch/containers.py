@@ -3,12 +3,13 @@
 import io
 from typing import Any, NamedTuple
 
-from streampack.core.blobs import InputFile, Stretch
+from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError, size_text
 from streampack.core.layouts import Member
 from streampack.storage import archive, inert_pickle
 from streampack.storage.inert_pickle import Global, Persistent, PickleError
 from streampack.storage.members import content
+from streampack.storage.streams import BlobStream
 
 MAX_PICKLE = 256 << 20
 _LEGACY_VERSION = 1001
@@ -82,7 +83,7 @@ def is_storage(value: Any) -> bool:
     return isinstance(value, Persistent)
 
 
-def open_checkpoint(file: InputFile) -> Checkpoint:
+def open_checkpoint(file: Blob) -> Checkpoint:
     return _open_archive(file) if file.head(2) == b"PK" else _open_legacy(file)
 
 
@@ -91,7 +92,7 @@ def pickle_names(members: dict[str, Member]) -> list[str]:
     return [name for name in members if name.rpartition("/")[2] == "data.pkl"]
 
 
-def _open_archive(file: InputFile) -> Checkpoint:
+def _open_archive(file: Blob) -> Checkpoint:
     members = archive.members(file)
     names = pickle_names(members)
     if len(names) != 1:
@@ -135,10 +136,10 @@ def _place(member: Member) -> Place:
     return Place(member.offset, member.size)
 
 
-def _open_legacy(file: InputFile) -> Checkpoint:
+def _open_legacy(file: Blob) -> Checkpoint:
     with file.open() as descriptor:
         end = min(file.size, MAX_PICKLE)
-        stream = io.BufferedReader(Stretch(file, descriptor, 0, end))
+        stream = io.BufferedReader(BlobStream(file, descriptor, 0, end))
         try:
             _, version, _, main, keys = (inert_pickle.load(stream, end) for _ in range(5))
         except PickleError as error:

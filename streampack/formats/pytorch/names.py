@@ -7,7 +7,7 @@ from streampack.core.limits import MAX_NAME, MAX_NESTING, MAX_TENSORS, check_cou
 from streampack.formats.numpy.reader import UnreadableError
 from streampack.formats.pytorch.containers import Checkpoint, Part, is_storage
 from streampack.formats.pytorch.tensors import entry_of, is_tensor, unwrapped
-from streampack.storage.inert_pickle import Blob, Global, OddKey, PickleError, Record, safe_key
+from streampack.storage.inert_pickle import Global, LongString, OddKey, PickleError, Record, safe_key
 from streampack.storage.listing import Listing
 
 # A module keeps its tensors and its children in these. Without them, names are those of its state_dict.
@@ -194,6 +194,6 @@ def _describe(value: Any) -> str:
         "class or function"
         if isinstance(value, Global)
         else "str"
-        if isinstance(value, Blob)
+        if isinstance(value, LongString)
         else type(value).__name__
     )

@@ -1,6 +1,6 @@
 """PyTorch checkpoints, zip and legacy, without torch and without running the pickle."""
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError
 from streampack.core.model import Model
 from streampack.core.options import Options
@@ -11,14 +11,14 @@ from streampack.storage.listing import Listing, to_model
 from streampack.storage.sources import SourceFiles
 
 
-def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
+def read(file: Blob, files: SourceFiles, options: Options) -> Model:
     model = to_model(file, files.remembered(file, "header", _list), options)
     # transformers will not load a safetensors file that does not say so.
     model.metadata["format"] = "pt"
     return model
 
 
-def _list(file: InputFile) -> Listing:
+def _list(file: Blob) -> Listing:
     try:
         return list_tensors(file.path, open_checkpoint(file))
     except PickleError as error:

@@ -96,7 +96,7 @@ def entry_of(
             raise UnreadableError(_REFUSED.get(maker, f"is made by {record.maker}; save a plain tensor"))
 
     dtype = dtypes.BY_NAME.get("uint8" if kind == _PACKED_PAIRS else kind)
-    if dtype is None or dtype.bits < 8:
+    if dtype is None or dtype.is_packed:
         raise UnreadableError(f"has the dtype {kind}, which streampack does not store")
     if wrong := shape_fault(shape):
         raise fault(wrong)

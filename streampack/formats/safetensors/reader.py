@@ -7,12 +7,13 @@ from math import prod
 from typing import Any
 
 from streampack.core import dtypes
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError
 from streampack.core.limits import check_count
 from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.core.tensors import Tensor, View, shape_fault
+from streampack.formats.safetensors.codes import FROM_CODE
 from streampack.storage.sources import SourceFiles
 
 MAX_JSON_BYTES = 100_000_000  # the safetensors library's own limit on a header
@@ -21,7 +22,7 @@ MAX_JSON_BYTES = 100_000_000  # the safetensors library's own limit on a header
 Entry = tuple[str, str, list[int], int]
 
 
-def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
+def read(file: Blob, files: SourceFiles, options: Options) -> Model:
     entries, metadata = files.remembered(file, "header", _read_header)
     shared = cache(lambda *shape: shape)  # most tensors have one of a few shapes
     tensors: dict[str, Tensor] = {
@@ -31,7 +32,7 @@ def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
     return Model(tensors, metadata=dict(metadata))
 
 
-def _read_header(file: InputFile) -> tuple[list[Entry], dict[str, str]]:
+def _read_header(file: Blob) -> tuple[list[Entry], dict[str, str]]:
     head = file.head(9)
     if len(head) < 9 or head[8:] not in b"{ \t\r\n":
         cause = "is not a safetensors file" if len(head) == 9 else "is truncated" if head else "is empty"
@@ -65,14 +66,14 @@ def _read_header(file: InputFile) -> tuple[list[Entry], dict[str, str]]:
     return entries, metadata
 
 
-def _metadata(file: InputFile, written: Any) -> dict[str, str]:
+def _metadata(file: Blob, written: Any) -> dict[str, str]:
     if not isinstance(written, dict | None):
         raise SourceError(f"{file.path}: its __metadata__ is not a JSON object")
     # The library takes only text, but hand-written files have numbers too.
     return {key: text if isinstance(text, str) else json.dumps(text) for key, text in (written or {}).items()}
 
 
-def _check_entry(file: InputFile, name: str, entry: Any) -> tuple[int, int, str, str, list[int]]:
+def _check_entry(file: Blob, name: str, entry: Any) -> tuple[int, int, str, str, list[int]]:
     def fault(what: str) -> SourceError:
         return SourceError(f"{file.path}: tensor {name!r} {what}")
 
@@ -83,7 +84,7 @@ def _check_entry(file: InputFile, name: str, entry: Any) -> tuple[int, int, str,
             raise fault("lacks a valid dtype, shape or data_offsets")
     if name.encode(errors="replace").decode() != name:
         raise fault("has a name that is not valid Unicode")
-    if (dtype := dtypes.BY_SAFETENSORS.get(code)) is None:
+    if (dtype := FROM_CODE.get(code)) is None:
         raise fault(f"has the unknown dtype {code!r}")
     if wrong_shape := shape_fault(shape):
         raise fault(wrong_shape)
@@ -92,7 +93,7 @@ def _check_entry(file: InputFile, name: str, entry: Any) -> tuple[int, int, str,
     return begin, end, name, dtype.name, shape
 
 
-def parse_object(file: InputFile, text: bytes, what: str) -> dict[str, Any]:
+def parse_object(file: Blob, text: bytes, what: str) -> dict[str, Any]:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result = dict(pairs)
         if len(result) < len(pairs):

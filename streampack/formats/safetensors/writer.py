@@ -9,6 +9,7 @@ from streampack.core.errors import ConversionError
 from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.formats import exports
+from streampack.formats.safetensors.codes import TO_CODE
 from streampack.formats.safetensors.reader import MAX_JSON_BYTES
 from streampack.pack.commit import GeneratedFile
 from streampack.pack.copies import Copy
@@ -32,7 +33,7 @@ def lower(model: Model, options: Options) -> bytes:
             f"safetensors reserves the name {_METADATA!r}; rename that tensor, or --exclude it"
         )
     return exports.lower(
-        model, options, lambda dtype, shape: bool(dtype.safetensors) and prod(shape) * dtype.bits % 8 == 0
+        model, options, lambda dtype, shape: dtype in TO_CODE and prod(shape) * dtype.bits % 8 == 0
     )
 
 
@@ -78,7 +79,7 @@ def _file(tensors: dict[str, Extent], metadata: Mapping[str, str]) -> Copy:
     position = 0
     for name, extent in ordered:
         header[name] = {
-            "dtype": dtypes.BY_NAME[extent.dtype].safetensors,
+            "dtype": TO_CODE[dtypes.BY_NAME[extent.dtype]],
             "shape": list(extent.shape),
             "data_offsets": [position, position + extent.length],
         }

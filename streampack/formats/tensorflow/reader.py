@@ -8,7 +8,7 @@ import numpy as np
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.dtypes import DType
 from streampack.core.errors import SourceError, size_text
 from streampack.core.layouts import Literal, Runs
@@ -48,7 +48,7 @@ _VALUE_FIELDS = {
 }
 
 
-def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
+def read(file: Blob, files: SourceFiles, options: Options) -> Model:
     try:
         with file.open() as descriptor:
             stripper = Stripper(Scanner(partial(file.read_at, descriptor), file.size), _SCHEMA)
@@ -59,7 +59,7 @@ def read(file: InputFile, files: SourceFiles, options: Options) -> Model:
         ) from None
 
 
-def read_text(file: InputFile, files: SourceFiles, options: Options) -> Model:
+def read_text(file: Blob, files: SourceFiles, options: Options) -> Model:
     if file.size > MAX_TEXT:
         raise SourceError(
             f"{file.path} is above the limit of {size_text(MAX_TEXT)} for a graph in text; "
@@ -87,7 +87,7 @@ def _reason(error: Exception) -> str:
     return "one of its fields does not have the type or the length that TensorFlow gives it"
 
 
-def _model(file: InputFile, graph: Graph, payloads: list[Payload]) -> Model:
+def _model(file: Blob, graph: Graph, payloads: list[Payload]) -> Model:
     _check_structure(graph)
     model = Model({}, graphdef=graph)
     for name, node in _constants(graph):
@@ -127,7 +127,7 @@ def _check_structure(graph: Graph) -> None:
                 raise WireError(f"{node.name!r} reads {reference!r}, which it does not have")
 
 
-def _view(file: InputFile, tensor: Tensor, dtype: DType, payload: Payload | None) -> View:
+def _view(file: Blob, tensor: Tensor, dtype: DType, payload: Payload | None) -> View:
     shape = tuple(dimension.size for dimension in tensor.tensor_shape.dim)
     if fault := shape_fault(shape):
         raise WireError(fault)
@@ -152,7 +152,7 @@ def _view(file: InputFile, tensor: Tensor, dtype: DType, payload: Payload | None
 
 
 def _typed(tensor: Tensor, field: str, dtype: DType, parts: int) -> bytes:
-    width = dtype.bits // 8 // parts
+    width = dtype.block_bytes // parts
     if field in ("int_val", "half_val"):  # the second has bit patterns
         return np.array(getattr(tensor, field), np.int64).astype(f"u{width}").tobytes()
     return np.array(getattr(tensor, field), f"f{width}" if parts == 2 else dtype.numpy()).tobytes()

@@ -10,26 +10,29 @@ from math import prod
 
 import numpy as np
 
-from streampack.core.blobs import InputFile, Stamp, Stretch, array_parts
+from streampack.core.blobs import Blob, Stamp
 from streampack.core.errors import SourceError, StreampackError
-from streampack.core.layouts import Chunked, Step, Strided, c_strides
+from streampack.core.layouts import Strided, c_strides
 from streampack.core.tensors import View
 from streampack.formats.zarr import codecs
+from streampack.formats.zarr.layout import Step, ZarrChunks
 from streampack.storage import boxes
 from streampack.storage.boxes import Box, Shape
+from streampack.storage.files import LocalFile, chunk_stamps, current_stamp
+from streampack.storage.streams import BlobStream
 from streampack.storage.strided import Array, apply_flags, gather
 
 
-def key_of(layout: Chunked, coordinates: Shape) -> str:
+def key_of(layout: ZarrChunks, coordinates: Shape) -> str:
     return layout.separator.join([*layout.prefix, *map(str, coordinates)]) or "0"
 
 
-def file_shape(layout: Chunked) -> Shape:
+def file_shape(layout: ZarrChunks) -> Shape:
     """The part of the array that one file holds."""
     return tuple(json.loads(layout.shards)["shape"]) if layout.shards else layout.chunk
 
 
-def raw_layout(layout: Chunked) -> Strided | None:
+def raw_layout(layout: ZarrChunks) -> Strided | None:
     """For chunks that are not compressed, and so can be read in part."""
     *transposes, packing = json.loads(layout.coding)
     if packing["kind"] != "bytes" or any(step["kind"] != "transpose" for step in transposes):
@@ -40,13 +43,13 @@ def raw_layout(layout: Chunked) -> Strided | None:
     return Strided(strides or (1,), big_endian=packing["dtype"].startswith(">"))
 
 
-def count_stored(folder: InputFile, shape: Shape, layout: Chunked) -> int:
+def count_stored(folder: Blob, shape: Shape, layout: ZarrChunks) -> int:
     """How many of the array's chunks exist."""
     file_grid, count = boxes.grid(shape, file_shape(layout)), 0
     shards = json.loads(layout.shards) if layout.shards else None
     strays = []
     with folder.open() as descriptor:
-        for key in array_parts(folder.path):
+        for key in chunk_stamps(folder.path):
             coordinates = tuple(int(part) for part in key.split(layout.separator) if part.isdecimal())[
                 : len(shape)
             ]
@@ -61,7 +64,7 @@ def count_stored(folder: InputFile, shape: Shape, layout: Chunked) -> int:
                 continue
             with opened(folder, descriptor, key) as found:
                 if found:
-                    index = codecs.shard_index(shards, Stretch(*found, 0, found[0].size))
+                    index = codecs.shard_index(shards, BlobStream(*found, 0, found[0].size))
                     left = [
                         size - n * step
                         for size, n, step in zip(shape, coordinates, shards["shape"], strict=True)
@@ -77,7 +80,7 @@ def count_stored(folder: InputFile, shape: Shape, layout: Chunked) -> int:
 
 
 @contextmanager
-def opened(folder: InputFile, descriptor: int, key: str) -> Iterator[tuple[InputFile, int] | None]:
+def opened(folder: Blob, descriptor: int, key: str) -> Iterator[tuple[Blob, int] | None]:
     """A chunk's file, unless it is missing. What goes wrong with it in the block gets its name."""
     path = os.path.join(folder.path, key)
     try:
@@ -91,13 +94,13 @@ def opened(folder: InputFile, descriptor: int, key: str) -> Iterator[tuple[Input
         status = os.fstat(chunk)
         if not stat.S_ISREG(status.st_mode):
             raise SourceError(f"{path} is not a regular file")
-        file = InputFile(path, Stamp.of(status))
+        file = LocalFile(path, Stamp.of(status))
         file.refuse_lfs_pointer(chunk)
         yield file, chunk
     except StreampackError:
         raise
     except Exception as error:  # each codec has errors of its own
-        if Stamp.of_source(folder.path) != folder.stamp:
+        if current_stamp(folder.path) != folder.stamp:
             raise folder.changed() from None
         cause = "there is not enough memory for it" if isinstance(error, MemoryError) else error
         raise SourceError(f"{path} is truncated, damaged or cannot be decoded: {cause}") from None
@@ -106,7 +109,7 @@ def opened(folder: InputFile, descriptor: int, key: str) -> Iterator[tuple[Input
 
 
 class ChunkReader:
-    def __init__(self, view: View, layout: Chunked, descriptor: int, *, sampling: bool) -> None:
+    def __init__(self, view: View, layout: ZarrChunks, descriptor: int, *, sampling: bool) -> None:
         self._view, self._layout, self._descriptor = view, layout, descriptor
         # A sample needs no checksum: the pass that follows reads whole chunks.
         self._sampling = sampling
@@ -131,7 +134,7 @@ class ChunkReader:
             file, descriptor = found
             if self._shards is None:
                 return self._read_chunk(file, descriptor, 0, file.size, box, out)
-            index = codecs.shard_index(self._shards, Stretch(file, descriptor, 0, file.size))
+            index = codecs.shard_index(self._shards, BlobStream(file, descriptor, 0, file.size))
             index = index.reshape(*boxes.grid(self._file_shape, self._chunk), 2)
 
             def read_inner(coordinates: Shape, box: Box, out: Array) -> Array:
@@ -147,13 +150,13 @@ class ChunkReader:
         return out
 
     def _read_chunk(
-        self, file: InputFile, descriptor: int, offset: int, length: int, box: Box, out: Array
+        self, file: Blob, descriptor: int, offset: int, length: int, box: Box, out: Array
     ) -> Array:
         if self._raw is None:
             last = sum(r[-1] * stride for r, stride in zip(box, c_strides(self._chunk), strict=True))
             values = codecs.decode(
                 self._coding,
-                Stretch(file, descriptor, offset, length),
+                BlobStream(file, descriptor, offset, length),
                 strict=self._layout.strict,
                 prefix=last + 1 if self._sampling else None,
             )

@@ -27,9 +27,9 @@ import zstandard
 from numcodecs import get_codec
 from numcodecs.compat import ensure_contiguous_ndarray
 
-from streampack.core.blobs import Stretch
-from streampack.core.layouts import Step
+from streampack.formats.zarr.layout import Step
 from streampack.storage import boxes
+from streampack.storage.streams import BlobStream
 from streampack.storage.strided import Array
 
 ABSENT = 2**64 - 1  # in a shard's index
@@ -69,7 +69,7 @@ _STREAMS: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
 
 
 def decode(
-    coding: Sequence[Step], encoded: Stretch | Array, *, strict: bool, prefix: int | None = None
+    coding: Sequence[Step], encoded: BlobStream | Array, *, strict: bool, prefix: int | None = None
 ) -> Array:
     """One chunk. With `prefix`, only that many of its first elements have to be right."""
     at = next(index for index, step in enumerate(coding) if step["kind"] in ("bytes", "shards"))
@@ -98,7 +98,7 @@ def decode(
     return values
 
 
-def shard_index(shards: Step, shard: Stretch | Array) -> Array:
+def shard_index(shards: Step, shard: BlobStream | Array) -> Array:
     """The offset and the length of each chunk of a shard."""
     index, size = shards["index"], _size(shard)
     if size < index["size"]:
@@ -111,8 +111,8 @@ def shard_index(shards: Step, shard: Stretch | Array) -> Array:
     return entries
 
 
-def part(encoded: Stretch | Array, offset: int, size: int) -> Stretch | Array:
-    return encoded.part(offset, size) if isinstance(encoded, Stretch) else encoded[offset : offset + size]
+def part(encoded: BlobStream | Array, offset: int, size: int) -> BlobStream | Array:
+    return encoded.part(offset, size) if isinstance(encoded, BlobStream) else encoded[offset : offset + size]
 
 
 def _whole_shard(shards: Step, data: Array, strict: bool) -> Array:
@@ -131,7 +131,7 @@ def _whole_shard(shards: Step, data: Array, strict: bool) -> Array:
     return values
 
 
-def _undo(config: dict[str, Any], encoded: Stretch | Array, likely: int, limit: int) -> Array:
+def _undo(config: dict[str, Any], encoded: BlobStream | Array, likely: int, limit: int) -> Array:
     if config["id"] == "zstd" and max(likely, _size(encoded)) <= min(limit, _DECODED_AT_ONCE):
         encoded = _as_bytes(encoded, limit)
         # Nearly twice as fast as a stream, but it only works if the frame states its size.
@@ -153,26 +153,26 @@ def _undo(config: dict[str, Any], encoded: Stretch | Array, likely: int, limit: 
     return _as_bytes(ensure_contiguous_ndarray(_codec(config).decode(data)), limit)
 
 
-def _fill(buffer: Array, config: dict[str, Any], encoded: Stretch | Array) -> int:
-    source = encoded.part(0, encoded.size) if isinstance(encoded, Stretch) else io.BytesIO(encoded.data)
+def _fill(buffer: Array, config: dict[str, Any], encoded: BlobStream | Array) -> int:
+    source = encoded.part(0, encoded.size) if isinstance(encoded, BlobStream) else io.BytesIO(encoded.data)
     stream, count = _STREAMS[config["id"]](source, config), 0
     while count < len(buffer) and (found := stream.readinto(buffer[count : count + (1 << 20)].data)):
         count += found
     return count
 
 
-def _as_bytes(encoded: Stretch | Array, limit: int) -> Array:
+def _as_bytes(encoded: BlobStream | Array, limit: int) -> Array:
     if _size(encoded) > limit:
         raise ValueError("it is far larger than a chunk")
-    if not isinstance(encoded, Stretch):
+    if not isinstance(encoded, BlobStream):
         return encoded.reshape(-1).view(np.uint8)
     data = np.empty(encoded.size, np.uint8)
     encoded.part(0, encoded.size).readinto(data)
     return data
 
 
-def _size(encoded: Stretch | Array) -> int:
-    return encoded.size if isinstance(encoded, Stretch) else encoded.nbytes
+def _size(encoded: BlobStream | Array) -> int:
+    return encoded.size if isinstance(encoded, BlobStream) else encoded.nbytes
 
 
 def _number(data: Array, offset: int) -> int:

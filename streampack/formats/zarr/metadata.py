@@ -18,9 +18,9 @@ from zarr.core.metadata import ArrayV2Metadata, ArrayV3Metadata
 
 from streampack.core import dtypes
 from streampack.core.errors import size_text
-from streampack.core.layouts import Chunked, Step
 from streampack.core.tensors import shape_fault
 from streampack.formats.numpy.reader import UnreadableError, dtype_of
+from streampack.formats.zarr.layout import Step, ZarrChunks
 from streampack.storage.listing import RAW
 
 MAX_CHUNK = 8 << 30
@@ -33,7 +33,7 @@ _SAFE_CODECS = """
 """
 
 
-def describe(document: dict[str, Any], *, strict: bool) -> tuple[str, tuple[int, ...], Chunked]:
+def describe(document: dict[str, Any], *, strict: bool) -> tuple[str, tuple[int, ...], ZarrChunks]:
     """The dtype's name, the shape and the layout. Raises what zarr raises for bad metadata."""
     shape = tuple(document["shape"])
     if fault := shape_fault(shape):
@@ -65,7 +65,7 @@ def describe(document: dict[str, Any], *, strict: bool) -> tuple[str, tuple[int,
     if shards:
         chunk, coding = tuple(shards["chunk"]), shards["coding"]
     _check_size(shape, chunk, stored.itemsize)
-    layout = Chunked(
+    layout = ZarrChunks(
         chunk,
         prefix,
         separator,
@@ -101,7 +101,7 @@ def _with_a_known_dtype(document: dict[str, Any], is_v2: bool) -> tuple[dict[str
             name = f"{RAW}{width}"
         case "r8" | "r16":
             name = f"{RAW}{int(written[1:]) // 8}"
-        case str() if written in dtypes.BY_NAME and dtypes.BY_NAME[written].bits >= 8:
+        case str() if written in dtypes.BY_NAME and not dtypes.BY_NAME[written].is_packed:
             name = written
         case _:
             name = dtype_of(written if is_v2 else repr(written))[0]
@@ -113,7 +113,7 @@ def _with_a_known_dtype(document: dict[str, Any], is_v2: bool) -> tuple[dict[str
         # Some writers give single bytes a byte order, which zarr refuses.
         return (document | {key: np.dtype(written).str} if is_v2 else document), name, None
     else:
-        width = dtypes.BY_NAME[name].bits // 8
+        width = dtypes.BY_NAME[name].block_bytes
         if isinstance(fill, str) and fill.startswith("0x"):
             bits = int(fill, 16).to_bytes(width, "little")
         else:

@@ -6,13 +6,13 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError, os_errors_as
-from streampack.core.layouts import Chunked
 from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.core.tensors import View
 from streampack.formats.numpy.reader import UnreadableError
+from streampack.formats.zarr.layout import ZarrChunks
 from streampack.formats.zarr.store import metadata_of
 from streampack.storage.listing import add, lone_name, refuse, resolve_dtype
 from streampack.storage.sources import SourceFiles
@@ -42,12 +42,12 @@ def read(entries: list[Path], files: SourceFiles, options: Options) -> Model:
     return model
 
 
-def _metadata(document: InputFile) -> dict[str, Any]:
+def _metadata(document: Blob) -> dict[str, Any]:
     with os_errors_as(SourceError, f"cannot read {document.path}"):
         return metadata_of(Path(document.path))
 
 
-def _is_compressed(document: InputFile) -> bool:
+def _is_compressed(document: Blob) -> bool:
     metadata = _metadata(document)
     codecs = str([metadata.get(key) for key in ("compressor", "codecs")])
     return any(name in codecs for name in ("zstd", "blosc", "gzip", "zlib", "lz4", "bz2", "lzma"))
@@ -55,11 +55,11 @@ def _is_compressed(document: InputFile) -> bool:
 
 def _layout(
     chunk: list[int], prefix: list[str], separator: str, stored: str, fill: str, *rest: Any
-) -> Chunked:
-    return Chunked(tuple(chunk), tuple(prefix), separator, stored, bytes.fromhex(fill), *rest)
+) -> ZarrChunks:
+    return ZarrChunks(tuple(chunk), tuple(prefix), separator, stored, bytes.fromhex(fill), *rest)
 
 
-def _survey(document: InputFile, folder: InputFile, options: Options) -> dict[str, Any]:
+def _survey(document: Blob, folder: Blob, options: Options) -> dict[str, Any]:
     from zarr.errors import UnknownCodecError
 
     from streampack.formats.zarr.chunked import count_stored

@@ -46,7 +46,7 @@ def lower(model: Model, options: Options) -> bytes:
         model.notes.append(
             f"{name_some(renamed)} had to be escaped for zarr; the attribute 'name' has each as it was"
         )
-    return exports.lower(model, options, lambda dtype, shape: dtype.bits >= 8)
+    return exports.lower(model, options, lambda dtype, shape: not dtype.is_packed)
 
 
 def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:

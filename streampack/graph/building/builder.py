@@ -9,16 +9,17 @@ import numpy as np
 
 from streampack.core import dtypes
 from streampack.core.dtypes import DType
-from streampack.core.tensors import View
+from streampack.core.tensors import Tensor
 from streampack.graph.building import folding, weights
 from streampack.graph.building.wires import UNKNOWN, Order, Origin, Step, Value, Wire, inverse, is_small
+from streampack.graph.element_types import TO_ONNX
 
 INT64 = dtypes.BY_NAME["int64"]
 # Python's integers, and lists of them, become int64 constants.
 Operand = Wire | Value | int | Sequence[int] | None
 
 
-def weight(view: View, label: str) -> Wire:
+def weight(view: Tensor, label: str) -> Wire:
     return Wire(view.dtype, view.shape, label, view=view)
 
 
@@ -141,7 +142,7 @@ class Builder:
 
     def cast(self, given: Operand, dtype: DType) -> Wire:
         wire = self.wire(given)
-        return wire if wire.dtype == dtype else self("Cast", wire, to=dtype.onnx)
+        return wire if wire.dtype == dtype else self("Cast", wire, to=TO_ONNX[dtype])
 
     def indexes(self, given: Operand) -> Wire:
         """As the int64 vector that ONNX wants for shapes and axes."""

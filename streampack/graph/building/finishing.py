@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import GraphProto, ValueInfoProto, helper, numpy_helper
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.layouts import Literal
 from streampack.core.model import Model
 from streampack.core.names import Names
@@ -13,12 +13,13 @@ from streampack.core.tensors import Tensor, View
 from streampack.graph import walk
 from streampack.graph.building.builder import Builder
 from streampack.graph.building.wires import OPSET, Step, Wire
+from streampack.graph.element_types import TO_ONNX
 
 _IR_VERSION = 8
 _LONGEST_INLINE = 128  # integers
 
 
-def view_of(wire: Wire, file: InputFile) -> View:
+def view_of(wire: Wire, file: Blob) -> Tensor:
     """Of a constant. One that is in memory counts as part of `file`."""
     if wire.view:
         return wire.view
@@ -30,7 +31,7 @@ def view_of(wire: Wire, file: InputFile) -> View:
 
 
 class _Namer(Names):
-    def __init__(self, body: GraphProto, names: dict[Wire, str], file: InputFile) -> None:
+    def __init__(self, body: GraphProto, names: dict[Wire, str], file: Blob) -> None:
         super().__init__(names.values())
         self._body, self._names, self._file = body, names, file
         self._inline: dict[object, str] = {}
@@ -51,12 +52,12 @@ class _Namer(Names):
             return self._inline[key]
         view = view_of(wire, self._file)
         self.tensors[name := self.fresh(wire.label)] = view
-        placeholder = self._body.initializer.add(name=name, data_type=view.dtype.onnx, dims=view.shape)
+        placeholder = self._body.initializer.add(name=name, data_type=TO_ONNX[view.dtype], dims=view.shape)
         walk.set_external(placeholder, location=name)
         return name
 
 
-def finish(build: Builder, inputs: Mapping[str, Wire], outputs: Mapping[str, Wire], file: InputFile) -> Model:
+def finish(build: Builder, inputs: Mapping[str, Wire], outputs: Mapping[str, Wire], file: Blob) -> Model:
     names = {wire: name for name, wire in inputs.items()}
     for name, wire in outputs.items():
         if names.get(wire) != name:
@@ -108,4 +109,4 @@ def needed(steps: list[Step], wanted: set[Wire]) -> list[Step]:
 
 
 def _declared(name: str, wire: Wire) -> ValueInfoProto:
-    return helper.make_tensor_value_info(name, wire.dtype.onnx, wire.shape)
+    return helper.make_tensor_value_info(name, TO_ONNX[wire.dtype], wire.shape)

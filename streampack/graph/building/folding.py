@@ -7,7 +7,6 @@ from math import prod
 import numpy as np
 from onnx import TensorProto, checker, defs, helper, numpy_helper, shape_inference
 
-from streampack.core import dtypes
 from streampack.core.dtypes import DType
 from streampack.graph import walk
 from streampack.graph.building.evaluating import FOLDED, evaluate
@@ -21,6 +20,7 @@ from streampack.graph.building.wires import (
     Wire,
     is_small,
 )
+from streampack.graph.element_types import FROM_ONNX, TO_ONNX
 
 _RESIZING = ("Resize", "Upsample")
 # These keep unknown numbers apart from known ones, so a size survives beside an unknown batch.
@@ -41,7 +41,8 @@ class Inferences:
     def result_types(self, step: Step, count: int) -> list[_Type]:
         numbers = [wire.array if wire and _may_decide_a_shape(step, wire) else None for wire in step.inputs]
         operands = tuple(
-            wire and (wire.dtype.onnx, wire.shape, None if array is None else (array.shape, array.tobytes()))
+            wire
+            and (TO_ONNX[wire.dtype], wire.shape, None if array is None else (array.shape, array.tobytes()))
             for wire, array in zip(step.inputs, numbers, strict=True)
         )
         question = step.op, step.opset, count, operands, _spelled(step.attributes)
@@ -91,14 +92,14 @@ def _misfit(step: Step) -> UnsupportedError:
 
 
 def takes(formal: defs.OpSchema.FormalParameter, dtype: DType) -> bool:
-    return f"tensor({TensorProto.DataType.Name(dtype.onnx).lower()})" in formal.types
+    return f"tensor({TensorProto.DataType.Name(TO_ONNX[dtype]).lower()})" in formal.types
 
 
 def _infer(step: Step, count: int, numbers: list[Array | None]) -> list[_Type]:
     names = [f"i{index}" if wire else "" for index, wire in enumerate(step.inputs)]
     declared = cache(helper.make_tensor_type_proto)  # a wide Concat has few different ones
     types = {
-        name: declared(wire.dtype.onnx, wire.shape)
+        name: declared(TO_ONNX[wire.dtype], wire.shape)
         for name, wire in zip(names, step.inputs, strict=True)
         if wire
     }
@@ -110,13 +111,13 @@ def _infer(step: Step, count: int, numbers: list[Array | None]) -> list[_Type]:
         raise _misfit(step) from None
     results = []
     for name in node.output:
-        if name not in inferred or inferred[name].tensor_type.elem_type not in dtypes.BY_ONNX:
+        if name not in inferred or inferred[name].tensor_type.elem_type not in FROM_ONNX:
             raise UnsupportedError("its result is no tensor of numbers")
         found = inferred[name].tensor_type
         sizes = tuple(axis.dim_value if axis.HasField("dim_value") else None for axis in found.shape.dim)
         if any(size is not None and size < 0 for size in sizes):
             raise _misfit(step)
-        results.append((dtypes.BY_ONNX[found.elem_type], sizes if found.HasField("shape") else None))
+        results.append((FROM_ONNX[found.elem_type], sizes if found.HasField("shape") else None))
     return results
 
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, checker, helper, inliner
 
-from streampack.core import dtypes
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import ConversionError, UsageError
 from streampack.core.model import Model
 from streampack.graph import walk
@@ -18,6 +17,7 @@ from streampack.graph.building.expansions import EXPANSIONS
 from streampack.graph.building.finishing import needed
 from streampack.graph.building.shortcuts import SHORTCUTS
 from streampack.graph.building.wires import OPSET, Faults, Origin, Step, UnsupportedError, Wire
+from streampack.graph.element_types import FROM_ONNX, TO_ONNX
 
 NO_LOWERING = "streampack has no lowering of it for this runtime"
 # These go wrong at some inputs that ONNX's checks let pass. Their texts would mean nothing to a user.
@@ -51,7 +51,7 @@ class Replayed(NamedTuple):
 
 
 def replay(
-    model: Model, file: InputFile, supported: Collection[str], *, keeps_limits: bool = False, batch: int = 1
+    model: Model, file: Blob, supported: Collection[str], *, keeps_limits: bool = False, batch: int = 1
 ) -> Replayed:
     """`supported` are the ops that the caller can lower."""
     assert model.graph
@@ -152,7 +152,7 @@ class _Replay:
 
     def _input(self, info: ValueInfoProto) -> Wire:
         kind = info.type.tensor_type
-        dtype = dtypes.BY_ONNX.get(kind.elem_type)
+        dtype = FROM_ONNX.get(kind.elem_type)
         if dtype is None or "complex" in dtype.name:
             raise UnsupportedError("it is no tensor of real numbers")
         if any(axis.HasField("dim_value") and axis.dim_value == 0 for axis in kind.shape.dim):
@@ -190,7 +190,7 @@ class _Replay:
         attributes = {item.name: helper.get_attribute_value(item) for item in node.attribute[:]}
         if op == "CastLike" and not all(wire and wire.array is not None for wire in inputs):
             x, like = filter(None, inputs)
-            op, inputs, attributes = "Cast", [x], attributes | {"to": like.dtype.onnx}
+            op, inputs, attributes = "Cast", [x], attributes | {"to": TO_ONNX[like.dtype]}
         if op == "BatchNormalization" and self._opset < 14 and any(node.output[1:]):
             attributes["training_mode"] = 1  # Before it had this attribute, its outputs said so.
         return Step(

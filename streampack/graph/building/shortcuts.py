@@ -9,19 +9,20 @@ import numpy as np
 from streampack.core import dtypes
 from streampack.core.dtypes import F32, F64, DType
 from streampack.core.layouts import Literal
-from streampack.core.tensors import View
+from streampack.core.tensors import Tensor, View
 from streampack.graph.building import linear, weights
 from streampack.graph.building.builder import weight
 from streampack.graph.building.context import Context, Replacement
 from streampack.graph.building.rewriting import LARGEST_REWRITTEN, numbers_of
 from streampack.graph.building.wires import Step, UnsupportedError, Value, Wire, is_small
+from streampack.graph.element_types import FROM_ONNX
 
 _LONGEST_CHAIN = 8  # casts
 
 
-def _large(wire: Wire) -> View | None:
+def _large(wire: Wire) -> Tensor | None:
     """The engine cannot rearrange or scale the types that are packed into bytes."""
-    return None if is_small(wire.shape) or wire.dtype.bits < 8 else wire.view
+    return None if is_small(wire.shape) or wire.dtype.is_packed else wire.view
 
 
 def _dropout(context: Context, step: Step, x: Wire, *_: Wire) -> Wire:
@@ -44,7 +45,7 @@ def _filled(context: Context, step: Step, *inputs: Wire) -> Wire | None:
     else:
         given = step.attributes.get("value")
         number = context.constant(given, step.label) if given else context.build.constant(0, F32)
-    if number.array is None or number.array.size != 1 or number.dtype.bits < 8 or inputs[-1].array is None:
+    if number.array is None or number.array.size != 1 or number.dtype.is_packed or inputs[-1].array is None:
         return None
     shape = np.broadcast_shapes(number.array.shape if step.op == "Expand" else (), inputs[-1].array.tolist())
     return weight(View(number.dtype, shape, context.file, 0, Literal(number.array.tobytes())), step.label)
@@ -83,11 +84,11 @@ def keeps_values(old: DType, new: DType) -> bool:
     """Whether a cast changes no number."""
     if old.is_float and old.bits < 16:
         return new in (F32, F64)
-    return old == new or (new.bits >= 8 and bool(np.can_cast(old.numpy(), new.numpy())))
+    return old == new or (not new.is_packed and bool(np.can_cast(old.numpy(), new.numpy())))
 
 
 def _cast(context: Context, step: Step, x: Wire) -> Wire | None:
-    dtype = dtypes.BY_ONNX.get(step.attributes["to"])
+    dtype = FROM_ONNX.get(step.attributes["to"])
     if dtype is None or "complex" in x.dtype.name:
         return None
     # In a chain of casts of a weight, the steps before this one were left for the target to lower.
@@ -105,7 +106,7 @@ def _cast(context: Context, step: Step, x: Wire) -> Wire | None:
         return weight(view, source.label)
     # A cast to 8 bits or fewer can saturate, which numpy's does not.
     is_plain = all(new.bits >= 16 or new.name in ("bool", "int8", "uint8") for new in types)
-    is_packed = source.dtype.bits < 8
+    is_packed = source.dtype.is_packed
     if source.view and is_plain and (is_packed or (dtype.is_float and not is_exact)):
         if source.view.count > LARGEST_REWRITTEN and not is_packed:
             return None

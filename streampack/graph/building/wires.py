@@ -11,8 +11,9 @@ from onnx import TensorProto, numpy_helper
 
 from streampack.core.dtypes import DType
 from streampack.core.errors import name_some
-from streampack.core.tensors import View
-from streampack.engine.workers import read_whole
+from streampack.core.tensors import Tensor
+from streampack.engine.evaluation import read_whole
+from streampack.graph.element_types import TO_ONNX
 
 Array = NDArray[Any]
 Sizes = tuple[int | None, ...]
@@ -71,11 +72,11 @@ def _clipped(text: str, length: int = _LONGEST_NAME) -> str:
     return text if len(text) <= length else f"{text[:half]}...{text[-half:]}"
 
 
-def read_array(name: str, view: View) -> Array:
+def read_array(name: str, view: Tensor) -> Array:
     """The whole tensor, so the caller has to bound its size."""
     content = read_whole(name, view)
-    if view.dtype.bits < 8:  # Several of these share a byte.
-        packed = TensorProto(data_type=view.dtype.onnx, dims=view.shape, raw_data=bytes(content))
+    if view.dtype.is_packed:  # Several of these share a byte.
+        packed = TensorProto(data_type=TO_ONNX[view.dtype], dims=view.shape, raw_data=bytes(content))
         return numpy_helper.to_array(packed)
     return np.frombuffer(content, view.dtype.numpy()).reshape(view.shape)
 
@@ -96,7 +97,7 @@ class Wire:
     shape: Sizes | None
     label: str
     maker: "Step | None" = None
-    view: View | None = None  # if it is a weight
+    view: Tensor | None = None  # if it is a weight
     numbers: Array | None = None  # if it is a constant in memory
     hint: Array | None = None  # if it is part of a shape, and some of its numbers are known
     # Whether more than one op of the source reads it, so that nothing may be folded into its maker.

@@ -11,14 +11,15 @@ import numpy as np
 from onnx import AttributeProto, TensorProto
 
 from streampack.core import dtypes
-from streampack.core.statistics import Figures
+from streampack.core.statistics import ValueStatistics
 from streampack.graph import walk
 from streampack.graph.channels import uses
 from streampack.graph.constants import LARGEST_SMALL, Need, Tensors, is_tiny, need_of, numbers_of
 from streampack.graph.dataflow import NOT_A_TENSOR, UNKNOWN, Op, Scope, Value
+from streampack.graph.element_types import FROM_ONNX
 from streampack.graph.half.scalars import computed_scalars
 from streampack.graph.purposes import Purpose, Purposes
-from streampack.recipes.measuring import measure
+from streampack.recipes.kernels.measuring import measure
 from streampack.weights.keeping import is_harmed
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.BFLOAT16, UNKNOWN, NOT_A_TENSOR)
@@ -140,12 +141,12 @@ def _is_too_coarse(value: Value, tensors: Tensors, purposes: Purposes) -> bool:
     assert value.constant
     if not (found := [kind for kind in (Purpose.MASK, Purpose.DIVISOR) if value in purposes.values[kind]]):
         return False
-    figures = Figures()
+    statistics = ValueStatistics()
     for part in numbers_of(value.constant, tensors):
         with np.errstate(over="ignore"):
             halves = part.astype(np.float16)
-        figures = figures.plus(measure(part.view(np.uint8).data, dtypes.BY_ONNX[value.type], halves))
-    return any(is_harmed(purpose, figures, dtypes.F16) for purpose in found)
+        statistics = statistics.plus(measure(part.view(np.uint8).data, FROM_ONNX[value.type], halves))
+    return any(is_harmed(purpose, statistics, dtypes.F16) for purpose in found)
 
 
 def _own_need(op: Op, tensors: Tensors) -> Need:

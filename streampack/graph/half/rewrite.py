@@ -11,12 +11,13 @@ from onnx import ModelProto, NodeProto, TensorProto
 from streampack.core import dtypes
 from streampack.core.dtypes import DType
 from streampack.core.errors import ConversionError
-from streampack.core.tensors import Cast, Tensor
+from streampack.core.tensors import Tensor
 from streampack.graph import walk
 from streampack.graph.channels import uses
 from streampack.graph.constants import Need, need_of, parts_of
 from streampack.graph.dataflow import Op, Scope, Value
 from streampack.graph.half.choice import INDIFFERENT, Change
+from streampack.recipes.cast import Cast
 
 _SUFFIX = "__f16"
 _WIDER = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.BFLOAT16)

@@ -8,7 +8,6 @@ from math import prod
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from streampack.core.dtypes import BY_NAME, F32
-from streampack.core.tensors import Grid, Stepped
 from streampack.graph.building.builder import Builder
 from streampack.graph.building.replay import NOT_THESE_INPUTS, UNFORESEEN, not_lowered
 from streampack.graph.building.rewriting import numbers_of, rewritten
@@ -22,6 +21,7 @@ from streampack.graph.building.wires import (
     Wire,
     inverse,
 )
+from streampack.recipes.affine import AffineParameters, AffineQuantized
 
 Shape = tuple[int, ...]
 Limits = tuple[float, float]
@@ -43,8 +43,8 @@ class Edge:
     limits: Limits | None = None
     whole: "Edge | None" = None  # the one that it is a group of, and whose limits it shares
     # In a quantized net: its grid in uint8, and a weight's integers.
-    grid: Grid | None = None
-    stored: Stepped | None = None
+    grid: AffineParameters | None = None
+    stored: AffineQuantized | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -176,7 +176,7 @@ class Net(ABC):
         return self.constant_transposed(self.constant_reshaped(edge.weight, shape), inverse(order))
 
     def _unpacked(self, wire: Wire) -> Wire:
-        if wire.dtype.bits >= 8:
+        if not wire.dtype.is_packed:
             return wire
         numbers = self.build.constant(numbers_of(wire, "unpacked"), F32 if wire.dtype.is_float else INT32)
         numbers.label = wire.label

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import ConversionError, name_some
 from streampack.core.model import Model
 from streampack.core.options import Options
@@ -11,7 +11,7 @@ from streampack.formats.tensorflow.translation.flatten import PASSING, Flat, fla
 from streampack.graph.building.wires import Faults, Origin
 
 
-def in_onnx_ops(model: Model, options: Options, file: InputFile) -> Model:
+def in_onnx_ops(model: Model, options: Options, file: Blob) -> Model:
     """A translated model keeps its TensorFlow graph too, in which a refusal looks up the ops."""
     if not model.graphdef:
         return model

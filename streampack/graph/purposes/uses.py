@@ -9,6 +9,7 @@ from streampack.core import dtypes
 from streampack.graph import walk
 from streampack.graph.constants import Tensors, lone_number
 from streampack.graph.dataflow import Op, Scope, Value
+from streampack.graph.element_types import TO_ONNX
 from streampack.graph.shapes import shape_inputs
 from streampack.graph.tracing import ARITHMETIC, MOVING, RESHAPING, Tracer, may_be_float, operands
 
@@ -42,7 +43,7 @@ _ATTENTION_MASKS: Positions = {
 }
 
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
-_CODE_TYPES = {dtype.onnx for dtype in dtypes.ALL if dtype.bits <= 8 and dtype.name != "bool"}
+_CODE_TYPES = {TO_ONNX[dtype] for dtype in dtypes.ALL if dtype.bits <= 8 and dtype.name != "bool"}
 # With a smaller epsilon, a batch norm divides by variances that f16 cannot hold.
 _SMALLEST_EPSILON = 5e-6
 

@@ -24,6 +24,7 @@ from toolchain import PROGRAMS, call, compile_dump, read_from_c, tensors_in
 
 import streampack
 from streampack.core import dtypes
+from streampack.graph.element_types import TO_ONNX
 
 ODD_NAMES = [
     "",
@@ -68,7 +69,9 @@ def test_c_reads_the_same_bytes_as_python(tmp_path, out, flags):
 
 def test_every_dtype_has_its_name_in_c(tmp_path, out):
     weights = [
-        onnx.TensorProto(name=dtype.name, data_type=dtype.onnx, dims=[8], raw_data=bytes(range(dtype.bits)))
+        onnx.TensorProto(
+            name=dtype.name, data_type=TO_ONNX[dtype], dims=[8], raw_data=bytes(range(dtype.bits))
+        )
         for dtype in dtypes.ALL
     ]
     model = make_model([helper.make_node("Identity", ["x"], ["y"])], weights)

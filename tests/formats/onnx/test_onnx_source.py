@@ -8,8 +8,8 @@ from onnx import TensorProto, helper, numpy_helper
 from support import cast, contents, files, layers, make_model, mlp, random, run, save_model, stored
 
 import streampack
-from streampack.core import dtypes
 from streampack.engine.fingerprints import CHUNK
+from streampack.graph.element_types import FROM_ONNX
 from streampack.storage.wire import length_field, varint
 
 SIZED_TYPES = [code for code in TensorProto.DataType.values() if code not in (0, TensorProto.STRING)]
@@ -20,7 +20,7 @@ def holding(tensors):
 
 
 def random_values(code, count):
-    dtype, generator = dtypes.BY_ONNX[code], np.random.default_rng(code)
+    dtype, generator = FROM_ONNX[code], np.random.default_rng(code)
     if dtype.bits < 8 or dtype.name == "bool":
         top = 2 if dtype.name == "bool" else 1 << dtype.bits
         return generator.integers(0, top, count, np.uint8).view(dtype.numpy())

@@ -7,7 +7,8 @@ import safetensors
 from support import cast, contents, files, layers, random, raw_safetensors, save, save_shards, stored
 
 import streampack
-from streampack.core import dtypes
+from streampack.formats.safetensors.codes import FROM_CODE
+from streampack.graph.element_types import TO_ONNX
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"
 INDEX = "model.safetensors.index.json"
@@ -29,8 +30,8 @@ def test_samples_match_what_the_reference_libraries_read(samples, out, kind):
 
 def test_every_dtype_passes_through_keep(tmp_path, out):
     header, data = {"__metadata__": {"format": "pt"}}, b""
-    for code, dtype in dtypes.BY_SAFETENSORS.items():
-        content = np.random.default_rng(dtype.onnx).bytes(dtype.nbytes(24))
+    for code, dtype in FROM_CODE.items():
+        content = np.random.default_rng(TO_ONNX[dtype]).bytes(dtype.nbytes(24))
         header[code] = {"dtype": code, "shape": [3, 8], "data_offsets": [len(data), len(data) + len(content)]}
         data += content
     source = tmp_path / "m"

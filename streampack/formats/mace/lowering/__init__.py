@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import name_some
 from streampack.core.model import Model
 from streampack.core.options import Options
@@ -43,7 +43,7 @@ class Lowered(NamedTuple):
     source: Model  # for naming the user's nodes
 
 
-def lower(model: Model, options: Options, file: InputFile, ranges: Mapping[str, Limits]) -> Lowered:
+def lower(model: Model, options: Options, file: Blob, ranges: Mapping[str, Limits]) -> Lowered:
     build, steps, inputs, outputs, origins, faults = replay(
         model, file, TABLE, keeps_limits=options.quantizes
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from streampack.core.blobs import InputFile
+from streampack.core.blobs import Blob
 from streampack.core.errors import ConversionError, UsageError, name_some
 from streampack.core.model import Model
 from streampack.core.options import ADAPTING_TARGETS, Options
@@ -51,7 +51,7 @@ def needed_constants(model: Model, options: Options) -> set[str]:
     return {node.tensor for node in find_ends(model, options).nodes if node.op == "Const"}
 
 
-def translate(model: Model, options: Options, file: InputFile) -> Model:
+def translate(model: Model, options: Options, file: Blob) -> Model:
     ends = find_ends(model, options)
     if variables := [node.name for node in ends.nodes if node.op in _VARIABLES]:
         raise ConversionError(

@@ -7,6 +7,7 @@ from streampack.formats.tensorflow.translation.call import TF_INT64, Call, Resul
 from streampack.formats.tensorflow.translation.widening import is_integer, rounded
 from streampack.graph.building.builder import INT64, Builder
 from streampack.graph.building.wires import Array, UnsupportedError, Value, Wire
+from streampack.graph.element_types import TO_ONNX
 
 # As TensorFlow's: adding 1 to a uniform number must not round to 2, which dropout counts on.
 _BELOW_ONE = {"bfloat16": 1 - 2**-7, "float16": 1 - 2**-10}
@@ -44,7 +45,7 @@ def random(call: Call) -> Result:
 @translates("Multinomial")
 def sample(call: Call) -> Result:
     dtype = call.dtype("output_dtype", TF_INT64)
-    return call.build("Multinomial", call[0], sample_size=call.numbers(1, "count"), dtype=dtype.onnx)
+    return call.build("Multinomial", call[0], sample_size=call.numbers(1, "count"), dtype=TO_ONNX[dtype])
 
 
 @translates("LinSpace")
