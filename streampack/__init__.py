@@ -1,6 +1,6 @@
 """A streaming, incremental converter for very large neural-network models.
 
-The names in `__all__` are the public API. Everything else is private.
+The names in `__all__`, and those of `streampack.plugin`, are the public API. Everything else is private.
 """
 
 from importlib import import_module

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from streampack.commands.build import DEFAULT_OUTPUT
+from streampack.commands.watching.options import WATCH_OPTIONS
 from streampack.core.errors import UsageError, os_errors_as
-from streampack.core.options import PATH_OPTIONS, WATCH_OPTIONS, Options, flag
-from streampack.core.spelling import choose, suggestion
-from streampack.formats.targets import TARGETS
+from streampack.core.option import boolean
+from streampack.core.option_table import option_table, parse_options
+from streampack.core.spelling import suggestion
 
 CONFIG_NAME = "streampack.toml"
-_PATH_KEYS = ("source", "output", "ready", *PATH_OPTIONS)
-_KEYS = (*_PATH_KEYS, "watch", *WATCH_OPTIONS, *Options._fields)
+_WATCH_KEYS = [option.name for option in WATCH_OPTIONS]
+_OWN_KEYS = ("source", "output", "watch", *_WATCH_KEYS)
 
 
 def config_path(flags: dict[str, Any]) -> Path | None:
@@ -33,11 +34,11 @@ def merged(flags: dict[str, Any], config: Path | None) -> dict[str, Any]:
     given = {key: value for key, value in flags.items() if value is not None and key != "config"}
     settings = {"output": DEFAULT_OUTPUT, "watch": False} | (_read(config) if config else {}) | given
     if "source" not in settings:
-        raise UsageError(f"{config} does not set 'source'; add source = \"model.onnx\", or name a SOURCE")
+        raise UsageError(f"{config} does not set 'source'; add source = \"PATH\", or name a SOURCE")
     if ("check" in given or "dry_run" in given) and "watch" not in given:
         settings["watch"] = False
     if not settings["watch"]:
-        for key in WATCH_OPTIONS:
+        for key in _WATCH_KEYS:
             if key in given:
                 raise UsageError(f"--{key.replace('_', '-')} needs --watch")
             if key != "ready":
@@ -62,23 +63,25 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _settings(table: dict[str, Any], folder: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for written, value in table.items():
-        key = written.lower().replace("-", "_")
-        if key not in _KEYS:
+    keys = {written: written.lower().replace("-", "_") for written in table}
+    options = option_table(key for key in keys.values() if key not in _OWN_KEYS)
+    for written, key in keys.items():
+        value = table[written]
+        if key not in options and key not in _OWN_KEYS:
             hint = "; settings stand at the top, in no [table]" if isinstance(value, dict) else ""
-            raise UsageError(f"unknown key {written!r}{suggestion(key, _KEYS) or hint}")
+            raise UsageError(f"unknown key {written!r}{suggestion(key, [*_OWN_KEYS, *options]) or hint}")
         if key in settings:
             raise UsageError(f"{written!r} is set twice")
         settings[key] = value
     settings.setdefault("output", DEFAULT_OUTPUT)
-    for key in settings.keys() & _PATH_KEYS:
+    paths = (option.name for option in (*options.values(), *WATCH_OPTIONS) if option.is_path)
+    for key in settings.keys() & {"source", "output", *paths}:
         # Between double quotes, a Windows path's backslashes turn into control characters.
         if not isinstance(settings[key], str) or not re.fullmatch(r"[^\0-\x1f]+", settings[key]):
             raise UsageError(f"{key}: expected a path in quotes, with forward slashes, not {settings[key]!r}")
         settings[key] = str(folder / os.path.expanduser(settings[key]))
-    flag("watch", settings.get("watch", False))
+    boolean("watch", settings.get("watch", False))
     # The key and --compute may still come from a flag.
-    checked = (settings.keys() & Options._fields) - {"obfuscate", "name_map", "keep_f32"}
-    options = Options.parse({key: settings[key] for key in checked})
-    choose("target", options.target, TARGETS)
+    checked = (settings.keys() & options.keys()) - {"obfuscate", "name_map", "keep_f32"}
+    parse_options({key: settings[key] for key in checked})
     return settings

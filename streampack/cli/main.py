@@ -6,12 +6,14 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import streampack
 from streampack.cli import config, summaries
 from streampack.cli.arguments import parse
+from streampack.cli.compatibility import COMPATIBILITY_COMMANDS
 from streampack.cli.console import Console
 from streampack.cli.signals import exit_on_bus_error
 
@@ -20,17 +22,21 @@ OK, FINDING, FAILED, INTERRUPTED = 0, 1, 2, 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else list(argv)
-    if words[:1] == ["mace-convert"]:
-        arguments: dict[str, Any] = {"command": words[0], "json": False, "quiet": False, "words": words[1:]}
-    else:
-        arguments = parse(words)
-    name = arguments.pop("command")
-    # For a build it is an option like the others, which the config file can set too.
-    quiet = arguments["quiet"] if name == "build" else arguments.pop("quiet")
-    command, console = _COMMANDS[name], Console(as_json=arguments.pop("json"), quiet=bool(quiet))
+    console = Console(as_json=False, quiet=False)
     try:
+        if words and words[0] in COMPATIBILITY_COMMANDS:
+            _prepare_process()
+            import_module(f"streampack.cli.compatibility.{words[0].replace('-', '_')}").run(
+                console, words[1:]
+            )
+            return OK
+        arguments = parse(words)
+        name = arguments.pop("command")
+        # For a build it is an option like the others, which the config file can set too.
+        quiet = arguments["quiet"] if name == "build" else arguments.pop("quiet")
+        console = Console(as_json=arguments.pop("json"), quiet=bool(quiet))
         _prepare_process()
-        return command(console, **arguments)
+        return _COMMANDS[name](console, **arguments)
     except streampack.StreampackError as error:
         console.error(error)
         return FAILED
@@ -118,30 +124,10 @@ def _compact(console: Console, output: str) -> int:
     return OK
 
 
-def _mace_convert(console: Console, words: list[str]) -> int:
-    from streampack.cli import mace_convert
-
-    mace_convert.run(console, words)
-    return OK
-
-
-def _flappie(console: Console, model: str, **options: Any) -> int:
-    from tempfile import TemporaryDirectory
-
-    # Nothing is printed until all of it is known to be good.
-    with TemporaryDirectory(prefix="streampack-") as folder:
-        report = streampack.build(model, folder, progress=console.progress, target="flappie", **options)
-        console.result(report, [])
-        console.copy(Path(folder, "model.h"))
-    return OK
-
-
 _COMMANDS: dict[str, Callable[..., int]] = {
     "build": _build,
     "inspect": _inspect,
     "verify": _verify,
     "diff": _diff,
     "compact": _compact,
-    "mace-convert": _mace_convert,
-    "flappie": _flappie,
 }

@@ -1,32 +1,25 @@
-"""`build`: source files -> Model -> passes -> stream -> pack -> target files."""
+"""`build`: finding out whether anything has changed. If so, rebuild.py takes over."""
 
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from streampack import __file__ as package_file
 from streampack import __version__
 from streampack.commands.reports import BuildReport
-from streampack.core.blobs import Stamp, StampsByPath
+from streampack.commands.request import Request
+from streampack.core import registry
+from streampack.core.blobs import Stamp
 from streampack.core.errors import OutputError, os_errors_as
+from streampack.core.option_table import parse_options
 from streampack.core.options import Options, keyed_hash
-from streampack.formats.huggingface.locate import entry_files
-from streampack.formats.targets import override_files, template_files
+from streampack.formats.sources import locate
 from streampack.pack.folder import MANIFEST_SUFFIX, as_path, locked
 from streampack.pack.stamps import Stamps
 
 DEFAULT_OUTPUT = "streampack-out"
-
-
-class Request(NamedTuple):
-    source: Path
-    folder: Path
-    options: Options
-    progress: Callable[[int, int], None] | None = None
-    # Told the source's files before any weight is read. It may raise to stop the build.
-    admit: Callable[[StampsByPath], None] = lambda files: None
 
 
 def build(
@@ -42,14 +35,14 @@ def build(
     `rule=["head.*=keep"]`. `progress` is called with the bytes done and the bytes due.
     """
     paths = as_path(source, "the source"), as_path(output, "the output folder")
-    return run(Request(*paths, Options.parse(options), progress))
+    return run(Request(*paths, parse_options(options), progress))
 
 
 def run(request: Request) -> BuildReport:
     started = time.perf_counter()
     folder, options = request.folder, request.options
-    entries = entry_files(request.source)
-    fresh = Stamps(setup=setup_of(options), entries=[str(path.absolute()) for path in entries])
+    source = locate(request.source)
+    fresh = Stamps(setup=setup_of(options), entries=[str(path.absolute()) for path in source.entries])
 
     with os_errors_as(OutputError, f"cannot write to {folder}"), locked(folder, write=not options.dry_run):
         stamps = Stamps.load(folder)
@@ -67,19 +60,18 @@ def run(request: Request) -> BuildReport:
             # Everything above runs without numpy, protobuf or Jinja2.
             from streampack.commands.rebuild import rebuild
 
-            report = rebuild(request, entries, stamps, fresh)
+            report = rebuild(request, source, stamps, fresh)
     report.seconds = time.perf_counter() - started
     return report
 
 
 def setup_of(options: Options) -> dict[str, Any]:
     """Everything besides the source that decides the output."""
-    overrides = {path.name: list(Stamp.at(path) or ()) for path in override_files(options)}
+    files = registry.target(options.target).setup_files(options)
     return {
         "release": release(),
         "options": options.for_output(),
-        "overrides": overrides if options.templates else None,
-        "ranges": options.ranges and list(Stamp.at(Path(options.ranges)) or ()),
+        "files": [[path.name, *(Stamp.at(path) or ())] for path in files],
         # One more hashed name, which says no more about the key than those in the output.
         "key": options.obfuscate and keyed_hash(options.obfuscate, ""),
     }
@@ -87,7 +79,7 @@ def setup_of(options: Options) -> dict[str, Any]:
 
 def release() -> list[Any]:
     """A reinstall changes the package's stamp."""
-    return [__version__, *(list(Stamp.at(path) or ()) for path in (Path(package_file), *template_files()))]
+    return [__version__, list(Stamp.at(package_file) or ())]
 
 
 def _up_to_date(request: Request, stamps: Stamps) -> BuildReport:

@@ -7,20 +7,25 @@ from pathlib import Path
 
 from streampack.commands.build import release
 from streampack.commands.reports import Compaction
+from streampack.commands.storing import Storing, into_containers, into_data_file
 from streampack.core.errors import OutputError, UsageError, os_errors_as
+from streampack.core.option_table import parse_options
 from streampack.core.options import Options
+from streampack.engine.appending import clean_order
 from streampack.engine.checking import StoredPack
-from streampack.engine.planning import clean_order, copy_extents
+from streampack.engine.planning import stored_items
 from streampack.engine.resume import Checkpoints
+from streampack.engine.reuse import check_containers
 from streampack.engine.workers import Progress, Workers
-from streampack.formats import targets
+from streampack.formats.writing import ContainerWriter, writer_for
 from streampack.pack import manifest as manifests
-from streampack.pack.commit import Changes, Transaction
-from streampack.pack.datafile import DamagedDataError, DataWriter
+from streampack.pack.commit import Changes
+from streampack.pack.container_commit import finish_renames
+from streampack.pack.datafile import DamagedDataError
 from streampack.pack.folder import as_path, locked
 from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import Manifest
-from streampack.pack.ownership import survey
+from streampack.pack.ownership import Ownership, survey
 from streampack.pack.stamps import Stamps, distrust
 
 
@@ -30,8 +35,9 @@ def compact(output: str | os.PathLike[str], *, progress: Progress | None = None)
     manifest_path = manifests.find(as_path(output, "the output folder"))
     folder = manifest_path.parent
     with os_errors_as(OutputError, f"cannot write to {folder}"), locked(folder, write=True):
+        finish_renames(manifest_path)
         old = StoredPack.open(folder, manifests.load(manifest_path))
-        options = Options.parse(manifests.options_of(old.manifest))
+        options = parse_options(manifests.options_of(old.manifest))
         if manifest_path.stem != options.tag:
             raise UsageError(f"{manifest_path} was renamed; its tag is {options.tag!r}")
         stamps = Stamps.load(folder)
@@ -47,9 +53,10 @@ def compact(output: str | os.PathLike[str], *, progress: Progress | None = None)
             with suppress(OSError):
                 stamps = stamps._replace(data_file=manifest.data_file)
                 stamps.with_outputs(folder, manifests.file_names(manifest)).save(folder, stamps.memos(folder))
+    data_size = manifest.commits[-1].end if manifests.has_data_file(manifest) else 0
     return Compaction(
         tensors=len(manifest.tensors),
-        bytes_freed=max(0, old.file.size - manifest.commits[-1].end),
+        bytes_freed=max(0, old.size - data_size) if manifests.has_data_file(old.manifest) else 0,
         data_file=manifest.data_file,
         files_written=list(changes.written),
         files_removed=changes.removed,
@@ -61,35 +68,45 @@ def compact(output: str | os.PathLike[str], *, progress: Progress | None = None)
 def _rewrite(
     folder: Path, old: StoredPack, options: Options, stamps: Stamps, progress: Progress | None
 ) -> tuple[Manifest, Changes]:
-    target = targets.load(options)
-    owned = survey(folder, options.tag, target.index_files(options), stamps)
-    live = clean_order(old.manifest)
-    (first, *later) = old.manifest.commits
-    is_compact = not later and first.end == old.file.size and live == list(old.manifest.extents)
+    writer = writer_for(options)
+    owned = survey(folder, options.tag, writer.file_names(), stamps)
+    items = stored_items(old)
+    heading = Manifest()
+    heading.CopyFrom(old.manifest)
+    for field in ("commits", "extents", "tensors", "files", "obsolete"):
+        heading.ClearField(field)
+
+    def add_tensors(manifest: Manifest) -> None:
+        manifest.tensors.extend(old.manifest.tensors)
+        for row, item in zip(manifest.tensors, items, strict=True):
+            row.extent = item.extent
 
     with Workers(options, progress) as workers, Journal(folder, old.identity, dry_run=False) as journal:
-        data = DataWriter(folder, old.manifest if is_compact else None, options.align, journal)
-        with Transaction(owned, data, journal) as transaction:
-            if not is_compact:
-                copy_extents(old, live, data, Checkpoints(workers, journal))
-            elif faults := old.faults(workers):
+        by_name = {item.name: item for item in items}
+        storing = Storing(
+            heading, by_name, add_tensors, options, owned, old, journal, Checkpoints(workers, journal)
+        )
+        if isinstance(writer, ContainerWriter):
+            _check_containers(old, owned, workers)
+            writing = into_containers(storing, writer)
+        else:
+            keys = [extent.key for extent in old.manifest.extents]
+            is_compact = [commit.end for commit in old.manifest.commits] == [
+                old.size
+            ] and keys == clean_order(items)
+            # Otherwise each extent is checked as it is copied.
+            if is_compact and (faults := old.faults(workers)):
                 raise DamagedDataError(f"{faults[0]}; build again to mend it")
-            data.seal()
-            manifest = _moved(old.manifest, data)
-            manifest.data_file = data.final_name(options.tag, old.manifest)
-            changes = transaction.plan(manifest, target.emit(manifest, options.tag))
+            writing = into_data_file(storing, writer, appends=is_compact)
+        with writing as (manifest, transaction, _):
             transaction.stage()
             transaction.commit()
-    return manifest, changes
+    return manifest, transaction.changes
 
 
-def _moved(old: Manifest, data: DataWriter) -> Manifest:
-    manifest = Manifest()
-    manifest.CopyFrom(old)
-    del manifest.commits[:], manifest.extents[:], manifest.files[:], manifest.obsolete[:]
-    manifest.commits.extend(data.commits)
-    manifest.extents.extend(data.extents)
-    places = {extent.key: index for index, extent in enumerate(data.extents)}
-    for tensor in manifest.tensors:
-        tensor.extent = places[old.extents[tensor.extent].key]
-    return manifest
+def _check_containers(old: StoredPack, owned: Ownership, workers: Workers) -> None:
+    """They are the only copy of their tensors, unless the folder still has a data file."""
+    if not manifests.has_data_file(old.manifest):
+        owned.checksums.clear()
+        if damaged := old.files.keys() - check_containers(owned, owned.recorded, workers).keys():
+            raise DamagedDataError(f"{old.files[min(damaged)].path} is damaged; build again to mend it")

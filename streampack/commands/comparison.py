@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import NamedTuple, Self
 
 from streampack.commands.reports import Change, Difference, Rename
+from streampack.pack.manifest import has_data_file
 from streampack.pack.manifest_pb2 import Manifest
 
 
@@ -32,7 +33,8 @@ def _rows(manifest: Manifest) -> Iterable[tuple[str, int]]:
 
 
 def compare_builds(before: Manifest, after: Manifest) -> Difference:
-    if before.data_file != after.data_file or after.commits[: len(before.commits)] != before.commits[:]:
+    is_same_file = has_data_file(before) and before.data_file == after.data_file
+    if not is_same_file or after.commits[: len(before.commits)] != before.commits[:]:
         return compare(Contents.stored(before), Contents.stored(after))
     # After an append the extents keep their numbers, so most tensors need no closer look.
     old, moved = dict(_rows(before)), []

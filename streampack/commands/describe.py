@@ -1,9 +1,6 @@
 """The part of a build that moves no weights, which `verify --source` repeats."""
 
-from dataclasses import replace
-from importlib import import_module
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
@@ -12,12 +9,14 @@ from streampack.core.blobs import Blob
 from streampack.core.errors import UsageError, name_some
 from streampack.core.limits import check_expansion
 from streampack.core.model import Model
-from streampack.core.options import ADAPTING_TARGETS, MACE_TARGETS, Options
-from streampack.formats import sources, targets
+from streampack.core.obfuscation import Obfuscator
+from streampack.core.options import Options
+from streampack.formats import sources
+from streampack.formats.sources import Source
+from streampack.formats.writing import Writer, writer_for
+from streampack.graph.precision import advice_of
 from streampack.storage.sources import SourceFiles
-from streampack.weights.keeping import check_fixed_dtypes
-from streampack.weights.obfuscate import Obfuscator
-from streampack.weights.precision import choose_dtypes
+from streampack.weights.precision import check_fixed_dtypes, choose_dtypes
 from streampack.weights.screening import Screen
 from streampack.weights.select import drop_graph, select
 
@@ -43,43 +42,24 @@ def source_checksum(source_graph_digest: bytes, fingerprints: dict[str, bytes]) 
 
 
 def graph_digest(model: Model) -> bytes:
-    graph = model.any_graph
-    return xxh3_128_digest(graph.SerializeToString(deterministic=True) if graph else b"")
+    return xxh3_128_digest(model.graph.serialized() if model.graph else b"")
 
 
-def with_its_ends(model: Model, options: Options, file: Blob, *, keeps_graph: bool) -> Model:
-    """Cut at --input-node and --output-node, and in standard ops unless the graph is about to be dropped."""
-    is_cut = options.input_node or options.output_node
-    if model.graphdef and (keeps_graph or is_cut):
-        from streampack.formats.tensorflow import translation
-
-        if keeps_graph:
-            return translation.translate(model, options, file)
-        needed = translation.needed_constants(model, options)
-        return replace(model, tensors={name: view for name, view in model.tensors.items() if name in needed})
-    if is_cut and model.graph:
-        from streampack.graph.cut import cut
-
-        return cut(model, options)
-    if is_cut and model.any_graph:
-        raise UsageError("--input-node and --output-node cannot cut a MACE or Barracuda graph")
-    if is_cut:
+def _cut(model: Model, options: Options) -> Model:
+    if not (options.input_node or options.output_node):
+        return model
+    if not model.graph:
         raise UsageError("--input-node and --output-node need a graph, and this source has only weights")
-    return model
-
-
-def adapted(model: Model, options: Options, file: Blob) -> Model:
-    package = "mace" if options.target in MACE_TARGETS else options.target
-    result: Model = import_module(f"streampack.formats.{package}.adapting").adapt(model, options, file)
-    return result
+    return model.graph.cut(model, options)
 
 
 def as_stored(model: Model, options: Options, file: Blob, *, keeps_graph: bool) -> Model:
     """With the tensors that a build starts from. Its globs may be hashed, so they are not used."""
-    if options.target not in ADAPTING_TARGETS:
-        return with_its_ends(model, options, file, keeps_graph=keeps_graph)
-    model = with_its_ends(model, options, file, keeps_graph=False)
-    return adapted(model, options._replace(rule=()), file) if model.any_graph else model
+    model = _cut(model, options)
+    if not (model.graph and keeps_graph):
+        return model
+    writer = writer_for(options.replace(rule=()))
+    return writer.translate(model, file) if writer.IS_LOWERING or model.graph.IS_PORTABLE else model
 
 
 def missing_chunks(model: Model) -> int:
@@ -105,20 +85,17 @@ def source_notes(model: Model) -> list[str]:
     return notes
 
 
-def describe(
-    source: Path, entries: list[Path], files: SourceFiles, options: Options, screen: Screen
-) -> Description:
-    target = targets.load(options)
-    model = sources.read(source, entries, files, options)
+def describe(source: Source, files: SourceFiles, writer: Writer, screen: Screen) -> Description:
+    options = writer.options
+    model = sources.read(source, files, options)
     digest = graph_digest(model)
-    is_translated = model.graphdef is not None or options.target in ADAPTING_TARGETS
-    file = next(iter(files.opened()))
-    keeps_graph = not (options.weights_only or target.COPIES_WEIGHTS)
+    is_translated = writer.IS_LOWERING or bool(model.graph and model.graph.IS_TRANSLATED)
+    model = _cut(model, options)
+
     # Globs choose among the source's own tensors, so a translation comes after them.
-    model = with_its_ends(model, options, file, keeps_graph=False)
     left_out, notes = select(model, options)
-    if left_out and model.any_graph and not options.weights_only:
-        if target.RENDERS_GRAPH:
+    if left_out and model.graph and not options.weights_only:
+        if writer.NEEDS_GRAPH:
             raise UsageError(
                 f"the graph needs {name_some(left_out)}, which --include or --exclude leaves out; "
                 "add --weights-only to drop the graph"
@@ -126,25 +103,21 @@ def describe(
         notes.append("the graph needs the tensors that are left out, so it was dropped")
     if left_out or options.weights_only:
         model = drop_graph(model)
-    elif model.nets and target.RENDERS_GRAPH and options.target not in MACE_TARGETS:
-        raise UsageError("a MACE graph only goes to --target mace or mace-cpp; --weights-only drops it")
-    elif model.network and target.RENDERS_GRAPH and options.target != "barracuda":
-        raise UsageError("a Barracuda graph only goes to --target barracuda; --weights-only drops it")
-    if options.target in ADAPTING_TARGETS:
-        original, model = model, adapted(model, options, file)
-        check_fixed_dtypes(original, model, screen)
+
+    if writer.IS_LOWERING:
+        advice = advice_of(model, keeps_graph=True)
+        model = writer.translate(model, files.opened()[0])
+        check_fixed_dtypes(model, screen, advice)
     else:
-        if model.graphdef and keeps_graph:
-            model = with_its_ends(model, options, file, keeps_graph=True)
-        model = choose_dtypes(model, options, set(left_out), screen, keeps_graph=not target.COPIES_WEIGHTS)
-    check_expansion(str(entries[0]), model)
-    model.notes += notes
-    model.notes += source_notes(model)
-    lowered = target.lower(model, options)
-    # Last, so that it also covers the names that lowering made, and messages have the user's names.
+        model = writer.translate(model, files.opened()[0])
+        advice = advice_of(model, keeps_graph=not writer.STANDS_ALONE)
+        model = choose_dtypes(model, options, set(left_out), screen, advice)
+    check_expansion(str(source.entries[0]), model)
+    model.notes += notes + source_notes(model)
+    lowered = writer.lower(model)
+
+    # This comes last, so that it covers the names that lowering made, and messages have the user's names.
     obfuscator = Obfuscator(options.obfuscate) if options.obfuscate else None
     if obfuscator and lowered:
-        lowered = (
-            obfuscator.nets if model.nets else obfuscator.network if model.network else obfuscator.graph
-        )(lowered)
+        lowered = writer.parse_graph(lowered).obfuscated(obfuscator)
     return Description(model, lowered, digest, obfuscator, is_translated)

@@ -10,12 +10,12 @@ from streampack.commands.inspect import is_output
 from streampack.commands.reports import Difference
 from streampack.core.errors import SourceError
 from streampack.core.limits import check_expansion
+from streampack.core.option_table import parse_options
 from streampack.core.options import Options
 from streampack.engine.checking import StoredPack
 from streampack.engine.planning import source_fingerprints
 from streampack.engine.workers import Progress, Workers
 from streampack.formats import sources
-from streampack.formats.huggingface.locate import entry_files
 from streampack.pack import manifest as manifests
 from streampack.pack.folder import as_path
 from streampack.pack.manifest_pb2 import Manifest
@@ -37,9 +37,11 @@ def diff(
     """
     paths = [as_path(before, "the first path"), as_path(after, "the second path")]
     stored = {path: _checked_manifest(manifests.find(path)) for path in paths if is_output(path)}
-    built = manifests.options_of(next(iter(stored.values()))) if stored else {}
-    options = Options.parse(
+    has_source = any(path not in stored for path in paths)
+    built = manifests.options_of(next(iter(stored.values()))) if stored and has_source else {}
+    options = parse_options(
         {"subtree": subtree or built.get("subtree"), "raw_dtype": raw_dtype or built.get("raw_dtype")}
+        # These decide which tensors a translation of the source has.
         | {name: built.get(name) for name in ("input_node", "output_node", "target", "runtime", "dtype")}
         | {"ranges": ranges}
     )
@@ -62,10 +64,10 @@ def _checked_manifest(path: Path) -> Manifest:
 
 def _hashed(path: Path, workers: Workers, options: Options, translates: bool) -> Contents:
     files = SourceFiles()
-    model = sources.read(path, entry_files(path), files, options)
+    model = sources.read(sources.locate(path), files, options)
     if model.refused:
         raise SourceError(next(iter(model.refused.values())))
-    digest = graph_digest(model) if model.any_graph else b""
+    digest = graph_digest(model) if model.graph else b""
     model = as_stored(model, options, files.opened()[0], keeps_graph=translates)
     check_expansion(str(path), model)
     fingerprints = source_fingerprints(model.tensors, workers)

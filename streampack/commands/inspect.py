@@ -3,18 +3,19 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from streampack.commands.describe import missing_chunks
-from streampack.commands.outline import outline
-from streampack.commands.reports import Inspection, TensorInfo
+from streampack.commands.reports import End, Inspection, TensorInfo
 from streampack.core.errors import SourceError, os_errors_as
-from streampack.core.model import Model
-from streampack.core.options import MACE_TARGETS, Options
+from streampack.core.model import Graph, Outline
+from streampack.core.option_table import parse_options
+from streampack.core.options import Options
 from streampack.engine.checking import StoredPack
 from streampack.formats import sources
-from streampack.formats.huggingface.locate import entry_files
+from streampack.formats.writing import stored_graph
 from streampack.pack import manifest as manifests
-from streampack.pack.folder import CACHE_FOLDER, MANIFEST_SUFFIX, as_path
+from streampack.pack.folder import CACHE_FOLDER, MANIFEST_SUFFIX, as_path, manifest_candidates
 from streampack.storage.sources import SourceFiles
 
 
@@ -22,7 +23,7 @@ def inspect(
     path: str | os.PathLike[str], *, subtree: str | None = None, raw_dtype: str | Sequence[str] | None = None
 ) -> Inspection:
     """List the tensors and ops of a source or an output folder. The keywords say how to read a source."""
-    options = Options.parse({"subtree": subtree, "raw_dtype": raw_dtype})
+    options = parse_options({"subtree": subtree, "raw_dtype": raw_dtype})
     location = as_path(path, "the path")
     return (
         _inspect_output(manifests.find(location))
@@ -35,11 +36,11 @@ def is_output(path: Path) -> bool:
     with os_errors_as(SourceError, f"cannot read {path}"):
         if not path.is_dir():
             return path.suffix == MANIFEST_SUFFIX
-        return (path / CACHE_FOLDER).exists() or any(map(manifests.has_magic, manifests.candidates(path)))
+        return (path / CACHE_FOLDER).exists() or any(map(manifests.has_magic, manifest_candidates(path)))
 
 
 def _inspect_source(path: Path, options: Options) -> Inspection:
-    model = sources.read(path, entry_files(path), SourceFiles(), options)
+    model = sources.read(sources.locate(path), SourceFiles(), options)
     tensors = [
         TensorInfo(
             name=name,
@@ -57,7 +58,7 @@ def _inspect_source(path: Path, options: Options) -> Inspection:
         kind="source",
         tensors=tensors,
         nbytes=sum(info.nbytes for info in tensors),
-        **outline(model),
+        **_outline(model.graph),
         skipped=model.skipped | model.refused,
         missing_chunks=missing_chunks(model),
         options=None,
@@ -72,19 +73,7 @@ def _inspect_source(path: Path, options: Options) -> Inspection:
 def _inspect_output(manifest_path: Path) -> Inspection:
     manifest = manifests.load(manifest_path)
     pack = StoredPack.open(manifest_path.parent, manifest)
-    model = Model({})
-    if manifests.options_of(manifest)["target"] in MACE_TARGETS:
-        from streampack.formats.mace.mace_pb2 import MultiNet
-
-        model.nets = MultiNet.FromString(manifest.graph)
-    elif manifests.options_of(manifest)["target"] == "barracuda":
-        from streampack.formats.barracuda.barracuda_pb2 import Network
-
-        model.network = Network.FromString(manifest.graph)
-    elif manifest.graph:
-        from onnx import ModelProto
-
-        model.graph = ModelProto.FromString(manifest.graph)
+    has_data_file = manifests.has_data_file(manifest)
     extents = [manifest.extents[tensor.extent] for tensor in manifest.tensors]
     tensors = [
         TensorInfo(
@@ -92,26 +81,38 @@ def _inspect_output(manifest_path: Path) -> Inspection:
             dtype=extent.dtype,
             shape=list(extent.shape),
             nbytes=extent.length,
-            file=manifest.data_file,
+            file=manifest.data_file if has_data_file else manifest.files[extent.file].name,
             offset=extent.offset,
             scales=manifest.tensors[tensor.scales].name if tensor.HasField("scales") else None,
             scale_axis=tensor.scale_axis if tensor.HasField("scales") else None,
         )
         for tensor, extent in zip(manifest.tensors, extents, strict=True)
     ]
-    live = sum({extent.key: extent.length for extent in extents}.values())
-    abandoned = pack.file.size - sum(commit.end - commit.start for commit in manifest.commits)
+    live = stored = sum(extent.length for extent in manifest.extents)
+    if has_data_file:
+        live = sum({extent.key: extent.length for extent in extents}.values())
+        # Between two commits lies what a killed build left.
+        stored += pack.size - sum(commit.end - commit.start for commit in manifest.commits)
     return Inspection(
         kind="output",
         tensors=tensors,
         nbytes=sum(info.nbytes for info in tensors),
-        **outline(model),
+        **_outline(stored_graph(manifest)),
         skipped={},
         missing_chunks=0,
         options=manifests.options_of(manifest),
         data_file=manifest.data_file,
         live_bytes=live,
-        dead_bytes=sum(extent.length for extent in manifest.extents) - live + abandoned,
+        dead_bytes=stored - live,
         source_checksum=manifest.source_checksum.hex(),
         notes=[],
     )
+
+
+def _outline(graph: Graph | None) -> dict[str, Any]:
+    ops, inputs, outputs = graph.outline() if graph else Outline({}, [], [])
+    return {
+        "ops": ops,
+        "inputs": [End(**port._asdict()) for port in inputs],
+        "outputs": [End(**port._asdict()) for port in outputs],
+    }

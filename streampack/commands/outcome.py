@@ -4,12 +4,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from streampack.commands import side_files
-from streampack.commands.build import Request
 from streampack.commands.comparison import compare_builds
 from streampack.commands.describe import Description, missing_chunks
 from streampack.commands.explain import explain
 from streampack.commands.reporting.statistics import statistics_of
 from streampack.commands.reports import BuildReport, Statistics
+from streampack.commands.request import Request
+from streampack.core import registry
+from streampack.core.dtypes import F16
 from streampack.core.errors import name_some
 from streampack.core.options import Options
 from streampack.engine.items import Item
@@ -17,7 +19,6 @@ from streampack.pack.commit import Changes
 from streampack.pack.folder import listing
 from streampack.pack.manifest import options_of
 from streampack.pack.manifest_pb2 import Manifest
-from streampack.recipes.cast import Cast
 
 
 class Finished(NamedTuple):
@@ -29,7 +30,7 @@ class Finished(NamedTuple):
     reused: Manifest | None  # the previous one, if this build went on from it
 
 
-def conclude(
+def report_of(
     request: Request, build: Finished, bytes_read: int, bytes_resumed: int, bytes_appended: int
 ) -> BuildReport:
     description, items, manifest, changes, previous, reused = build
@@ -74,13 +75,13 @@ def _newly_narrows_storage_only(build: Finished, options: Options) -> bool:
     if (
         options.dtype != "f16"
         or options.compute
-        or not build.description.model.graph
+        or Options.compute not in registry.target(options.target).writing_options
         or not build.manifest.graph
     ):
         return False
     before = options_of(build.reused) if build.reused else {}
     was_said = before.get("dtype") == "f16" and not before.get("compute")
-    return not was_said and any(isinstance(item.tensor, Cast) for item in build.items)
+    return not was_said and any(item.tensor.dtype == F16 != item.tensor.source.dtype for item in build.items)
 
 
 def _write_report(path: Path, request: Request, build: Finished) -> Statistics:

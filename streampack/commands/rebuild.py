@@ -1,27 +1,28 @@
 """A build that has something to look at, step by step."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 from streampack.commands import side_files
-from streampack.commands.build import Request
 from streampack.commands.describe import Description, describe, missing_chunks, source_checksum
-from streampack.commands.outcome import Finished, conclude
+from streampack.commands.outcome import Finished, report_of
 from streampack.commands.reports import BuildReport
+from streampack.commands.request import Request
+from streampack.commands.storing import Storing, into_containers, into_data_file
 from streampack.core.errors import OutputError, SourceError, StreampackError
-from streampack.core.options import Options
 from streampack.core.tensors import SCALE_SUFFIX
 from streampack.engine.items import TOPIC, Item, remember
-from streampack.engine.planning import identify, store
+from streampack.engine.planning import identify
 from streampack.engine.reducing import UnfitValuesError
 from streampack.engine.resume import Checkpoints
 from streampack.engine.reuse import intact_pack, reason_to_compact
 from streampack.engine.workers import Workers
-from streampack.formats import targets
-from streampack.formats.c.overrides import read_overrides
-from streampack.formats.huggingface.locate import entry_files
-from streampack.pack.commit import Transaction
-from streampack.pack.datafile import DamagedDataError, DataWriter
+from streampack.formats.sources import Source, locate
+from streampack.formats.writing import ContainerWriter, DataFileWriter, Writer, writer_for
+from streampack.pack.container_commit import finish_renames
+from streampack.pack.datafile import DamagedDataError
+from streampack.pack.folder import MANIFEST_SUFFIX
 from streampack.pack.journal import Journal
 from streampack.pack.manifest import file_names
 from streampack.pack.manifest_pb2 import Manifest
@@ -31,47 +32,46 @@ from streampack.storage.sources import SourceFiles
 from streampack.weights.screening import Screen
 
 
-def rebuild(request: Request, entries: list[Path], stamps: Stamps, new_stamps: Stamps) -> BuildReport:
+def rebuild(request: Request, source: Source, stamps: Stamps, new_stamps: Stamps) -> BuildReport:
     try:
-        return _rebuild_any_range(request, entries, stamps, new_stamps)
+        return _rebuild_any_range(request, source, stamps, new_stamps)
     except DamagedDataError:
         # The stamps vouched for bytes that have decayed. Without them, the build finds that first.
-        return _rebuild_any_range(request, entries, stamps.names_only(), new_stamps)
+        return _rebuild_any_range(request, source, stamps.names_only(), new_stamps)
 
 
-def _rebuild_any_range(
-    request: Request, entries: list[Path], stamps: Stamps, new_stamps: Stamps
-) -> BuildReport:
+def _rebuild_any_range(request: Request, source: Source, stamps: Stamps, new_stamps: Stamps) -> BuildReport:
     """Few models have a tensor that is too wide for int8, so only those pay for finding all of them first."""
     try:
-        return _rebuild(request, entries, stamps, new_stamps, expects_wide=False)
+        return _rebuild(request, source, stamps, new_stamps, expects_wide=False)
     except UnfitValuesError:
-        return _rebuild(request, entries, stamps, new_stamps, expects_wide=True)
+        return _rebuild(request, source, stamps, new_stamps, expects_wide=True)
 
 
 def _rebuild(
-    request: Request, entries: list[Path], stamps: Stamps, new_stamps: Stamps, *, expects_wide: bool
+    request: Request, source: Source, stamps: Stamps, new_stamps: Stamps, *, expects_wide: bool
 ) -> BuildReport:
     folder, options = request.folder, request.options
-    target = targets.load(options)
-    index_files = target.index_files(options)
-    overrides = read_overrides(options)
+    writer = writer_for(options)
+    templates = writer.templates() if isinstance(writer, DataFileWriter) else {}
     side_files.check_places(options, folder)
-    owned = survey(folder, options.tag, index_files, stamps)
+    if not options.dry_run:
+        finish_renames(folder / (options.tag + MANIFEST_SUFFIX))
+    owned = survey(folder, options.tag, writer.file_names(), stamps)
+
+    # Read the source's headers, and describe each tensor as a tree of recipes.
     files = SourceFiles(stamps.memos(folder))
     # The engine does not look at a tensor that it reuses, and an earlier release may have ruined one.
     expects_wide |= bool(options.incremental and owned.previous and not stamps.all_fit_int8)
     screen = Screen(files, options, None if options.dry_run else folder, expects_wide)
     try:
-        description = describe(request.source, entries, files, options, screen)
+        description = describe(source, files, writer, screen)
     except StreampackError:
-        request.admit(files.sought)  # a save in progress may be the cause
+        request.admit(files.sought)  # A save in progress may be the cause.
         raise
     request.admit(files.sought)
-    _refuse_early(owned, index_files, files)
-    if target.COPIES_WEIGHTS and folder.exists() and request.source.samefile(folder):
-        raise OutputError(f"the copy would become part of the source {folder}; choose another output folder")
-    tensors, notes = description.model.tensors, description.model.notes
+    _refuse_early(owned, writer, source, files)
+    notes = description.model.notes
 
     with _workers(request, files) as workers:
         old = intact_pack(owned, stamps, workers, notes) if options.incremental else None
@@ -81,26 +81,34 @@ def _rebuild(
             old and old.identity,
         ]
         with Journal(folder, inputs, dry_run=options.dry_run) as journal:
+            # Tell the stored tensors from the new ones.
             checkpoints = Checkpoints(workers, journal, files.is_trusted)
-            items = identify(tensors, files.memo, old.manifest.extents if old else (), checkpoints)
-            compaction = reason_to_compact(old, items, options, journal) if old else None
-            data = DataWriter(
-                folder, old.manifest if old and not compaction else None, options.align, journal
+            items = identify(
+                description.model.tensors, files.memo, old.manifest.extents if old else (), checkpoints
             )
 
-            with Transaction(owned, data, journal) as transaction:
-                store(items, data, old, checkpoints, measure=bool(options.report))
+            # Compute and write the new ones, and then publish the build.
+            storing = Storing(
+                _heading(description, writer, templates),
+                {description.stored_name(item.name): item for item in items},
+                partial(_add_tensors, description, items),
+                *(options, owned, old, journal, checkpoints),
+            )
+            compaction = None
+            if isinstance(writer, ContainerWriter):
+                writing = into_containers(storing, writer)
+            else:
+                compaction = old and reason_to_compact(old, items, options, journal, writer.MAX_DATA_BYTES)
+                writing = into_data_file(storing, writer, appends=not compaction)
+            with writing as (manifest, transaction, bytes_written):
                 remember(items, files.memo)
-                data.seal()
-                manifest = _manifest(description, items, data, owned, options)
-                manifest.templates.update(overrides)
-                changes = transaction.plan(manifest, target.emit(manifest, options.tag), workers.count_copied)
                 if not options.dry_run:
                     transaction.stage()
-                _check_unchanged(request.source, entries, files)
+                _check_source(source, files, description, items)
                 if not options.dry_run:
                     transaction.commit()
 
+    changes = transaction.changes
     if compaction:
         changes.written[manifest.data_file] = f"new data file: {compaction}"
     if not options.dry_run:
@@ -111,7 +119,7 @@ def _rebuild(
         )
         _save_stamps(new_stamps, folder, manifest, files, notes)
     finished = Finished(description, items, manifest, changes, owned.previous, old.manifest if old else None)
-    return conclude(request, finished, workers.bytes_read, checkpoints.bytes_resumed, data.appended)
+    return report_of(request, finished, workers.bytes_read, checkpoints.bytes_resumed, bytes_written)
 
 
 def _has_dead_int8(manifest: Manifest) -> bool:
@@ -130,49 +138,56 @@ def _workers(request: Request, files: SourceFiles) -> Workers:
     return Workers(options, request.progress, folder, cluster)
 
 
-def _refuse_early(owned: Ownership, index_files: list[str], files: SourceFiles) -> None:
+def _refuse_early(owned: Ownership, writer: Writer, source: Source, files: SourceFiles) -> None:
     """Before the long part, as far as the names are known."""
-    fixed_names = [owned.manifest_name, *index_files]
+    fixed_names = [owned.manifest_name, *writer.file_names()]
     owned.refuse_sources(fixed_names, files.identities())
     # With the manifest lost, a file of ours may only be known by the content that we would give it.
-    for name in fixed_names if owned.previous or not owned.names else ():
-        owned.refuse_foreign(name)
-    for name in fixed_names:
-        owned.refuse_foreign_tree(name)
+    if owned.previous or not (owned.names or isinstance(writer, ContainerWriter)):
+        for name in fixed_names:
+            owned.refuse_foreign(name)
+    if writer.STANDS_ALONE and owned.folder.exists() and source.path.samefile(owned.folder):
+        raise OutputError(
+            f"the copy would become part of the source {owned.folder}; choose another output folder"
+        )
 
 
-def _check_unchanged(source: Path, entries: list[Path], files: SourceFiles) -> None:
+def _check_source(source: Source, files: SourceFiles, description: Description, items: list[Item]) -> None:
     files.check_unchanged()
-    if entry_files(source) != entries:
-        raise SourceError(f"{source}: its files changed while it was being read; try again once it is saved")
+    if locate(source.path).entries != source.entries:
+        raise SourceError(
+            f"{source.path}: its files changed while it was being read; try again once it is saved"
+        )
+    for item in items if (recorded := description.model.fingerprints) else ():
+        for leaf, known in zip(item.tensor.leaves, item.known, strict=True):
+            if recorded.get(leaf, known.fingerprint) != known.fingerprint:
+                raise SourceError(
+                    f"{leaf.file.path}: tensor {item.label!r} is damaged; build that folder again"
+                )
 
 
-def _manifest(
-    description: Description, items: list[Item], data: DataWriter, owned: Ownership, options: Options
-) -> Manifest:
-    heading = Manifest(
-        options=json.dumps(options.for_output()),
-        data_file=data.final_name(options.tag, owned.previous),
+def _heading(description: Description, writer: Writer, templates: dict[str, str]) -> Manifest:
+    return Manifest(
+        options=json.dumps(writer.options.for_output()),
         obfuscated=description.obfuscator is not None,
         graph=description.lowered_graph,
         metadata=description.model.metadata
-        if targets.load(options).COPIES_WEIGHTS and not description.lowered_graph
+        if writer.STANDS_ALONE and not description.lowered_graph
         else None,
-        source_checksum=source_checksum(
-            description.source_graph_digest,
-            {item.name: item.fingerprint for item in items if not item.is_auxiliary},
-        ),
         source_graph_checksum=description.source_graph_digest if description.lowered_graph else None,
+        templates=templates,
     )
-    manifest = data.manifest
-    manifest.MergeFrom(heading)
+
+
+def _add_tensors(description: Description, items: list[Item], manifest: Manifest) -> None:
+    fingerprints = {item.name: item.fingerprint for item in items if not item.is_auxiliary}
+    manifest.source_checksum = source_checksum(description.source_graph_digest, fingerprints)
     rows = {item.name: row for row, item in enumerate(items) if item.is_auxiliary}
     add, stored_name = manifest.tensors.add, description.stored_name
     for item in items:
         row = add(name=stored_name(item.name), extent=item.extent, fingerprint=item.fingerprint)
         if (axis := item.tensor.scale_axis) is not None:
             row.scales, row.scale_axis = rows[item.name + SCALE_SUFFIX], axis
-    return manifest
 
 
 def _save_stamps(

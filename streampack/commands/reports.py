@@ -135,7 +135,7 @@ class Inspection(_Record):
     tensors: list[TensorInfo]
     nbytes: int
     ops: dict[str, int]
-    # For a TensorFlow graph, the likely ones.
+    # For a graph that declares none, the likely ones.
     inputs: list[End]
     outputs: list[End]
     # What a source holds besides readable tensors: each name, and what it is.

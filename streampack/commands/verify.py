@@ -4,24 +4,26 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from streampack.commands.describe import Description, as_stored, describe, graph_digest, source_checksum
+from streampack.commands.describe import as_stored, describe, graph_digest, source_checksum
 from streampack.commands.reports import Verification
 from streampack.core import dtypes
 from streampack.core.errors import ConversionError, PackError, UsageError, name_some, os_errors_as
 from streampack.core.limits import check_expansion
+from streampack.core.option_table import parse_options
 from streampack.core.options import Options
 from streampack.core.recipes import Reduction
 from streampack.core.tensors import Tensor
-from streampack.engine.checking import StoredPack
+from streampack.engine.checking import StoredPack, intact_containers
 from streampack.engine.evaluation import needed_whole
 from streampack.engine.fingerprints import key_of
 from streampack.engine.planning import source_fingerprints
 from streampack.engine.spans import Job
 from streampack.engine.workers import Progress, Workers
 from streampack.formats import sources
-from streampack.formats.huggingface.locate import entry_files
+from streampack.formats.writing import writer_for
 from streampack.pack import manifest as manifests
 from streampack.pack import stamps
+from streampack.pack.container_commit import lingering_files
 from streampack.pack.folder import as_path, locked, memos_path, stamps_path
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.ownership import checksum_of
@@ -39,7 +41,7 @@ def verify(
 ) -> Verification:
     """Check an output folder. With `source`, also convert that again, in memory, and compare.
 
-    A MACE build that had `ranges` needs them again for that.
+    A build that had `ranges` needs them again for that.
     """
     path = as_path(output, "the output folder")
     try:
@@ -55,17 +57,14 @@ def verify(
 def _verify(
     folder: Path, manifest: Manifest, source: Path | None, ranges: object, progress: Progress | None
 ) -> Verification:
-    options = Options.parse(manifests.options_of(manifest) | {"ranges": ranges})
+    # Without a source, a folder can be checked where the plugin of its target is not installed.
+    options = parse_options(manifests.options_of(manifest) | {"ranges": ranges} if source else {})
     # Beside a source, an overflow is one more difference: its infinity is not what the pack holds.
     if options.on_overflow == "error":
-        options = options._replace(on_overflow="inf")
+        options = options.replace(on_overflow="inf")
     notes = []
     with Workers(options, progress) as workers:
-        try:
-            problems = StoredPack.open(folder, manifest).faults(workers)
-        except PackError as error:
-            problems = [str(error)]
-        problems += _file_problems(folder, manifest)
+        problems = _file_problems(folder, manifest, workers)
         known = stamps.Stamps.load(folder)
         if damaged := stamps.damaged_files(folder):
             problems += [f"{path} is damaged; the next build replaces it" for path in damaged]
@@ -87,11 +86,24 @@ def _verify(
     )
 
 
-def _file_problems(folder: Path, manifest: Manifest) -> Iterator[str]:
-    for file in manifest.files:
-        found = checksum_of(folder / file.name)
-        if found != file.checksum:
-            yield f"{folder / file.name} " + ("was edited or is out of date" if found else "is missing")
+def _file_problems(folder: Path, manifest: Manifest, workers: Workers) -> list[str]:
+    if manifests.has_data_file(manifest):
+        try:
+            problems = StoredPack.open(folder, manifest).faults(workers)
+        except PackError as error:
+            problems = [str(error)]
+        wrong = [file.name for file in manifest.files if checksum_of(folder / file.name) != file.checksum]
+    else:
+        intact = intact_containers(folder, manifest, {file.name for file in manifest.files}, workers)
+        problems, wrong = (
+            [],
+            [file.name for number, file in enumerate(manifest.files) if number not in intact],
+        )
+    for path in (folder / name for name in wrong):
+        problems.append(f"{path} " + ("was edited or is out of date" if path.exists() else "is missing"))
+    for name in lingering_files(folder, manifest):
+        problems.append(f"{folder / name} is left from an earlier build; the next build removes it")
+    return problems
 
 
 def _differences(
@@ -100,7 +112,7 @@ def _differences(
     files = SourceFiles()
     screen = Screen(files, options, finds_wide_ranges=True)
     try:
-        description = describe(source, entry_files(source), files, options, screen)
+        description = describe(sources.locate(source), files, writer := writer_for(options), screen)
     except (UsageError, ConversionError) as error:
         yield f"{source} does not fit the options of this build: {error}"
         return
@@ -126,7 +138,11 @@ def _differences(
     # A graph also holds small tensors, which have been compared.
     if description.source_graph_digest != manifest.source_graph_checksum:
         yield "the graph differs from the source's"
-    elif description.is_translated and not retyped and not _restores_early(manifest.graph, description):
+    elif (
+        description.is_translated
+        and not retyped
+        and writer.upgraded(manifest.graph, description.model) != description.lowered_graph
+    ):
         yield "the graph differs from the source's: a constant has changed, or the translation of an op has"
     elif not differing:
         notes.append(
@@ -150,24 +166,12 @@ def _stored_in_other_dtypes(manifest: Manifest, tensors: Mapping[str, Tensor]) -
     return found
 
 
-def _restores_early(stored_graph: bytes, description: Description) -> bool:
-    """Whether the only difference is that the graph restores whole tables, as the first release's did."""
-    if description.model.graph is None:
-        return False
-    from onnx import ModelProto
-
-    from streampack.graph.restoring import restore_late
-
-    restore_late(graph := ModelProto.FromString(stored_graph), description.model.tensors)
-    return graph.SerializeToString(deterministic=True) == description.lowered_graph
-
-
 def _differences_without_names(
     source: Path, manifest: Manifest, options: Options, workers: Workers, notes: list[str]
 ) -> Iterator[str]:
     """Without the key, a stored tensor is matched with its origin by fingerprint."""
     files = SourceFiles()
-    model = sources.read(source, entry_files(source), files, options)
+    model = sources.read(sources.locate(source), files, options)
     digest = graph_digest(model)
     try:
         model = as_stored(model, options, files.opened()[0], keeps_graph=bool(manifest.graph))

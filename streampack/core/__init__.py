@@ -1,0 +1,1 @@
+"""The nouns that every other package uses: dtypes, tensors, models, options and formats."""

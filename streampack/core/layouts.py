@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from xxhash import xxh3_128_hexdigest
 
 from streampack.core.blobs import Blob
+from streampack.core.dtypes import DType
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
-
-    from streampack.core.tensors import View
 
     # Gives a box of a tensor, which has a range for each axis. It may fill and return the array.
     BoxReader = Callable[[tuple[range, ...], NDArray[Any]], NDArray[Any]]
@@ -77,7 +76,9 @@ class Chunked:
         """Those within a chunk, if a part of one can be read without decoding all of it."""
         return None
 
-    def box_reader(self, view: "View", descriptor: int, *, sampling: bool) -> "BoxReader":
+    def box_reader(
+        self, folder: Blob, descriptor: int, dtype: DType, shape: tuple[int, ...], *, sampling: bool
+    ) -> "BoxReader":
         """With `sampling`, the values need not be checked, since a later pass reads them again."""
         raise NotImplementedError
 

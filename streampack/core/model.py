@@ -1,38 +1,19 @@
-"""A model: named lazy tensors and, when the source has one, a graph."""
-
-from __future__ import annotations
+"""A model: named tensors and, if the source has one, a graph."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import ClassVar, NamedTuple
 
-from streampack.core.tensors import Tensor
-
-if TYPE_CHECKING:
-    from onnx import ModelProto
-
-    from streampack.formats.barracuda.barracuda_pb2 import Network
-    from streampack.formats.mace.mace_pb2 import MultiNet
-    from streampack.formats.tensorflow.graphdef_pb2 import Graph
+from streampack.core.blobs import Blob
+from streampack.core.errors import UsageError
+from streampack.core.obfuscation import Obfuscator
+from streampack.core.options import Options
+from streampack.core.tensors import Tensor, View
 
 
 @dataclass
 class Model:
     tensors: dict[str, Tensor]
-    # Each of `tensors` stands in the graph as a placeholder: see model/graph.py.
-    graph: ModelProto | None = None
-    # A TensorFlow graph that is not yet translated. Each Const node's tensor has the node's name.
-    graphdef: Graph | None = None
-    # A MACE graph. The offset of each of its tensors is an index into `tensors`: see model/mace.py.
-    nets: MultiNet | None = None
-    # Barracuda's layers. Each dataset has an index into `tensors`.
-    network: Network | None = None
-    # Of a graph's 4-D inputs and outputs.
-    is_channels_last: bool = False
-    # For values of the graph, the least and the largest number that a fake quantization leaves them.
-    limits: dict[str, tuple[float, float]] = field(default_factory=dict)
-    # For values of a graph that was translated from TensorFlow, the node whose translation made them.
-    # A value that has the name of that node is left out.
-    origins: dict[str, str] = field(default_factory=dict)
+    graph: "Graph | None" = None
     # What the user should know about how the options applied.
     notes: list[str] = field(default_factory=list)
     # The source's free text, for the targets that can keep it.
@@ -41,9 +22,67 @@ class Model:
     skipped: dict[str, str] = field(default_factory=dict)
     # Tensors that cannot be read, each with its error. A build has to leave them out.
     refused: dict[str, str] = field(default_factory=dict)
-    # For each zarr array that lacks chunks, how many. They read as its fill value.
+    # For each chunked array that lacks chunks, how many. They read as its fill value.
     missing_chunks: dict[str, int] = field(default_factory=dict)
+    # The fingerprints that the source records for its own tensors. A build refuses one that differs.
+    fingerprints: dict[View, bytes] = field(default_factory=dict)
 
-    @property
-    def any_graph(self) -> ModelProto | Graph | MultiNet | Network | None:
-        return self.graph or self.graphdef or self.nets or self.network
+
+class Port(NamedTuple):
+    """An input or an output of a graph. What is unknown is None."""
+
+    name: str
+    dtype: str | None = None
+    shape: list[int | None] | None = None
+
+
+class Outline(NamedTuple):
+    ops: dict[str, int]  # how often each occurs
+    inputs: list[Port]
+    outputs: list[Port]
+
+
+class Translation(NamedTuple):
+    """What a translation of a graph is for."""
+
+    # Another translation follows, instead of a runtime that takes the ops as they are.
+    is_lowered: bool = False
+    # The ranges of fake quantizations are wanted, for a net that will be quantized.
+    keeps_limits: bool = False
+
+
+class Graph:
+    """What a build needs of any format's graph. It refers to the model's tensors, and holds no weights."""
+
+    TITLE: ClassVar[str]
+    # False if only its own format's writers can take it.
+    IS_PORTABLE: ClassVar[bool] = True
+    # Whether `in_standard_ops` translates it, which may fold some of its tensors into the graph.
+    IS_TRANSLATED: ClassVar[bool] = False
+    # The values of --target that take it, if it is not portable.
+    TARGETS: ClassVar[str] = ""
+
+    def serialized(self) -> bytes:
+        """Equal graphs must give equal bytes."""
+        raise NotImplementedError
+
+    def outline(self) -> Outline:
+        raise NotImplementedError
+
+    def obfuscated(self, obfuscator: Obfuscator) -> bytes:
+        """Hash its inner names in place, and serialize it. It adds the names that callers need to `kept`."""
+        raise NotImplementedError
+
+    def cut(self, model: Model, options: Options) -> Model:
+        """With only the tensors that lie between --input-node and --output-node."""
+        raise UsageError(f"--input-node and --output-node cannot cut a {self.TITLE} graph")
+
+    def in_standard_ops(self, model: Model, options: Options, file: Blob, translation: Translation) -> Model:
+        """With a graph of the package `graph`. A tensor that this makes is a view of `file`."""
+        raise UsageError(
+            f"a {self.TITLE} graph only goes to --target {self.TARGETS}; --weights-only drops it"
+        )
+
+    def notes_on_dropping(self) -> list[str]:
+        """What is lost with it that a user might take for weights."""
+        return []

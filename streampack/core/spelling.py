@@ -32,7 +32,7 @@ def choose(option: str, value: object, choices: Collection[str], aliases: Mappin
 
 
 def choose_dtype(option: str, value: object, choices: Collection[str]) -> str:
-    """Also under the names that numpy, torch and TensorFlow use, and as their objects."""
+    """Also under the names that the array libraries use, and as their objects."""
     name = str(getattr(value, "__name__", None) or getattr(value, "name", value))
     aliases = _DTYPE_SPELLINGS | {"bf16": "bfloat16"}
     return choose(option, _LIBRARY.sub("", name.strip().lower(), count=1), choices, aliases)

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Protocol
 
-from streampack.core.options import MIN_MEMORY, Options
+from streampack.core.options import Options
+from streampack.core.parsers import MIN_MEMORY
 from streampack.engine.spans import Outcome
 from streampack.engine.units import Destination, Unit, run_unit
 

@@ -75,7 +75,7 @@ def box_reader(view: View, descriptor: int, *, sampling: bool = False) -> Callab
     """What gives a box of the tensor, contiguous and of an opaque type. It may use the array for that."""
     layout, nbytes = view.layout, view.dtype.nbytes
     if isinstance(layout, Chunked):
-        return layout.box_reader(view, descriptor, sampling=sampling)
+        return layout.box_reader(view.file, descriptor, view.dtype, view.shape, sampling=sampling)
 
     def read_strided(layout: Strided, box: Box, out: Array) -> Array:
         strides = layout.strides or (1,)

@@ -10,8 +10,7 @@ from streampack.core.blobs import Blob
 from streampack.core.recipes import Reduction
 from streampack.core.tensors import SCALE_SUFFIX, Tensor
 from streampack.engine.fingerprints import DIGEST_SIZE, hashed_leaf, key_of
-from streampack.pack.stamps import Memo
-from streampack.storage.records import as_json
+from streampack.storage.records import Memo, as_json
 
 TOPIC = "tensors"
 
@@ -34,7 +33,7 @@ class Item:
     known: tuple[Known, ...]  # one for each leaf
     extent: int = -1
     converted: bool = False
-    _probe: bytes = b""
+    _probe: bytes | None = None
     _key: bytes | None = None
 
     @property
@@ -54,7 +53,7 @@ class Item:
 
     @property
     def probe(self) -> bytes:
-        if not self._probe:
+        if self._probe is None:
             self._probe = key_of(self.tensor, b"".join([known.sample for known in self.known]))
         return self._probe
 

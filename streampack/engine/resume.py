@@ -36,16 +36,17 @@ class Checkpoints:
         self._absolute = cache(os.path.abspath)
         self.bytes_resumed = 0
 
-    def run(self, jobs: Sequence[Job], data_file: Path | None = None) -> list[Digests]:
-        """Like Workers.run."""
-        done = self._finished_parts(jobs, data_file)
+    def run(self, jobs: Sequence[Job], folder: Path | None = None) -> list[Digests]:
+        """Like Workers.run. Without the folder that has the jobs' files, nothing is written."""
+        done = self._finished_parts(jobs, folder)
         entries = [self._entry(job, 0, part) for job, part in zip(jobs, done, strict=True) if part.source]
         unsaved = 0
         saving: Future[None] | None = None
 
         def save(finished: list[Entry]) -> None:
-            if data_file:
-                sync(data_file)
+            for name in {entry.file for entry in finished if entry.output}:
+                if folder:
+                    sync(folder / name)
             self._journal.append(finished)
 
         def record(span: Span, outcome: Outcome) -> None:
@@ -53,12 +54,12 @@ class Checkpoints:
             if span.start < span.stop:
                 entries.append(self._entry(span.job, span.start // CHUNK * DIGEST_SIZE, outcome.digests))
                 unsaved += span.job.tensor.dtype.nbytes(span.stop - span.start)
-            if unsaved >= CHECKPOINT_BYTES * (1 if data_file else _HASHING_FACTOR):
+            if unsaved >= CHECKPOINT_BYTES * (1 if folder else _HASHING_FACTOR):
                 if saving:
                     saving.result()
                 saving, entries, unsaved = background.submit(save, entries), [], 0
 
-        destination = Destination(str(data_file), str(self._journal.path)) if data_file else None
+        destination = Destination(str(folder), str(self._journal.path)) if folder else None
         with ThreadPoolExecutor(1, "streampack-sync") as background:
             results = self.plain.run(jobs, record, destination, done)
         if saving:
@@ -68,30 +69,33 @@ class Checkpoints:
     def _entry(self, job: Job, position: int, digests: ChunkDigests) -> Entry:
         output = "" if job.offset is None else digests.output.hex()
         trusted = all(self._is_trusted(leaf.file) for leaf in job.tensor.leaves)
-        return Entry(
-            self._identity(job), position, digests.source.hex(), output, trusted, output_trusted=True
-        )
+        return Entry(self._identity(job), position, digests.source.hex(), output, trusted, True, job.file)
 
     def _identity(self, job: Job) -> str:
         leaves = "".join([f"{self._absolute(leaf.file.path)!r} {leaf.place} " for leaf in job.tensor.leaves])
         return xxh3_128_hexdigest(f"{leaves}{job.tensor.formula} {job.file!r} {job.offset}".encode())
 
-    def _finished_parts(self, jobs: Sequence[Job], data_file: Path | None) -> list[ChunkDigests]:
+    def _finished_parts(self, jobs: Sequence[Job], folder: Path | None) -> list[ChunkDigests]:
         if not (known := self._journal.work):
             return [ChunkDigests(b"", b"")] * len(jobs)
         works = [known.get(self._identity(job)) or Work() for job in jobs]
-        stamp = Stamp.at(data_file) if data_file else None
+        stamp_of = cache(lambda name: folder and Stamp.at(folder / name))
         # The index of a job, whether it is the source, and the part that should have these digests.
         doubts: list[tuple[int, bool, Job, bytearray]] = []
         for index, (job, work) in enumerate(zip(jobs, works, strict=True)):
             shape = (elements_in(work.source, job.tensor),)
             if work.output:
-                offset = job.offset or 0
+                offset, stamp = job.offset or 0, stamp_of(job.file)
                 if not stamp or offset + job.tensor.dtype.shape_nbytes(shape) > stamp.size:
                     works[index] = Work()
                     continue
                 if not work.output_trusted:
-                    written = View(job.tensor.dtype, shape, LocalFile(str(data_file), stamp), offset)
+                    written = View(
+                        job.tensor.dtype,
+                        shape,
+                        LocalFile(os.path.join(folder or "", job.file), stamp),
+                        offset,
+                    )
                     doubts.append((index, False, Job("", written), work.output))
             if not work.source_trusted and work.output and (leaf := hashed_leaf(job.tensor)):
                 doubts.append((index, True, Job("", leaf, first=shape[0]), work.source))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from xxhash import xxh3_128_digest
 
 from streampack.core.errors import ConversionError, OutputError, os_errors_as
+from streampack.core.parsers import MAX_ALIGN
 from streampack.core.recipes import Recipe
 from streampack.engine.bundles import Write, bundled, run_bundle
 from streampack.engine.evaluation import NO_CHUNK, Evaluator
@@ -20,9 +21,12 @@ from streampack.engine.reading import chunks
 from streampack.engine.spans import ChunkDigests, Outcome, Span
 from streampack.pack.folder import start_writeback, write_at
 
+# Among scattered writes, a shorter stretch is left to share a disk write with its neighbours.
+_SMALLEST_WRITEBACK = 256 << 10
+
 
 class Destination(NamedTuple):
-    data_file: str
+    folder: str
     journal: str
 
 
@@ -87,21 +91,44 @@ def writer(destination: Destination | None, *, writes_back: bool = True) -> Iter
     if destination is None:
         yield lambda chunk, file, offset: None
         return
-    action = f"cannot write the data file in {os.path.dirname(destination.data_file) or os.curdir}"
-    with os_errors_as(OutputError, action):
-        descriptor = os.open(destination.data_file, os.O_WRONLY)
-    written: list[tuple[int, int]] = []
-
-    def write(chunk: memoryview, file: str, offset: int) -> None:
-        with suppress(OSError):
-            os.utime(destination.journal)  # shows that this write is ours
-        with os_errors_as(OutputError, action):
-            write_at(descriptor, chunk, offset)
-        written.append((offset, offset + len(chunk)))
-
+    output = _Output(destination, writes_back)
     try:
-        yield write
-        if written and writes_back:
-            start_writeback(descriptor, written[0][0], written[-1][1])
+        yield output.write
     finally:
-        os.close(descriptor)
+        output.close()
+
+
+class _Output:
+    """Keeps only the last file open, since a unit can reach hundreds."""
+
+    def __init__(self, destination: Destination, writes_back: bool) -> None:
+        self._destination, self._writes_back = destination, writes_back
+        self._file, self._descriptor = "", -1
+        # The stretches that were written in that file, with their padding.
+        self._written: list[list[int]] = []
+
+    def write(self, chunk: memoryview, file: str, offset: int) -> None:
+        with suppress(OSError):
+            os.utime(self._destination.journal)  # This shows a resumed build that the write was ours.
+        with os_errors_as(OutputError, f"cannot write the weights in {self._destination.folder}"):
+            if file != self._file:
+                self.close()
+                self._file, self._descriptor = (
+                    file,
+                    os.open(os.path.join(self._destination.folder, file), os.O_WRONLY),
+                )
+            write_at(self._descriptor, chunk, offset)
+        if self._written and 0 <= offset - self._written[-1][1] <= MAX_ALIGN:
+            self._written[-1][1] = offset + len(chunk)
+        else:
+            self._written.append([offset, offset + len(chunk)])
+
+    def close(self) -> None:
+        if self._file:
+            descriptor, written, self._file, self._written = self._descriptor, self._written, "", []
+            try:
+                for start, stop in written if self._writes_back else ():
+                    if len(written) == 1 or stop - start >= _SMALLEST_WRITEBACK:
+                        start_writeback(descriptor, start, stop)
+            finally:
+                os.close(descriptor)

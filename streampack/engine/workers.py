@@ -103,8 +103,8 @@ class Workers:
         reducer = Reducer(due, self._scratch_folder, self.run, self.executor)
         return [name for name, asked in due if reducer.results(asked)[asked[0]].objection]
 
-    def count_copied(self, done: int, due: int) -> None:
-        """Show a target's copying as the continuation of the progress so far."""
+    def show_rendered(self, done: int, due: int) -> None:
+        """Show a target's rendering as the continuation of the progress so far."""
         self._progress(self.bytes_read + done, self._bytes_due + due)
 
     def _spans(
@@ -150,7 +150,9 @@ class Workers:
             # Each staged span keeps a scratch file open, whereas many reductions share one.
             if view and isinstance(view.file, Scratch) and not isinstance(span.job.tensor, Reduction):
                 cost = max(cost, windows * self._window // _MOST_SCRATCH_FILES)
-            if batch and (size + cost > windows * self._window or len(batch) == windows * _MOST_SPANS):
+            is_full = size + cost > windows * self._window or len(batch) == windows * _MOST_SPANS
+            # A remote worker's unit must be one range of one file: see cluster/leases.py.
+            if batch and (is_full or (self.executor.IS_REMOTE and batch[-1].job.file != span.job.file)):
                 yield batch
                 batch, size = [], 0
             batch.append(span)

@@ -1,1 +1,1 @@
-"""Byte-level codecs that sources and targets share."""
+"""One package for each format. Its `__init__` declares it, and imports none of its other code."""

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError
 
 FREEZING = (
@@ -87,10 +88,6 @@ def by_name(name: str) -> Unread | None:
     return next((kind for kind in ALL if kind.has_name(name)), None)
 
 
-def by_start(head: bytes) -> Unread | None:
-    return next((kind for kind in ALL if kind.start and re.match(kind.start, head, re.DOTALL)), None)
-
-
 def refuse(path: Path, names: Collection[str], *kinds: Unread) -> None:
     """If one of the names, which are those in the folder `path` or its own, is of one of these kinds."""
     for kind in kinds:
@@ -99,7 +96,33 @@ def refuse(path: Path, names: Collection[str], *kinds: Unread) -> None:
 
 
 def refuse_checkpoint_part(path: Path) -> None:
-    """TensorFlow names a checkpoint by a prefix of its files, none of which starts in a telling way."""
+    refuse(path, [path.name], DISTRIBUTED)
+    # TensorFlow names a checkpoint by a prefix of its files, none of which starts in a telling way.
     prefix = re.sub(r"\.(index|meta|data-\d{5}-of-\d{5})$", "", str(path))
     if os.path.isfile(f"{prefix}.index") and (prefix != str(path) or not os.path.lexists(path)):
         raise TENSORFLOW_CHECKPOINT.refusal(path)
+
+
+def recognise(file: Blob) -> SourceError | None:
+    """The refusal of a file whose content shows what it is."""
+    from streampack.storage.archive import base_names
+
+    head, name = file.head(512), os.path.basename(file.path)
+    if (names := base_names(file)) is not None:
+        if any(map(KERAS.has_name, names)) or {"config.json", "metadata.json"} <= set(names):
+            return KERAS.refusal(file.path)
+        if {"zarr.json", ".zarray"} & set(names):
+            return SourceError(f"{file.path} is a zipped zarr store; unzip it")
+        return SourceError(
+            f"{file.path} is a zip archive that holds neither a PyTorch checkpoint nor npy arrays"
+        )
+    if head[257:262] == b"ustar":
+        return SourceError(
+            f"{file.path} is a tar archive. Unpack it; or, if it is a checkpoint from before PyTorch 0.1.10, "
+            "load it with torch and save it again"
+        )
+    kinds = [kind for kind in ALL if kind.start and re.match(kind.start, head, re.DOTALL)]
+    # These are protobuf files without a signature, which a guess could take for a graph.
+    kinds += [kind for kind in (CORE_ML, TENSORFLOW_CHECKPOINT) if kind.has_name(name)]
+    kinds += [SAVED_MODEL] if head.startswith((b"\x08\x01\x12", b"saved_model_schema_version")) else []
+    return kinds[0].refusal(file.path) if kinds else None

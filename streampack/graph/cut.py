@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import replace
 from itertools import chain
 
 from onnx import ModelProto, ValueInfoProto, checker, helper, shape_inference
 
 from streampack.core.errors import ConversionError, UsageError
-from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.core.spelling import suggestion
 from streampack.core.tensors import Tensor
@@ -19,14 +17,18 @@ from streampack.graph.dataflow import Scope
 from streampack.storage.skeleton import SMALL_TENSOR
 
 
-def cut(model: Model, options: Options) -> Model:
-    assert model.graph
+def cut(
+    source: ModelProto, tensors: Mapping[str, Tensor], options: Options
+) -> tuple[ModelProto, dict[str, Tensor], list[str]]:
+    """The graph between those nodes, the tensors that it needs, and notes."""
     if options.fixed_inputs:
-        raise UsageError("--input-node NAME=VALUE is for TensorFlow graphs; an ONNX input takes a shape")
-    if cause := walk.too_many_subgraphs(model.graph):
+        raise UsageError(
+            "--input-node NAME=VALUE cannot fix an input of an ONNX graph, which only takes a shape"
+        )
+    if cause := walk.too_many_subgraphs(source):
         raise ConversionError(f"--input-node and --output-node cannot cut this graph: {cause}")
     result = ModelProto()
-    result.CopyFrom(model.graph)
+    result.CopyFrom(source)
     walk.leave_ir_3(result)
     body, main = result.graph, dataflow.resolve(result)
     made_by = {op.node.name: op.node.output[0] for op in reversed(main.ops) if op.node.output}
@@ -35,7 +37,7 @@ def cut(model: Model, options: Options) -> Model:
         info.name for info in body.output
     ]
 
-    known = _inferred(result, model.tensors, {*starts, *ends})
+    known = _inferred(result, tensors, {*starts, *ends})
 
     needed, nodes = set(ends), []
     for op in reversed(main.ops):
@@ -59,11 +61,10 @@ def cut(model: Model, options: Options) -> Model:
     body.input.extend(inputs)
     body.output.extend(outputs)
     if any(shape is not None for shape in starts.values()):
-        _infer_outputs_again(result, model.tensors)
+        _infer_outputs_again(result, tensors)
     left = {name for name, _ in walk.each_placeholder(result)}
     notes = [f"no output depends on --input-node {name!r}" for name in starts if name not in needed]
-    tensors = {name: tensor for name, tensor in model.tensors.items() if name in left}
-    return replace(model, graph=result, tensors=tensors, notes=model.notes + notes)
+    return result, {name: tensor for name, tensor in tensors.items() if name in left}, notes
 
 
 def _value_of(option: str, name: str, main: Scope, made_by: Mapping[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""The ONNX graph that the targets share: made to fit the stored tensors, then bound to the data file."""
+"""Making an ONNX graph fit its tensors as they are stored: small ones inline, narrow ones restored."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -14,7 +14,6 @@ from streampack.graph.element_types import TO_ONNX
 from streampack.graph.hoist import hoist_weights
 from streampack.graph.restoring import restore_late
 from streampack.graph.shapes import shape_operands
-from streampack.pack.manifest_pb2 import Manifest
 from streampack.recipes.cast import Cast
 from streampack.recipes.int8 import Quantized, Scales
 from streampack.storage.skeleton import MAX_GRAPH_BYTES, SMALL_TENSOR
@@ -63,18 +62,6 @@ def lower(source: ModelProto, tensors: Mapping[str, Tensor], *, from_memory: boo
         walk.leave_ir_3(model)
         _inline(model, plain, also=hoist_weights(model))
     restore_late(model, tensors)
-    return model.SerializeToString(deterministic=True)
-
-
-def bind(manifest: Manifest, places: Mapping[int, tuple[str, int]]) -> bytes:
-    """`places` has a location and an offset for each extent that is not to be read from the data file."""
-    model = ModelProto.FromString(manifest.graph)
-    indexes = {tensor.name: tensor.extent for tensor in manifest.tensors}
-    extents, data_file = manifest.extents, manifest.data_file
-    for name, slot in walk.each_placeholder(model):
-        extent = extents[indexes[name]]
-        location, offset = places.get(indexes[name], (data_file, extent.offset))
-        walk.set_external(slot.tensor, location=location, offset=str(offset), length=str(extent.length))
     return model.SerializeToString(deterministic=True)
 
 

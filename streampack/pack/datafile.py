@@ -1,7 +1,6 @@
 """The append-only data file: where extents go, the marks that end commits, and its name."""
 
 import os
-import shutil
 import struct
 from contextlib import suppress
 from itertools import count
@@ -10,8 +9,8 @@ from pathlib import Path
 from xxhash import xxh3_64_hexdigest, xxh3_128
 
 from streampack.core.dtypes import DType
-from streampack.core.errors import OutputError, PackError, os_errors_as, size_text
-from streampack.pack.folder import temporary_path, write_at
+from streampack.core.errors import PackError, os_errors_as
+from streampack.pack.folder import check_space, temporary_path, write_at
 from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import Commit, Manifest
 
@@ -74,7 +73,7 @@ class DataWriter:
         self._start = self._end = self._found_size if unfinished is None else unfinished
         self._lent = 0
         self._descriptor: int | None = None
-        journal.write_to(self.path, self._start)
+        journal.write_to({self.path.name: self._start})
 
     @property
     def has_content(self) -> bool:
@@ -98,15 +97,9 @@ class DataWriter:
         return len(self.extents) - 1
 
     def check_space(self) -> None:
-        """Fail now, not at the end of a long write, if the reserved extents cannot fit."""
-        if self._descriptor is None:
-            return
-        needed, disk = self._end - os.fstat(self._descriptor).st_size, shutil.disk_usage(self.path)
-        # Some network file systems report no size at all.
-        if disk.total and needed > disk.free:
-            raise OutputError(
-                f"not enough space in {self.path.parent}: the data file needs {size_text(needed)} more, "
-                f"and {size_text(disk.free)} is free; the previous build stays until the new one is whole"
+        if self._descriptor is not None:
+            check_space(
+                self.path.parent, "the data file needs", self._end - os.fstat(self._descriptor).st_size
             )
 
     def lend(self) -> None:
@@ -139,7 +132,7 @@ class DataWriter:
         if not self.is_new:
             return self.path.name
         digest = self.commits[0].digest
-        if previous and last_commit_digest(self.path.with_name(previous.data_file)) == digest:
+        if previous and last_commit_digest(self.path.parent / previous.data_file) == digest:
             return previous.data_file
         paths = (self.path.with_name(f"{tag}.{xxh3_64_hexdigest(digest, seed=n)}.data") for n in count())
         return next(p.name for p in paths if not os.path.lexists(p) or last_commit_digest(p) == digest)

@@ -3,11 +3,12 @@
 import fcntl
 import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 
-from streampack.core.errors import FolderBusyError, OutputError, UsageError, os_errors_as
+from streampack.core.errors import FolderBusyError, OutputError, UsageError, os_errors_as, size_text
 
 CACHE_FOLDER = ".streampack"
 MANIFEST_SUFFIX = ".manifest"
@@ -30,6 +31,25 @@ def temporary_path(folder: Path, name: str) -> Path:
 
         name = xxh3_128_hexdigest(os.fsencode(name))
     return folder / (TEMPORARY_PREFIX + name)
+
+
+def check_encodable(names: Iterable[str]) -> None:
+    """A manifest's names are UTF-8. In another locale they would name other files, or none."""
+    if sys.getfilesystemencoding() != "utf-8" and (odd := next((n for n in names if not n.isascii()), None)):
+        raise OutputError(f"the file name {odd!a} needs a UTF-8 locale; set PYTHONUTF8=1")
+
+
+def check_space(folder: Path, what: str, needed: int) -> None:
+    """Fail now, and not at the end of a long write."""
+    import shutil
+
+    disk = shutil.disk_usage(folder)
+    # Some network file systems report no size at all.
+    if disk.total and needed > disk.free:
+        raise OutputError(
+            f"not enough space in {folder}: {what} {size_text(needed)} more, "
+            f"and {size_text(disk.free)} is free; the previous build stays until the new one is whole"
+        )
 
 
 def subfolders(name: str) -> list[str]:
@@ -106,9 +126,9 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def remove_temporaries(folder: Path, spare: Path | None = None) -> None:
+def remove_temporaries(folder: Path, spare: Collection[str] = ()) -> None:
     for name in filter(is_temporary, listing(folder)):
-        if folder / name != spare:
+        if name not in spare:
             (folder / name).unlink()
 
 
@@ -142,3 +162,20 @@ def locked(folder: Path, *, write: bool) -> Iterator[None]:
             raise
     finally:
         os.close(descriptor)
+
+
+def manifest_candidates(folder: Path) -> list[Path]:
+    return [folder / name for name in listing(folder) if name.endswith(MANIFEST_SUFFIX) and name[0] != "."]
+
+
+def is_output(names: list[str]) -> bool:
+    """Whether a folder with these names in it looks like a build's."""
+    return CACHE_FOLDER in names or any(map(DATA_NAME.fullmatch, names)) or _has_own_manifest(names)
+
+
+def _has_own_manifest(names: list[str]) -> bool:
+    """Other tools use the suffix too, but a build's manifest shares its stem with one of its files."""
+    stems = tuple(
+        name.removesuffix(MANIFEST_SUFFIX) + "." for name in names if name.endswith(MANIFEST_SUFFIX)
+    )
+    return bool(stems) and sum(name.startswith(stems) for name in names) > len(stems)

@@ -1,21 +1,24 @@
 """The journal, from which a killed build goes on. Losing it only costs time.
 
 Its first line identifies the build. The others give the digests of finished chunks, whose bytes
-were synced first. Workers touch it before each write, so a data file with a later change time
+were synced first. Workers touch it before each write, so a file with a later change time
 has been changed by someone else.
 """
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from streampack.core.blobs import Stamp
 from streampack.pack.folder import can_append, journal_path, write_file
 from streampack.storage import records
 
+# Of the lines' layout. `compact` identifies its build without the release.
+_VERSION = 2
 # From a worker's touch to its write, with a tick of the file system's clock in between.
 _WRITE_DELAY_NS = 10_000_000
 
@@ -28,6 +31,7 @@ class Entry(NamedTuple):
     # False if those bytes may have changed since, and must be hashed again.
     source_trusted: bool
     output_trusted: bool
+    file: str  # that holds the output
 
 
 @dataclass
@@ -38,11 +42,11 @@ class Work:
     output: bytearray = field(default_factory=bytearray)
     source_trusted: bool = True
     output_trusted: bool = True
+    file: str = ""
 
 
 class _Destination(NamedTuple):
-    name: str
-    start: int  # of the unfinished commit
+    start: int  # of the bytes that this build writes
     inode: int
 
 
@@ -53,11 +57,12 @@ class Journal:
         """`build` is a JSON value that is equal only for builds that write the same bytes."""
         self.path = journal_path(folder)
         self.work: dict[str, Work] = {}
-        self._folder = folder
-        self._header = records.encode(build)
         self.dry_run = dry_run
-        self._destination: _Destination | None = None
-        self._writing: tuple[Path, int] | None = None
+        self._folder = folder
+        self._header = records.encode([_VERSION, build])
+        # By name: the files that hold finished work, and where this build starts in each file that it writes.
+        self._destinations: dict[str, _Destination] = {}
+        self._starts: dict[str, int] = {}
         self._is_started = False
 
     def __enter__(self) -> Self:
@@ -73,28 +78,32 @@ class Journal:
                 self.path.unlink()
 
     @property
-    def holds_output(self) -> bool:
-        return self._destination is not None
+    def files(self) -> Collection[str]:
+        """The names of those that hold finished work."""
+        return self._destinations.keys()
 
-    def unfinished_start(self, data_file: Path) -> int | None:
+    def unfinished_start(self, path: Path) -> int | None:
         """Where the killed build began to write in this file, if it did."""
-        destination = self._destination
-        return destination.start if destination and destination.name == data_file.name else None
+        return found.start if (found := self._destinations.get(path.name)) else None
 
-    def write_to(self, data_file: Path, start: int) -> None:
-        if self._destination and self.unfinished_start(data_file) != start:
-            self._forget_output()
+    def write_to(self, starts: Mapping[str, int]) -> None:
+        """Name the files that this build writes, and where it starts in each. Work elsewhere is forgotten."""
+        if stale := {name for name, found in self._destinations.items() if starts.get(name) != found.start}:
+            self._forget(stale)
             self._rewrite()
-        self._writing = data_file, start
+        self._starts = dict(starts)
 
-    def append(self, entries: Iterable[Entry]) -> None:
+    def append(self, entries: Collection[Entry]) -> None:
         if self.dry_run:
             return
         with suppress(OSError):
-            if self._writing:
-                path, start = self._writing
-                self._destination = _Destination(path.name, start, path.stat().st_ino)
-            line = records.encode([self._destination, list(entries)])
+            destinations = {
+                name: self._destinations.get(name)
+                or _Destination(self._starts[name], (self._folder / name).stat().st_ino)
+                for name in {entry.file for entry in entries if entry.output}
+            }
+            self._destinations |= destinations
+            line = records.encode([destinations, list(entries)])
             if self._is_started:
                 write_file(self.path, line, append=True)
             else:
@@ -109,8 +118,18 @@ class Journal:
         self._is_started = False
         if self.work:
             self.append(
-                Entry(job, 0, work.source.hex(), work.output.hex(), work.source_trusted, work.output_trusted)
-                for job, work in self.work.items()
+                [
+                    Entry(
+                        job,
+                        0,
+                        work.source.hex(),
+                        work.output.hex(),
+                        work.source_trusted,
+                        work.output_trusted,
+                        work.file,
+                    )
+                    for job, work in self.work.items()
+                ]
             )
 
     def _load(self) -> None:
@@ -120,16 +139,15 @@ class Journal:
         for line in lines:
             if (text := records.checked_json(line)) is None:
                 break
-            destination, entries = json.loads(text)
-            self._destination = destination and _Destination(*destination)
+            destinations, entries = json.loads(text)
+            self._destinations |= {name: _Destination(*fields) for name, fields in destinations.items()}
             for entry in entries:
                 self._take(Entry(*entry))
-        if self._destination and not self._check_destination(self._destination, touched):
-            self._forget_output()
+        self._check_destinations(touched)
 
     def _take(self, entry: Entry) -> None:
         if entry.position == 0:
-            self.work[entry.job] = Work()
+            self.work[entry.job] = Work(file=entry.file)
         work = self.work.get(entry.job)
         if work and len(work.source) == entry.position:
             work.source += bytes.fromhex(entry.source)
@@ -137,19 +155,19 @@ class Journal:
             work.source_trusted &= entry.source_trusted
             work.output_trusted &= entry.output_trusted
 
-    def _check_destination(self, destination: _Destination, touched: int) -> bool:
-        path = self._folder / destination.name
-        try:
-            status = path.stat()
-            if not can_append(path) or status.st_size < destination.start:
-                return False
-        except OSError:
-            return False
-        if status.st_ino != destination.inode or status.st_ctime_ns > touched + _WRITE_DELAY_NS:
-            for work in self.work.values():
-                work.output_trusted = not work.output
-        return True
+    def _check_destinations(self, touched: int) -> None:
+        lost, doubted = set(), set()
+        for name, (start, inode) in self._destinations.items():
+            stamp = Stamp.at(self._folder / name)
+            if not stamp or stamp.size < start or not can_append(self._folder / name):
+                lost.add(name)
+            elif stamp.inode != inode or stamp.ctime_ns > touched + _WRITE_DELAY_NS:
+                doubted.add(name)
+                self._destinations[name] = _Destination(start, stamp.inode)
+        self._forget(lost)
+        for work in self.work.values():
+            work.output_trusted &= not (work.output and work.file in doubted)
 
-    def _forget_output(self) -> None:
-        self._destination = None
-        self.work = {job: work for job, work in self.work.items() if not work.output}
+    def _forget(self, names: Collection[str]) -> None:
+        self._destinations = {name: found for name, found in self._destinations.items() if name not in names}
+        self.work = {job: work for job, work in self.work.items() if not (work.output and work.file in names)}

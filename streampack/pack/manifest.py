@@ -10,11 +10,13 @@ from xxhash import xxh3_128_digest
 
 from streampack.core import dtypes
 from streampack.core.errors import PackError, os_errors_as
-from streampack.pack.folder import DATA_NAME, MANIFEST_SUFFIX, listing
+from streampack.pack.folder import DATA_NAME, MANIFEST_SUFFIX, check_encodable, listing, manifest_candidates
 from streampack.pack.manifest_pb2 import Manifest
+from streampack.pack.stamps import Stamps
 
-FORMAT_VERSION = 1
-_MAGIC = b"SPACKMAN"
+# Version 1 has a data file, and version 2 has its extents in the target's own files.
+NEWEST_VERSION = 2
+MAGIC = b"SPACKMAN"
 _HEADER = struct.Struct("<8sI16s")
 
 
@@ -25,7 +27,7 @@ class DamagedManifestError(PackError):
 def encode(manifest: Manifest) -> tuple[bytes, bytes]:
     """The header and the body, which is too large to copy for the sake of joining them."""
     body = manifest.SerializeToString(deterministic=True)
-    return _HEADER.pack(_MAGIC, FORMAT_VERSION, xxh3_128_digest(body)), body
+    return _HEADER.pack(MAGIC, 1 if has_data_file(manifest) else 2, xxh3_128_digest(body)), body
 
 
 def load(path: Path, *, is_stamped: bool = False) -> Manifest:
@@ -36,13 +38,12 @@ def load(path: Path, *, is_stamped: bool = False) -> Manifest:
     def damaged(cause: str) -> DamagedManifestError:
         return DamagedManifestError(f"{path} is damaged ({cause}); build again to replace it")
 
-    if len(content) < _HEADER.size or not content.startswith(_MAGIC):
+    if len(content) < _HEADER.size or not content.startswith(MAGIC):
         raise damaged("it lacks a manifest's header")
     _, version, checksum = _HEADER.unpack_from(content)
-    if version > FORMAT_VERSION:
-        raise PackError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
-            "upgrade streampack, or use another folder"
+    if version > NEWEST_VERSION:
+        raise _from_a_newer_release(
+            path, f"format version {version}, and this one reads up to {NEWEST_VERSION}"
         )
     body: Any = memoryview(content)[_HEADER.size :]
     if version < 1 or xxh3_128_digest(body) != checksum:
@@ -51,25 +52,44 @@ def load(path: Path, *, is_stamped: bool = False) -> Manifest:
         manifest = Manifest.FromString(body)
     except DecodeError:
         raise damaged("it does not parse") from None
-    if not is_stamped and not _is_consistent(manifest):
-        raise damaged("it contradicts itself")
+    if not is_stamped:
+        if unknown := {extent.dtype for extent in manifest.extents} - dtypes.BY_NAME.keys():
+            raise _from_a_newer_release(path, f"the dtype {min(unknown)!r}")
+        if has_data_file(manifest) != (version == 1) or not _is_consistent(manifest):
+            raise damaged("it contradicts itself")
+    check_encodable(file.name for file in manifest.files)
     return manifest
+
+
+def _from_a_newer_release(path: Path, what: str) -> PackError:
+    return PackError(
+        f"{path} is from a newer release: it has {what}; upgrade streampack, or use another folder"
+    )
+
+
+def has_data_file(manifest: Manifest) -> bool:
+    return len(manifest.commits) > 0
 
 
 def _is_consistent(manifest: Manifest) -> bool:
     # A build deletes the files named here, so none may lead out of the folder.
     paths = [file.name for file in (*manifest.files, *manifest.obsolete)]
-    names = [manifest.data_file, *(part for path in paths for part in path.split("/"))]
+    names = [part for path in paths for part in path.split("/")]
+    if has_data_file(manifest):
+        names.append(manifest.data_file)
+        sizes = [manifest.commits[-1].end]
+    elif manifest.data_file in paths:
+        sizes = [file.size for file in manifest.files]
+    else:
+        return False
     extents, tensors = len(manifest.extents), len(manifest.tensors)
-    end = manifest.commits[-1].end if manifest.commits else 0
     return (
-        len(manifest.commits) > 0
-        and all(name and not name.startswith(".") and "/" not in name and "\0" not in name for name in names)
+        all(name and not name.startswith(".") and "/" not in name and "\0" not in name for name in names)
         and all(tensor.extent < extents and tensor.scales < tensors for tensor in manifest.tensors)
         and all(
-            extent.dtype in dtypes.BY_NAME
-            and extent.length == dtypes.BY_NAME[extent.dtype].shape_nbytes(extent.shape[:])
-            and extent.offset + extent.length <= end
+            extent.length == dtypes.BY_NAME[extent.dtype].shape_nbytes(extent.shape[:])
+            and extent.file < len(sizes)
+            and extent.offset + extent.length <= sizes[extent.file]
             for extent in manifest.extents
         )
     )
@@ -88,18 +108,14 @@ def scale_names(manifest: Manifest) -> set[str]:
 def file_names(manifest: Manifest) -> list[str]:
     """Every file of the build."""
     own_name = options_of(manifest)["tag"] + MANIFEST_SUFFIX
-    return [own_name, manifest.data_file, *(file.name for file in manifest.files)]
+    return list(dict.fromkeys([own_name, manifest.data_file, *(file.name for file in manifest.files)]))
 
 
 def has_magic(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(len(_MAGIC)) == _MAGIC
-
-
-def candidates(folder: Path) -> list[Path]:
-    return [folder / name for name in listing(folder) if name.endswith(MANIFEST_SUFFIX) and name[0] != "."]
+        return file.read(len(MAGIC)) == MAGIC
 
 
 def find(path: Path) -> Path:
@@ -109,9 +125,14 @@ def find(path: Path) -> Path:
             return path
         if not path.is_dir():
             raise PackError(f"{path} is not an output folder" if path.exists() else f"{path} does not exist")
-        named = candidates(path)
+        named = manifest_candidates(path)
         found = list(filter(has_magic, named)) or named
         tags = [match[1] for name in listing(path) if (match := DATA_NAME.fullmatch(name))]
+        tags += [
+            name.removesuffix(MANIFEST_SUFFIX)
+            for name in Stamps.load(path).outputs
+            if name.endswith(MANIFEST_SUFFIX)
+        ]
     if tags and not found:
         raise DamagedManifestError(f"{path / tags[0]}{MANIFEST_SUFFIX} is missing; build again to replace it")
     if not found:

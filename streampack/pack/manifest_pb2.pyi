@@ -61,7 +61,7 @@ class Commit(_message.Message):
     def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class Extent(_message.Message):
-    __slots__ = ("offset", "length", "dtype", "shape", "checksum", "key", "probe", "statistics")
+    __slots__ = ("offset", "length", "dtype", "shape", "checksum", "key", "probe", "statistics", "file")
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +70,7 @@ class Extent(_message.Message):
     KEY_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     STATISTICS_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
     offset: int
     length: int
     dtype: str
@@ -78,7 +79,8 @@ class Extent(_message.Message):
     key: bytes
     probe: bytes
     statistics: Statistics
-    def __init__(self, offset: _Optional[int] = ..., length: _Optional[int] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., checksum: _Optional[bytes] = ..., key: _Optional[bytes] = ..., probe: _Optional[bytes] = ..., statistics: _Optional[_Union[Statistics, _Mapping]] = ...) -> None: ...
+    file: int
+    def __init__(self, offset: _Optional[int] = ..., length: _Optional[int] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., checksum: _Optional[bytes] = ..., key: _Optional[bytes] = ..., probe: _Optional[bytes] = ..., statistics: _Optional[_Union[Statistics, _Mapping]] = ..., file: _Optional[int] = ...) -> None: ...
 
 class Statistics(_message.Message):
     __slots__ = ("minimum", "maximum", "norm", "error_norm", "clamped", "overflowed", "flushed", "not_finite")
@@ -115,11 +117,17 @@ class Tensor(_message.Message):
     def __init__(self, name: _Optional[str] = ..., extent: _Optional[int] = ..., fingerprint: _Optional[bytes] = ..., scales: _Optional[int] = ..., scale_axis: _Optional[int] = ...) -> None: ...
 
 class File(_message.Message):
-    __slots__ = ("name", "checksum", "key")
+    __slots__ = ("name", "checksum", "key", "size", "is_index", "is_replaced_in_place")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    IS_INDEX_FIELD_NUMBER: _ClassVar[int]
+    IS_REPLACED_IN_PLACE_FIELD_NUMBER: _ClassVar[int]
     name: str
     checksum: bytes
     key: bytes
-    def __init__(self, name: _Optional[str] = ..., checksum: _Optional[bytes] = ..., key: _Optional[bytes] = ...) -> None: ...
+    size: int
+    is_index: bool
+    is_replaced_in_place: bool
+    def __init__(self, name: _Optional[str] = ..., checksum: _Optional[bytes] = ..., key: _Optional[bytes] = ..., size: _Optional[int] = ..., is_index: bool = ..., is_replaced_in_place: bool = ...) -> None: ...

@@ -3,7 +3,7 @@
 import mmap
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import file_digest
@@ -16,8 +16,15 @@ from streampack.core.blobs import Stamp
 from streampack.core.errors import OutputError
 from streampack.pack import manifest as manifests
 from streampack.pack.datafile import last_commit_digest
-from streampack.pack.folder import DATA_NAME, MANIFEST_SUFFIX, is_data_name, listing, subfolders
-from streampack.pack.manifest_pb2 import Manifest
+from streampack.pack.folder import (
+    DATA_NAME,
+    MANIFEST_SUFFIX,
+    is_data_name,
+    listing,
+    manifest_candidates,
+    subfolders,
+)
+from streampack.pack.manifest_pb2 import File, Manifest
 from streampack.pack.stamps import Stamps
 
 # Generated text starts with this, so it is still known as ours when the manifest is lost.
@@ -32,12 +39,22 @@ class Ownership:
     previous: Manifest | None
     names: set[str]
     # The checksums that are known without reading: a stamp vouches for them, or they were read before.
+    # A container's covers only the bytes around its tensors, so it is only here once those are checked too.
     checksums: dict[str, bytes | None]
+    # Without a manifest: the files whose stamps show that they are as a build left them.
+    untouched: set[str]
 
     def checksum(self, name: str) -> bytes | None:
         if name not in self.checksums:
             self.checksums[name] = checksum_of(self.folder / name)
         return self.checksums[name]
+
+    @cached_property
+    def recorded(self) -> dict[str, File]:
+        return {file.name: file for file in self.previous.files} if self.previous else {}
+
+    def is_as_recorded(self, name: str) -> bool:
+        return name in self.recorded and self.checksum(name) == self.recorded[name].checksum
 
     def refuse_foreign(self, name: str) -> None:
         path = self.folder / name
@@ -48,17 +65,20 @@ class Ownership:
             if path.is_symlink() or (path.exists() and not path.is_dir()):
                 raise _foreign(path)
 
-    def refuse_foreign_tree(self, name: str) -> None:
+    def refuse_foreign_tree(self, name: str, planned: Collection[str]) -> None:
         """The files of someone else's store must not be mixed with ours."""
         for top in subfolders(name)[-1:]:
-            is_ours = any(known.startswith(f"{top}/") for known in self.names)
-            if not is_ours and any(files for _, _, files in os.walk(self.folder / top)):
-                raise _foreign(self.folder / top)
+            if not any(known.startswith(f"{top}/") for known in self.names):
+                found = (
+                    Path(inner, file) for inner, _, files in os.walk(self.folder / top) for file in files
+                )
+                if any(str(path.relative_to(self.folder)) not in planned for path in found):
+                    raise _foreign(self.folder / top)
 
     def was_replaced(self, name: str) -> bool:
         """Whether a file of the user's has taken the fixed name of one of ours."""
-        # Half a zarr array would read as fill values, so the store is ours as a whole.
-        if _SHARD_NAME.fullmatch(name) or DATA_NAME.fullmatch(name) or "/" in name:
+        # Half a chunked array would read as fill values, so a store is ours as a whole.
+        if _SHARD_NAME.fullmatch(name) or DATA_NAME.fullmatch(name) or "/" in name or name in self.untouched:
             return False
         return (name, self.checksum(name)) not in self._listed and not _shows_a_sign(
             self.folder / name, self.names
@@ -83,7 +103,7 @@ def survey(folder: Path, tag: str, index_files: Iterable[str], stamps: Stamps) -
     """What earlier builds left."""
     stamped = stamps.outputs
     manifest_path = folder / (tag + MANIFEST_SUFFIX)
-    for other in manifests.candidates(folder):
+    for other in manifest_candidates(folder):
         if other != manifest_path and manifests.has_magic(other):
             raise OutputError(
                 f"{other} is the manifest of a build tagged {other.stem!r}, and a folder holds one build; "
@@ -98,6 +118,7 @@ def survey(folder: Path, tag: str, index_files: Iterable[str], stamps: Stamps) -
     except manifests.DamagedManifestError:
         previous = None
 
+    untouched: set[str] = set()
     if previous:
         names |= {manifest_path.name, previous.data_file, *(file.name for file in previous.files)}
         # An obsolete name may since have been given to a file of the user's.
@@ -107,28 +128,30 @@ def survey(folder: Path, tag: str, index_files: Iterable[str], stamps: Stamps) -
             if is_data_name(file.name, tag) or checksum_of(folder / file.name) == file.checksum
         }
     else:
-        if names or manifests.has_magic(manifest_path):
+        # Without a data file, a file that still has its stamp shows that the folder is ours.
+        earlier = Stamps.load(folder)
+        untouched = {name for name in earlier.outputs if earlier.output_unchanged(folder, name)}
+        if names or untouched or manifests.has_magic(manifest_path):
             names |= {manifest_path.name, *stamped}
         generated = (name for name in present if name in index_files or _SHARD_NAME.fullmatch(name))
         names.update([name for name in generated if _shows_a_sign(folder / name, names)])
     checksums: dict[str, bytes | None] = {
         file.name: file.checksum
         for file in (previous.files if previous else ())
-        # Only the copies are worth it, being as large as the model.
+        # Only the files with a key are worth it, being as large as the model.
         if file.key and stamps.output_unchanged(folder, file.name)
     }
-    existing = names.intersection(present) | {name for name in names if _is_inside(folder, name)}
-    return Ownership(folder, manifest_path.name, previous, existing, checksums)
+    existing = names.intersection(present) | {
+        name
+        for name in names
+        if "/" in name and os.path.lexists(folder / name) and not is_behind_a_link(folder, name)
+    }
+    return Ownership(folder, manifest_path.name, previous, existing, checksums, untouched)
 
 
-def _is_inside(folder: Path, name: str) -> bool:
-    """Whether a nested file exists, and no link leads to it from elsewhere."""
-    inner = subfolders(name)
-    return (
-        bool(inner)
-        and os.path.lexists(folder / name)
-        and not any((folder / part).is_symlink() for part in inner)
-    )
+def is_behind_a_link(folder: Path, name: str) -> bool:
+    """Then writing or deleting it would reach into another folder."""
+    return any((folder / inner).is_symlink() for inner in subfolders(name))
 
 
 def _foreign(path: Path) -> OutputError:

@@ -1,20 +1,24 @@
 """Reading a pack from Python."""
 
-import mmap
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streampack.core import dtypes
+from streampack.core.blobs import Stamp
 from streampack.core.errors import PackError, os_errors_as
 from streampack.pack import manifest as manifests
+from streampack.pack.containers import extents_by_file, holds_weights, open_container
 from streampack.pack.datafile import open_checked
 from streampack.pack.folder import as_path
-from streampack.pack.manifest_pb2 import Manifest
+from streampack.pack.manifest_pb2 import Extent
+from streampack.pack.mapping import map_file
+
+# Linux allows a process about 65,000 mappings. Further files are mapped when their tensors are asked for.
+_MOST_MAPPED = 10_000
 
 
 class Pack(Mapping[str, NDArray[Any]]):
@@ -25,16 +29,55 @@ class Pack(Mapping[str, NDArray[Any]]):
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        manifest, mapping = _map(manifests.find(as_path(path, "the output folder")))
-        self._mapping: mmap.mmap | None = mapping
+        self._path = manifests.find(as_path(path, "the output folder"))
+        self._is_closed = False
+        # A build renames its manifest before it touches the files of the last one. So if the manifest has not
+        # changed since it was read, all that was opened in between belongs to it.
+        while True:
+            self._stamp = Stamp.at(self._path)
+            try:
+                self._load()
+            except PackError:
+                if Stamp.at(self._path) == self._stamp:
+                    raise
+            else:
+                if Stamp.at(self._path) == self._stamp:
+                    return
+
+    def _load(self) -> None:
+        manifest = self._manifest = manifests.load(self._path)
         self._extents = {tensor.name: manifest.extents[tensor.extent] for tensor in manifest.tensors}
+        if manifests.has_data_file(manifest):
+            descriptor = open_checked(self._path.parent, manifest)
+            try:
+                with os_errors_as(PackError, f"cannot map {self._path.with_name(manifest.data_file)}"):
+                    self._mappings = {0: map_file(descriptor, manifest.commits[-1].end)}
+            finally:
+                os.close(descriptor)
+        else:
+            self._by_file = extents_by_file(manifest)
+            numbers = [number for number, extents in enumerate(self._by_file) if holds_weights(extents)]
+            self._mappings = {number: self._container(number) for number in numbers[:_MOST_MAPPED]}
+
+    def _container(self, number: int) -> memoryview:
+        file = self._manifest.files[number]
+        with open_container(self._path.parent, file, self._by_file[number]) as (_, descriptor):
+            return map_file(descriptor, file.size)
+
+    def _bytes(self, extent: Extent) -> memoryview:
+        if not extent.length:
+            return memoryview(b"")
+        if (mapping := self._mappings.get(extent.file)) is None:
+            mapping = self._container(extent.file)
+            if Stamp.at(self._path) != self._stamp:
+                raise PackError(f"{self._path.parent} was built again since it was opened; open it again")
+        return mapping[extent.offset : extent.offset + extent.length]
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        if self._mapping is None:
+        if self._is_closed:
             raise PackError("the pack is closed")
         extent = self._extents[name]
-        stored = np.frombuffer(self._mapping, np.uint8, extent.length, extent.offset)
-        dtype = dtypes.BY_NAME[extent.dtype]
+        stored, dtype = np.frombuffer(self._bytes(extent), np.uint8), dtypes.BY_NAME[extent.dtype]
         return stored if dtype.is_packed else stored.view(dtype.numpy()).reshape(tuple(extent.shape))
 
     def __contains__(self, name: object) -> bool:
@@ -47,8 +90,8 @@ class Pack(Mapping[str, NDArray[Any]]):
         return len(self._extents)
 
     def close(self) -> None:
-        # The last array that uses the mapping releases it.
-        self._mapping = None
+        # The last array that uses a mapping releases it.
+        self._is_closed, self._mappings = True, {}
 
     def __enter__(self) -> Self:
         return self
@@ -60,21 +103,3 @@ class Pack(Mapping[str, NDArray[Any]]):
 def open(path: str | os.PathLike[str]) -> Pack:
     """Open the pack in an output folder."""
     return Pack(path)
-
-
-def _map(manifest_path: Path) -> tuple[Manifest, mmap.mmap]:
-    manifest = manifests.load(manifest_path)
-    while True:
-        try:
-            descriptor = open_checked(manifest_path.parent, manifest)
-            break
-        except PackError:
-            # A build may have replaced the data file since we read the manifest.
-            stale, manifest = manifest, manifests.load(manifest_path)
-            if manifest == stale:
-                raise
-    try:
-        with os_errors_as(PackError, f"cannot map {manifest_path.with_name(manifest.data_file)}"):
-            return manifest, mmap.mmap(descriptor, manifest.commits[-1].end, access=mmap.ACCESS_READ)
-    finally:
-        os.close(descriptor)

@@ -26,9 +26,7 @@ from streampack.pack.folder import (
 )
 from streampack.storage import records
 from streampack.storage.files import current_stamp
-
-# What was learnt from one source file's bytes, by topic. As JSON text, which takes a fifth of the memory.
-Memo = dict[str, str]
+from streampack.storage.records import Memo
 
 
 class Stamps(NamedTuple):

@@ -36,4 +36,4 @@ class AffineQuantized(Conversion):
     def kernel(self, name: str) -> ConversionKernel:
         from streampack.recipes.kernels.affine import AffineKernel
 
-        return AffineKernel(self)
+        return AffineKernel(self.source.dtype, self.dtype, self.scale, self.zero, self.least)

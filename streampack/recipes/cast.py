@@ -22,4 +22,4 @@ class Cast(Conversion):
     def kernel(self, name: str) -> ConversionKernel:
         from streampack.recipes.kernels.cast import CastKernel
 
-        return CastKernel(name, self)
+        return CastKernel(name, self.source.dtype, self.dtype, self.on_overflow, self.truncates)

@@ -49,6 +49,8 @@ class Derived(Recipe):
     def kernel(self, name: str) -> Kernel:
         if not self.factors:
             return lambda start, parts: parts[0]
-        from streampack.recipes.kernels.derived import scaled
+        from streampack.recipes.kernels.scaling import scaled
 
-        return lambda start, parts: scaled(self, start, parts[0])
+        return lambda start, parts: scaled(
+            self.rearranged, self.axis, self.factors, self.offsets, start, parts[0]
+        )

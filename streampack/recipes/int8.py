@@ -32,12 +32,12 @@ class Scales(Reduction):
     def summarize(self, summary: Any, start: int, chunk: memoryview) -> Any:
         from streampack.recipes.kernels.int8 import summarize
 
-        return summarize(self, summary, start, chunk)
+        return summarize(self.source, self.axis, summary, start, chunk)
 
     def accumulator(self, name: str, result: Space, offset: int) -> Accumulator:
         from streampack.recipes.kernels.int8 import ScalesAccumulator
 
-        return ScalesAccumulator(name, self, result, offset)
+        return ScalesAccumulator(name, self.source, self.axis, self.for_f16, result, offset)
 
 
 @dataclass(unsafe_hash=True, slots=True)
@@ -69,4 +69,4 @@ class Quantized(Conversion):
     def kernel(self, name: str) -> ConversionKernel:
         from streampack.recipes.kernels.int8 import QuantizeKernel
 
-        return QuantizeKernel(self)
+        return QuantizeKernel(self.source, self.scale_axis)

@@ -1,0 +1,1 @@
+"""Reading bytes: local files, and the codecs that several formats share."""

@@ -94,3 +94,10 @@ def _member(file: Blob, descriptor: int, entry: zipfile.ZipInfo) -> Member:
     if entry.file_size > entry.compress_size * (_DEFLATE_RATIO if deflated else 1):
         raise fault(f"is damaged: {entry.compress_size} bytes cannot expand to {entry.file_size}")
     return Member(entry.filename, offset, entry.compress_size, entry.file_size, entry.CRC, deflated)
+
+
+def base_names(file: Blob) -> list[str] | None:
+    """The members' names without their folders, or None if the file is no zip archive."""
+    if file.head(4) not in (b"PK\x03\x04", b"PK\x05\x06"):
+        return None
+    return [name.rpartition("/")[2] for name in members(file)]

@@ -3,6 +3,9 @@
 import json
 from binascii import crc32
 
+# What was learnt from one source file's bytes, by topic. As JSON text, which takes a fifth of the memory.
+Memo = dict[str, str]
+
 
 def as_json(value: object) -> str:
     return json.dumps(value, separators=(",", ":"), check_circular=False)

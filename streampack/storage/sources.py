@@ -12,9 +12,9 @@ from typing import TypeVar, cast
 
 from streampack.core.blobs import TICK_NS, Blob, Stamp, StampsByPath
 from streampack.core.errors import SourceError, os_errors_as
-from streampack.pack.stamps import Memo
 from streampack.storage import records
 from streampack.storage.files import ChunkFolder, LocalFile, chunk_stamps, current_stamp, joint_stamp
+from streampack.storage.records import Memo
 
 T = TypeVar("T")
 
@@ -71,7 +71,7 @@ class SourceFiles:
 
     def open_beside(self, owner: Blob, location: str, role: str) -> Blob:
         """A file that `owner` names by a relative path."""
-        # Not resolved first: in the Hugging Face cache, siblings are only found beside the link.
+        # A link is not resolved first: in a download cache, its siblings are only found beside it.
         folder = Path(owner.path).parent
         # A model from Windows has backslashes. Elsewhere they, and colons, can be part of a name.
         relative = PurePath(location) if os.path.lexists(folder / location) else PureWindowsPath(location)
@@ -115,19 +115,6 @@ class SourceFiles:
         return {
             key: (file.stamp, self._memos[file]) for key, file in self._files.items() if key in self._trusted
         }
-
-
-def in_one_hub_cache(first: Path, second: Path) -> bool:
-    """Whether two resolved paths are blobs of the same Hugging Face cache."""
-    return _hub_cache(first) is not None and _hub_cache(first) == _hub_cache(second)
-
-
-def _hub_cache(blob: Path) -> Path | None:
-    """A blob is CACHE/models--OWNER--NAME/blobs/ID, or CACHE/blobs/XX/HASH if all repositories share it."""
-    above = blob.parent.parent
-    is_own = blob.parent.name == "blobs" and "--" in above.name
-    is_shared = above.name == "blobs" and (above / ".huggingface-shared-blobs").is_file()
-    return above.parent if is_own or is_shared else None
 
 
 def _stamp_regular_file(path: Path, role: str) -> Stamp:

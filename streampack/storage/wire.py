@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Callable, Container, Iterator
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
+from streampack.core.blobs import Blob
 from streampack.core.layouts import Run
 
 VARINT, FIXED64, LENGTH, FIXED32 = 0, 1, 2, 5
@@ -170,3 +173,13 @@ class Scanner:
 
 def _varint_count(encoded: bytes) -> int:
     return len(encoded.translate(None, _CONTINUATION_BYTES))
+
+
+def top_fields(file: Blob) -> set[tuple[int, int]]:
+    """The number and the kind of each outermost field, in any order. Empty unless the file parses."""
+    with file.open() as descriptor:
+        fields = Scanner(partial(file.read_at, descriptor), file.size).fields(0, file.size)
+        try:
+            return {(field.number, field.kind) for field in islice(fields, 10_000)}
+        except WireError:
+            return set()

@@ -1,11 +1,12 @@
 """--dtype, --rule and --compute: which tensors are stored in which dtype."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from streampack.core import dtypes
-from streampack.core.errors import UsageError, name_some
+from streampack.core.dtypes import DType
+from streampack.core.errors import ConversionError, UsageError, name_some
 from streampack.core.model import Model
 from streampack.core.options import OVERFLOW_POLICIES, Options
 from streampack.core.tensors import SCALE_SUFFIX, Tensor
@@ -14,7 +15,7 @@ from streampack.recipes.int8 import Quantized, Scales
 from streampack.weights.keeping import (
     TOO_WIDE,
     Reasons,
-    keep_by_purpose,
+    grouped,
     keep_flushed,
     keep_quantized,
     warn_of_bare_codes,
@@ -22,16 +23,45 @@ from streampack.weights.keeping import (
 from streampack.weights.screening import Screen
 from streampack.weights.select import require_match
 
-if TYPE_CHECKING:
-    from onnx import ModelProto
-
 # In a graph, smaller tensors are biases, masks and epsilons: they save nothing and break easily.
 _MIN_RANK = 2
 _MIN_ELEMENTS = 1024
+# A smaller tensor that is all but zero is likely a bias that training has switched off.
+_SMALLEST_LOSS = 1024
+
+
+class GraphAdvice(Protocol):
+    """What a graph has to say about the dtypes of its tensors. `wanted` are the new ones, by name."""
+
+    def keep(
+        self,
+        reasons: Reasons,
+        model: Model,
+        wanted: Mapping[str, DType],
+        ruled: Mapping[str, str],
+        screen: Screen,
+    ) -> None:
+        """Add the reasons to keep tensors as they are. `ruled` has the choice of each that a rule names."""
+
+    def doubt(self, reasons: Reasons, lowered: Model, wanted: Mapping[str, DType], screen: Screen) -> None:
+        """Like `keep`, for tensors of a model that was lowered from this graph."""
+
+    def channel_axes(self, tensors: Mapping[str, Tensor]) -> dict[str, int]:
+        """The axis that each tensor's scales should run along, where that is not the first."""
+
+    def apply(
+        self,
+        model: Model,
+        options: Options,
+        wanted: Mapping[str, DType],
+        ruled: Mapping[str, str],
+        reasons: Reasons,
+    ) -> tuple[Model, set[str]]:
+        """Gives the model under --compute with these dtypes, and the weights that reach f16 ops."""
 
 
 def choose_dtypes(
-    source: Model, options: Options, left_out: Collection[str], screen: Screen, *, keeps_graph: bool
+    source: Model, options: Options, left_out: Collection[str], screen: Screen, advice: GraphAdvice | None
 ) -> Model:
     """Also drops the tensors that are `left_out`: a rule that matches only those is no typing error."""
     model = replace(source, notes=list(source.notes))
@@ -42,8 +72,8 @@ def choose_dtypes(
     reasons, axes = Reasons(), {}
     if wanted:
         keep_quantized(reasons, source, wanted, options.subtree)
-        if model.graph:
-            _keep_for_the_graph(reasons, model, wanted, ruled, screen, keeps_graph=keeps_graph)
+        if advice:
+            advice.keep(reasons, model, wanted, ruled, screen)
     # With f16 arithmetic, the ops decide about the other weights, but they do not look at all their values.
     computing = {
         name: dtypes.F16
@@ -56,10 +86,8 @@ def choose_dtypes(
         for name, dtype in wanted.items()
         if dtype == dtypes.INT8 and not reasons.keeps(name, ruled)
     }
-    if model.graph and quantized and keeps_graph:
-        from streampack.graph.channels import channel_axes
-
-        axes = channel_axes(model.graph, quantized)
+    if advice and quantized:
+        axes = advice.channel_axes(quantized)
     wide = screen.too_wide(
         {name: Scales(tensor.source, axes.get(name, 0)) for name, tensor in quantized.items()}
     )
@@ -67,13 +95,15 @@ def choose_dtypes(
     model.notes += reasons.notes(ruled)
     for name in [name for name in (*reasons.binding, *reasons.advisory) if reasons.keeps(name, ruled)]:
         wanted.pop(name, None)
-    if model.graph and wanted:
-        model.notes += _removed_inputs(model.graph, wanted)
+    in_f16: set[str] = set()
+    if advice:
+        model, in_f16 = advice.apply(model, options, wanted, ruled, reasons)
+    elif options.compute:
+        raise UsageError(
+            "--compute f16 needs a graph, and this build has only weights; --dtype f16 narrows those"
+        )
     elif wanted:
         warn_of_bare_codes(model, wanted, screen)
-    in_f16: set[str] = set()
-    if options.compute:
-        model, in_f16 = _with_f16_arithmetic(model, options, ruled, wanted, reasons)
 
     tensors: dict[str, Tensor] = {}
     for name, tensor in model.tensors.items():
@@ -107,7 +137,7 @@ def is_large(tensor: Tensor) -> bool:
 
 
 def _wanted(model: Model, options: Options, ruled: dict[str, str]) -> dict[str, dtypes.DType]:
-    only_large = model.any_graph or options.dtype == "int8"
+    only_large = model.graph or options.dtype == "int8"
     wanted, too_small = {}, []
     for name, tensor in model.tensors.items():
         dtype = dtypes.BY_OPTION.get(
@@ -130,60 +160,6 @@ def _wanted(model: Model, options: Options, ruled: dict[str, str]) -> dict[str, 
     return wanted
 
 
-def _keep_for_the_graph(
-    reasons: Reasons,
-    model: Model,
-    wanted: dict[str, dtypes.DType],
-    ruled: dict[str, str],
-    screen: Screen,
-    *,
-    keeps_graph: bool,
-) -> None:
-    from streampack.graph.pinning import pinned
-    from streampack.graph.purposes import Purpose, purposes_of_tensors
-
-    assert model.graph
-    reasons.binding |= pinned(model.graph, wanted, model.tensors, ruled)
-    # That a tensor is only added is a mere suspicion, which is not worth a warning against a rule.
-    purposes = {
-        name: found
-        for name, found in purposes_of_tensors(model.graph, model.tensors, wanted).items()
-        if found != [Purpose.ADDEND] or (keeps_graph and name not in ruled)
-    }
-    keep_by_purpose(reasons, model, wanted, purposes, screen)
-
-
-def _removed_inputs(graph: "ModelProto", wanted: Collection[str]) -> list[str]:
-    from streampack.graph.pinning import real_inputs
-
-    inputs = real_inputs(graph)
-    removed = [name for name in wanted if name in inputs]
-    return (
-        [f"callers can no longer override {name_some(removed)}, which a --rule converts"] if removed else []
-    )
-
-
-def _with_f16_arithmetic(
-    model: Model, options: Options, ruled: dict[str, str], wanted: dict[str, dtypes.DType], reasons: Reasons
-) -> tuple[Model, set[str]]:
-    if model.graph is None:
-        raise UsageError(
-            "--compute f16 needs a graph, and this build has only weights; --dtype f16 narrows those"
-        )
-    from streampack.graph.half import narrow_arithmetic
-
-    kept = {name for name, choice in ruled.items() if choice in ("keep", "f32", "bf16")}
-    kept |= {name for name in reasons.flushed if name not in ruled}
-    spoken_for = {name: dtype for name, dtype in wanted.items() if dtype != dtypes.F16}
-    unexplained = {
-        name
-        for name, tensor in model.tensors.items()
-        if is_large(tensor) and tensor.dtype.bits > 16 and tensor.dtype.is_float
-        if name not in wanted and name not in ruled and name not in reasons
-    }
-    return narrow_arithmetic(model, options, kept, spoken_for, unexplained)
-
-
 def conversions(tensor: Tensor, dtype: dtypes.DType, scale_axis: int | None) -> list[Tensor]:
     """All that a build could have made of the tensor's source in this dtype. A stored key tells which."""
     source = tensor.source
@@ -191,3 +167,21 @@ def conversions(tensor: Tensor, dtype: dtypes.DType, scale_axis: int | None) -> 
         scales = [Scales(source, scale_axis, for_f16) for for_f16 in (False, True)]
         return [*scales, *(Quantized(source, each) for each in scales)]
     return [source, tensor, *(Cast(source, dtype, policy) for policy in OVERFLOW_POLICIES)]
+
+
+def check_fixed_dtypes(lowered: Model, screen: Screen, advice: GraphAdvice | None) -> None:
+    """For a target that has chosen its dtypes already, and cannot keep a single tensor wider."""
+    casts = {name: tensor for name, tensor in lowered.tensors.items() if isinstance(tensor, Cast)}
+    wanted = {name: cast.dtype for name, cast in casts.items() if cast.dtype.bits == 16}
+    reasons = Reasons()
+    if advice and wanted:
+        advice.doubt(reasons, lowered, wanted, screen)
+    keep_flushed(reasons, lowered, wanted, screen)
+    lost = {name: wanted[name] for name in reasons.advisory if casts[name].count >= _SMALLEST_LOSS}
+    for name, statistics in screen.statistics(casts, lost).items():
+        if statistics.error_norm > statistics.norm / 2:
+            raise ConversionError(
+                f"tensor {name!r} would become zero in {wanted[name].name}; use --dtype f32"
+            )
+    for why, names in grouped(reasons.advisory):
+        lowered.notes.append(f"warning: this target narrows {names}, although {why}; --dtype f32 does not")

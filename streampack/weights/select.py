@@ -10,9 +10,6 @@ from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.core.spelling import suggestion
 
-# Shorter lists in Constant nodes are shapes and axes, which nobody misses.
-_LONG_LIST = 128
-
 
 def matching(glob: str, names: Collection[str]) -> list[str]:
     """A tensor's exact name means that tensor alone, even if it holds brackets."""
@@ -37,20 +34,11 @@ def require_match(option: str, glob: str, model: Model) -> list[str]:
 
 
 def drop_graph(model: Model) -> Model:
-    if model.graph is None:
-        return replace(model, graphdef=None, nets=None, network=None)
-    from streampack.graph import walk
-
-    lost = [slot.name for slot in walk.slots(model.graph) if slot.tensor.string_data]
-    lost += [
-        name
-        for node in walk.nodes(model.graph)
-        if walk.is_op(node, "Constant")
-        and any(max(len(listed.floats), len(listed.ints)) >= _LONG_LIST for listed in node.attribute)
-        for name in node.output
-    ]
-    notes = [f"strings and lists are part of the graph, and were dropped with it: {name_some(lost)}"]
-    return replace(model, graph=None, notes=model.notes + (notes if lost else []))
+    return (
+        replace(model, graph=None, notes=model.notes + model.graph.notes_on_dropping())
+        if model.graph
+        else model
+    )
 
 
 def select(model: Model, options: Options) -> tuple[list[str], list[str]]:

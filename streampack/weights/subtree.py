@@ -11,10 +11,10 @@ T = TypeVar("T")
 
 
 def choose_subtree(model: Model, subtree: str) -> Model:
-    if model.any_graph:
+    if model.graph:
         raise UsageError("--subtree renames tensors, which a graph forbids; use --include")
     names = [*model.tensors, *model.refused]
-    # A zarr group is typed with slashes, and npz members can have them.
+    # A group of a store is typed with slashes, and the members of an archive can have them.
     stem = subtree.strip("./")
     prefixes = f"{stem}.", f"{stem}/", f"{stem.replace('/', '.')}."
     prefix = next((prefix for prefix in prefixes if any(name.startswith(prefix) for name in names)), None)

@@ -72,8 +72,15 @@ def build_both(cluster, source, out, **options):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"dtype": "int8"}, {"dtype": "keep", "align": 1}, {"align": "256k", "target": "safetensors"}],
-    ids=["f16", "int8", "copy", "aligned export"],
+    [
+        {},
+        {"dtype": "int8"},
+        {"dtype": "keep", "align": 1},
+        {"align": "256k"},
+        {"target": "safetensors", "dtype": "int8", "max_shard_size": "3M"},
+        {"target": "zarr"},
+    ],
+    ids=["f16", "int8", "copy", "aligned", "shards", "zarr"],
 )
 def test_full_and_incremental_builds_equal_local_ones(cluster, source, out, options):
     build_both(cluster, source, out, **options)

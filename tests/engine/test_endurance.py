@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from exports import CONTAINERS, assert_exported_and_tidy, assert_one_build
 from readers import assert_old_or_new, assert_whole_and_tidy, from_python
 from support import cast, data_file, layers, mlp, random, save, save_model
 from watcher import Watching, wait_until
@@ -80,6 +81,31 @@ def test_kill_9_at_random_moments(tmp_path, out, target):
             streampack.build(source, out, incremental=True, **options)
             assert_whole_and_tidy(out, old := new)
     print(f"\n{target}: {outcomes.total()} kills; what readers saw: {dict(sorted(outcomes.items()))}")
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_kill_9_of_an_export_at_random_moments(tmp_path, out, kind):
+    generator, tensors = np.random.default_rng(len(kind)), layers(24, (512, 512))
+    source, options = tmp_path / "m", CONTAINERS[kind] | {"dtype": "f16", "max_memory": "16M"}
+    flags = [word for name, given in options.items() for word in (f"--{name.replace('_', '-')}", given)]
+    durations, kills, old = {}, 0, None
+    while kills < KILLS // 2:
+        for step, more in {"first": [], "incremental": ["--incremental"], "full": []}.items():
+            if step == "first":
+                shutil.rmtree(out, ignore_errors=True)
+                old = None
+            tensors |= {f"w{n}": random(generator.integers(1 << 30), 512, 512) for n in range(0, 24, 2)}
+            new, wait = (
+                cast(tensors, np.float16),
+                generator.uniform(0, durations[step]) if step in durations else None,
+            )
+            took = kill_after(wait, "build", save(source, tensors), "-o", out, *flags, *more)
+            assert_one_build(out, old, new)
+            if took:
+                durations[step] = min(took, durations.get(step, took))
+            kills += not took
+            streampack.build(source, out, incremental=True, **options)
+            assert_exported_and_tidy(out, old := new)
 
 
 def save_inline(path, tensors):

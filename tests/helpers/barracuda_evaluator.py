@@ -19,9 +19,9 @@ LARGEST = float(np.finfo(np.float32).max)
 
 def load(path):
     """The layers, and the weights of their datasets."""
-    model = sources.read(Path(path), [Path(path)], SourceFiles(), Options())
+    model = sources.read(sources.locate(Path(path)), SourceFiles(), Options())
     views = model.tensors.values()
-    return model.network, [
+    return model.graph.network, [
         np.frombuffer(read_whole("", view), view.dtype.numpy()).reshape(slotted(view.shape)) for view in views
     ]
 

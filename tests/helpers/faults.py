@@ -24,15 +24,19 @@ class FaultyDisk:
     It also keeps what a power cut would: each file and the folder as they were at their last sync.
     """
 
-    def __init__(self, folder, at, fault):
+    def __init__(self, folder, at, fault, renames_are_atomic=False):
+        """Journaling file systems keep or lose both names of a rename. Otherwise each goes its own way."""
         self.folder, self.at, self.fault = folder, at, fault
+        self._renames_are_atomic = renames_are_atomic
         self.operations = []
         self._lock = threading.RLock()
         self._inside = False
         # Open descriptors keep inodes readable, and their numbers from being reused.
         self._held = {}
         self.synced_names = self._names(folder)
-        self._synced = {inode: self._content(inode) for inode in self._names(folder, "**/*").values()}
+        self._synced = {
+            inode: self._content(inode) for inode in self._names(folder, everything=True).values()
+        }
 
     @property
     def has_struck(self):
@@ -74,13 +78,19 @@ class FaultyDisk:
     def _sync(self, descriptor):
         status = os.fstat(descriptor)
         names = self._names(self.folder)
-        if stat.S_ISDIR(status.st_mode) and os.path.samestat(status, self.folder.stat()):
-            self.synced_names = names
+        if stat.S_ISDIR(status.st_mode):
+            folders = {path.parent for path in (*names, *self.synced_names) if path.parent.is_dir()}
+            synced = {folder for folder in folders if os.path.samestat(status, folder.stat())}
+            self.synced_names = {
+                **{path: inode for path, inode in self.synced_names.items() if path.parent not in synced},
+                **{path: inode for path, inode in names.items() if path.parent in synced},
+            }
         elif status.st_ino in self._held:
             self._synced[status.st_ino] = self._content(status.st_ino)
 
-    def _names(self, folder, pattern="*"):
-        names = {path: path.stat().st_ino for path in Path(folder).glob(pattern) if path.is_file()}
+    def _names(self, folder, everything=False):
+        paths = (path for path in Path(folder).rglob("*") if everything or path.parent.name != ".streampack")
+        names = {path: path.stat().st_ino for path in paths if path.is_file()}
         for path, inode in names.items():
             if inode not in self._held:
                 self._held[inode] = os.open(path, os.O_RDONLY)
@@ -101,14 +111,19 @@ class FaultyDisk:
             path for path in {*names, *self.synced_names} if names.get(path) != self.synced_names.get(path)
         )
         # Changes to a folder can reach the disk in any order.
-        for path in {
+        reverted = {
             "contents": [],
             "names": changed,
             "some names": changed[::2],
             "other names": changed[1::2],
-        }[what]:
+        }[what]
+        if self._renames_are_atomic:
+            inodes = {known.get(path) for path in reverted for known in (names, self.synced_names)} - {None}
+            reverted = [path for path in changed if {names.get(path), self.synced_names.get(path)} & inodes]
+        for path in reverted:
             path.unlink(missing_ok=True)
             if path in self.synced_names:
+                path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(self._synced.get(self.synced_names[path], b""))
 
     def close(self):

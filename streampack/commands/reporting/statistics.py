@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 from math import isfinite
 
 from streampack.commands.reports import ExtentState, Statistics, TensorStatistics
@@ -17,9 +18,14 @@ def statistics_of(manifest: Manifest, items: Sequence[Item]) -> Statistics:
     ]
     names = {tensor.extent: tensor.name for tensor in reversed(manifest.tensors)}
     new = {item.extent for item in items if item.converted}
+    # Containers are shown as if they followed each other in one file.
+    sizes_of_files = (
+        [manifest.commits[-1].end] if manifest.commits else [file.size for file in manifest.files]
+    )
+    starts = list(accumulate(sizes_of_files, initial=0))
     extents = [
         ExtentState(
-            offset=extent.offset,
+            offset=starts[extent.file] + extent.offset,
             length=extent.length,
             state="new" if index in new else "live" if index in names else "dead",
             name=names.get(index),
@@ -38,7 +44,7 @@ def statistics_of(manifest: Manifest, items: Sequence[Item]) -> Statistics:
     return Statistics(
         source_nbytes=sum(tensor.source_nbytes for tensor in tensors),
         nbytes=sum(tensor.nbytes for tensor in tensors),
-        data_file_bytes=manifest.commits[-1].end,
+        data_file_bytes=starts[-1],
         live_bytes=sizes["live"] + sizes["new"],
         new_bytes=sizes["new"],
         dead_bytes=sizes["dead"],

@@ -8,13 +8,12 @@ from pathlib import Path
 
 from streampack.commands.watching.settings import Settings
 from streampack.core.blobs import Stamp, StampsByPath
-from streampack.formats.huggingface.locate import weight_files
-from streampack.formats.huggingface.naming import is_one_series, is_standard
+from streampack.formats.sources import is_listing, is_standard, is_weights_only, weight_files
 from streampack.pack.folder import listing
 from streampack.pack.stamps import Stamps
 from streampack.storage.files import current_stamp
 
-# The safetensors library's temporary file, or the usual ones that are named after their target.
+# A temporary file as Rust's tempfile names it, or one of the usual ones that are named after their target.
 _TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}|\.?(?P<target>.+?)\.(tmp\w*|partial|incomplete)")
 # Seconds for which a graph may lag behind data of the same size.
 GRAPH_GRACE = 10.0
@@ -95,7 +94,9 @@ class Gate:
             with suppress(OSError):
                 for match in filter(None, map(_TEMPORARY.fullmatch, listing(folder))):
                     path, target = folder / match[0], match["target"]
-                    is_ours = not target or folder / target in files or (is_folder and _is_shard(target))
+                    is_ours = (
+                        not target or folder / target in files or (is_folder and is_weights_only(target))
+                    )
                     if (
                         is_ours
                         and path not in files
@@ -106,13 +107,13 @@ class Gate:
                         raise NotYetError(f"waiting for the writer of {path}; delete it if there is none")
 
     def _await_graph(self, files: StampsByPath) -> None:
-        """ONNX writers replace the data first. Until the graph follows, its offsets are wrong."""
+        """Exporters replace external data first. Until the graph follows, its offsets are wrong."""
         graph, *others = files
-        if files[graph] != self._admitted.get(graph) or graph.name.lower().endswith((".json", ".zarray")):
+        if files[graph] != self._admitted.get(graph) or is_listing(graph.name):
             return
         for path in others:
             old, new = self._admitted.get(path), files[path]
-            if not old or not new or _is_shard(path.name):
+            if not old or not new or is_weights_only(path.name):
                 continue
             message = f"waiting for {graph} to follow its data file {path.name}; touch it if it still fits"
             if new.size != old.size:
@@ -127,7 +128,3 @@ def newest_change(files: StampsByPath) -> int:
 
 def _age(stamp: Stamp) -> float:
     return (time.time_ns() - stamp.ctime_ns) / 1e9
-
-
-def _is_shard(name: str) -> bool:
-    return name.lower().endswith(".safetensors") or is_one_series([name])

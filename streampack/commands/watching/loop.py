@@ -13,14 +13,15 @@ from typing import Any, NamedTuple
 
 from streampack.commands import build
 from streampack.commands.reports import BuildReport
+from streampack.commands.request import Request
 from streampack.commands.watching.events import Events
 from streampack.commands.watching.gate import Gate, NotYetError, UnsettledError, newest_change
 from streampack.commands.watching.hook import Hook
 from streampack.commands.watching.settings import Settings
+from streampack.core import registry
 from streampack.core.blobs import Stamp, StampsByPath
 from streampack.core.errors import OutputError, SourceError, StreampackError
-from streampack.formats.huggingface.locate import entry_files
-from streampack.formats.targets import override_files, template_files
+from streampack.formats.sources import locate
 from streampack.pack.stamps import Stamps
 from streampack.storage.files import current_stamp
 from streampack.storage.sources import RESTED_AFTER
@@ -109,13 +110,12 @@ class Watcher:
 
         entries: StampsByPath | str
         try:
-            entries = stamped(entry_files(self.settings.source))
+            entries = stamped(locate(self.settings.source).entries)
         except SourceError as error:
             entries = str(error)
         options = self.settings.options
-        ranges = Path(options.ranges) if options.ranges else None
         others = stamped(
-            [self._config, self.settings.ready, ranges, *template_files(), *override_files(options)]
+            [self._config, self.settings.ready, *registry.target(options.target).setup_files(options)]
         )
         return _State(
             entries,
@@ -173,9 +173,7 @@ class Watcher:
         self._gate.files = {}
         try:
             return build.run(
-                build.Request(
-                    settings.source, settings.folder, settings.options, self._listener.progress, admit
-                )
+                Request(settings.source, settings.folder, settings.options, self._listener.progress, admit)
             )
         finally:
             self._attempted = state._replace(

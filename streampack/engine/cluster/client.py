@@ -72,7 +72,7 @@ class Cluster(Executor):
 
     @contextmanager
     def writing(self, destination: Destination | None) -> Iterator[None]:
-        with lease_file(Path(destination.data_file).parent) if destination else nullcontext() as path:
+        with lease_file(Path(destination.folder)) if destination else nullcontext() as path:
             if path:
                 self._leases = (Lease(str(path), number) for number in count())
             yield
@@ -83,13 +83,13 @@ class Cluster(Executor):
         if unit.destination is None:
             return self._start(lambda outcomes: outcomes, run_unit, unit)
         lease = next(self._leases)
-        data_file = str(Path(unit.destination.data_file).absolute())
+        folder = str(Path(unit.destination.folder).absolute())
 
         def finish(answer: tuple[list[Outcome], bytes]) -> list[Outcome]:
             copy_seams(unit, lease, answer[1])
             return answer[0]
 
-        return self._start(finish, run_leased, unit._replace(destination=Destination(data_file, "")), lease)
+        return self._start(finish, run_leased, unit._replace(destination=Destination(folder, "")), lease)
 
     def _start(
         self, finish: Callable[[Any], list[Outcome]], function: Callable[..., Any], *given: Any

@@ -1,8 +1,8 @@
-"""How machines that share a data file write to it.
+"""How machines that share a file write to it. Each unit writes one range of one file.
 
 A worker that was given up for lost may wake at any time. It writes only what it read while the build's
 lease file existed, and so only the bytes that the build planned for that range. No other plan ever gets
-the range: see DataWriter.lend.
+the range: a data file is extended past it for good, and an abandoned temporary file is unlinked.
 
 Network file systems write whole pages. So a unit leaves the ends of its range, whose pages it shares with
 its neighbours, in the lease file, and the client copies them.
@@ -75,7 +75,7 @@ def run_leased(unit: Unit, lease: Lease) -> tuple[list[Outcome], bytes]:
     """Also the digest of its seams. What it wrote is synced."""
     assert unit.destination
     zones, digest = _Zones(_ranges(unit), lease), xxh3_128()
-    action = f"cannot write the data file in {os.path.dirname(lease.path)}"
+    action = f"cannot write the weights in {os.path.dirname(lease.path)}"
 
     def write(chunk: memoryview, file: str, offset: int) -> None:
         part = range(offset, offset + len(chunk))
@@ -89,7 +89,10 @@ def run_leased(unit: Unit, lease: Lease) -> tuple[list[Outcome], bytes]:
                 write_at(seams, content, slot)
 
     with ExitStack() as opened, os_errors_as(OutputError, action):
-        data, seams = (_open(opened, path) for path in (unit.destination.data_file, lease.path))
+        data, seams = (
+            _open(opened, path)
+            for path in (os.path.join(unit.destination.folder, unit.spans[0].job.file), lease.path)
+        )
         outcomes = run_spans(unit, write)
         os.fsync(data)
         drop_cached(data, zones.own.start, zones.own.stop)

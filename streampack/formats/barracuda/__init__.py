@@ -1,0 +1,18 @@
+"""Barracuda's .nn files, which Unity's older runtime loads."""
+
+from streampack.core.blobs import Blob
+from streampack.core.format import Format, lazy
+
+
+def _detect(file: Blob) -> bool:
+    """It starts with its version."""
+    return file.size > 8 and 16 <= int.from_bytes(file.head(8), "little") <= 20
+
+
+FORMAT = Format(
+    "barracuda",
+    "Barracuda",
+    detect=_detect,
+    read=lazy(f"{__name__}.reader:read"),
+    writer=lazy(f"{__name__}.writer:BarracudaWriter"),
+)

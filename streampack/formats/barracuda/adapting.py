@@ -11,6 +11,7 @@ from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.engine.evaluation import read_whole
 from streampack.formats.barracuda.barracuda_pb2 import Network
+from streampack.formats.barracuda.graph import BarracudaGraph, network_of
 from streampack.formats.barracuda.halves import fits_halves
 from streampack.formats.barracuda.schema import TYPES
 from streampack.recipes.cast import Cast
@@ -19,19 +20,19 @@ _LONGEST_INDEXES = 1 << 20
 
 
 def adapt(model: Model, options: Options, file: Blob) -> Model:
-    if model.graph or model.graphdef:
-        from streampack.formats.barracuda.lowering import lower
-
-        model = lower(model, options, file)
-    elif not model.network:
+    if not model.graph:
         raise UsageError(
             "a .nn file needs a graph from ONNX, TensorFlow or Barracuda; use --target safetensors"
         )
-    assert model.network
-    is_half = model.network.is_half if options.dtype == "keep" else options.dtype == "f16"
-    if is_half and not model.network.is_half:
-        _check_indexes(model.network, model)
-    model.network.is_half, dtype = is_half, F16 if is_half else F32
+    if not isinstance(model.graph, BarracudaGraph):
+        from streampack.formats.barracuda.lowering import lower
+
+        model = lower(model, model.graph, options, file)
+    network = network_of(model)
+    is_half = network.is_half if options.dtype == "keep" else options.dtype == "f16"
+    if is_half and not network.is_half:
+        _check_indexes(network, model)
+    network.is_half, dtype = is_half, F16 if is_half else F32
     tensors = {
         name: tensor if tensor.dtype == dtype else Cast(tensor.source, dtype, options.on_overflow)
         for name, tensor in model.tensors.items()

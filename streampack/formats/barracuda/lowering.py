@@ -3,25 +3,29 @@
 from dataclasses import replace
 
 import numpy as np
+from onnx import ModelProto
 
 from streampack.core.blobs import Blob
 from streampack.core.errors import ConversionError, name_some
 from streampack.core.layouts import Literal
-from streampack.core.model import Model
+from streampack.core.model import Graph, Model, Translation
 from streampack.core.options import Options
 from streampack.core.tensors import View
 from streampack.formats.barracuda import images, indexing, pointwise, products
 from streampack.formats.barracuda.barracuda_pb2 import Network
+from streampack.formats.barracuda.graph import network_of
 from streampack.formats.barracuda.halves import compute_in_floats
 from streampack.formats.barracuda.messages import write
 from streampack.formats.barracuda.net import TABLE, Net
 from streampack.formats.barracuda.schema import FIXED_BATCH, SLOTS
+from streampack.formats.tensorflow.graph import TensorFlowGraph
 from streampack.graph.building.builder import weight
 from streampack.graph.building.replay import open_batches, replay
 from streampack.graph.building.shortcuts import keeps_values
 from streampack.graph.building.wires import Order, Step, UnsupportedError, Wire
 from streampack.graph.lowering.net import Edge, Placed, needed, plain, shape_of
-from streampack.graph.lowering.refusing import in_onnx_ops, refuse, rounding_notes
+from streampack.graph.lowering.refusing import refuse, rounding_notes
+from streampack.graph.onnx_graph import onnx_graph
 from streampack.graph.walk import default_opset, op_set
 
 # Importing them fills the table.
@@ -33,32 +37,28 @@ _OVERFLOWING = op_set("Abs Add Div Mul Neg Pow Sub")
 _DESCRIPTIVE = ("version_number", "memory_size", "is_continuous_control", "action_output_shape")
 
 
-def lower(model: Model, options: Options, file: Blob) -> Model:
+def lower(model: Model, source: Graph, options: Options, file: Blob) -> Model:
     kept = {
         name: weight(model.tensors[name].source, name)
         for name in _DESCRIPTIVE
-        if model.graphdef and name in model.tensors
+        if isinstance(source, TensorFlowGraph) and name in model.tensors
     }
-    header = _header(model)
-    model = in_onnx_ops(model, options, file)
-    assert model.graph
-    is_free = bool(open_batches(model.graph))
+    model = source.in_standard_ops(model, options, file, Translation(is_lowered=True))
+    header = _header(source, onnx_graph(model).proto)
+    is_free = bool(open_batches(onnx_graph(model).proto))
     result = _with_any_batch(model, options, file, kept) if is_free else None
     if result is None:
         result = _lower(model, options, file, kept, None)
         if is_free:
             header.warnings.add(key="model", value=FIXED_BATCH)
             model.notes.append(f"warning: {FIXED_BATCH}; --input-node sets another")
-    assert result.network
-    result.network.MergeFrom(header)
+    network_of(result).MergeFrom(header)
     return replace(result, notes=model.notes + result.notes)
 
 
-def _header(model: Model) -> Network:
-    if model.graphdef:
-        return Network(origin=["TensorFlow", str(model.graphdef.versions.producer), "streampack"])
-    assert model.graph
-    graph = model.graph
+def _header(source: Graph, graph: ModelProto) -> Network:
+    if isinstance(source, TensorFlowGraph):
+        return Network(origin=["TensorFlow", str(source.proto.versions.producer), "streampack"])
 
     def text(given: str | bytes) -> str:
         return given.decode(errors="replace") if isinstance(given, bytes) else given
@@ -75,7 +75,7 @@ def _with_any_batch(model: Model, options: Options, file: Blob, kept: dict[str, 
         first, second = (_lower(model, options, file, kept, batch) for batch in _PRIMES)
     except ConversionError:
         return None
-    return first if (first.network, first.tensors) == (second.network, second.tensors) else None
+    return first if (first.graph, first.tensors) == (second.graph, second.tensors) else None
 
 
 def _tests_for_infinity(step: Step) -> bool:
@@ -106,7 +106,7 @@ def _lower(model: Model, options: Options, file: Blob, kept: dict[str, Wire], ba
 
     def order_at_ends(wire: Wire) -> Order | None:
         rank = len(shape_of(wire))
-        return (0, *range(2, rank), 1) if rank > 2 and not model.is_channels_last else None
+        return (0, *range(2, rank), 1) if rank > 2 and not onnx_graph(model).is_channels_last else None
 
     starts = {name: Edge(name, shape_of(wire, order_at_ends(wire)) or (1,)) for name, wire in inputs.items()}
     for name, wire in inputs.items():
@@ -115,8 +115,7 @@ def _lower(model: Model, options: Options, file: Blob, kept: dict[str, Wire], ba
         net.values[wire] = (
             plain(starts[name], order_at_ends(wire)) if wire.shape else Placed(starts[name], (), ())
         )
-    assert model.graph
-    has_one_batch = len({*open_batches(model.graph).values()}) == 1
+    has_one_batch = len({*open_batches(onnx_graph(model).proto).values()}) == 1
     carrier = next((edge for edge in starts.values() if edge.shape[0] == batch and has_one_batch), None)
 
     def with_batch(wire: Wire | None) -> Wire | None:

@@ -11,6 +11,7 @@ from streampack.core.model import Model
 from streampack.core.names import Names
 from streampack.core.tensors import Tensor
 from streampack.formats.barracuda.barracuda_pb2 import Dataset, Network
+from streampack.formats.barracuda.graph import BarracudaGraph
 from streampack.formats.barracuda.net import ALIAS, WITH_DATASETS, Net
 from streampack.formats.barracuda.schema import ITEM_SIZE, new_layer, shortened, slotted
 from streampack.graph.building import weights
@@ -59,7 +60,7 @@ def write(
         )
     if not network.layers:
         raise ConversionError("the graph computes nothing, and Barracuda needs a layer")
-    return Model(writer.tensors, network=network)
+    return Model(writer.tensors, BarracudaGraph(network))
 
 
 class _Writer:

@@ -17,6 +17,7 @@ from streampack.core.options import Options
 from streampack.core.tensors import View
 from streampack.formats.barracuda import schema
 from streampack.formats.barracuda.barracuda_pb2 import Dataset, Input, Layer, Memory, Network, Pair
+from streampack.formats.barracuda.graph import BarracudaGraph
 from streampack.formats.barracuda.schema import TYPES
 from streampack.storage.sources import SourceFiles
 from streampack.storage.streams import BlobStream
@@ -140,7 +141,7 @@ class _Reader:
         return model
 
     def _with_tensors(self, network: Network) -> Model:
-        model, names = Model({}, network=network), Names()
+        model, names = Model({}, BarracudaGraph(network)), Names()
         dtype, start = F16 if network.is_half else F32, self._stream.tell()
         total = sum(length for *_, length in self._places)
         if start + dtype.nbytes(total) > self._file.size:

@@ -5,67 +5,75 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from xxhash import xxh3_128_digest
 
+from streampack.core.blobs import Blob
 from streampack.core.errors import ConversionError, UsageError, size_text
-from streampack.core.model import Model
+from streampack.core.model import Graph, Model
 from streampack.core.options import Options
-from streampack.formats import exports
 from streampack.formats.barracuda import schema
+from streampack.formats.barracuda.adapting import adapt
 from streampack.formats.barracuda.barracuda_pb2 import Dataset, Layer, Network, Pair
+from streampack.formats.barracuda.graph import BarracudaGraph, network_of
 from streampack.formats.barracuda.sharing import Layout, Place, laid_out, with_loads
-from streampack.pack.commit import GeneratedFile
-from streampack.pack.manifest_pb2 import Manifest
-
-RENDERS_GRAPH = True
-COPIES_WEIGHTS = True
-OPTIONS = ()
+from streampack.formats.writing import ContainerWriter
+from streampack.pack.containers import Container, Contents
 
 MAX_BYTES = (2 << 30) - 1
 
 
-def index_files(options: Options) -> list[str]:
-    if options.weights_only:
-        raise UsageError("--weights-only drops the graph that a .nn file needs; use --target safetensors")
-    if options.rule or options.dtype not in ("keep", "f32", "f16"):
-        raise UsageError("all weights of a .nn file have one type, f32 or f16, so it takes no --rule")
-    return [f"{options.tag}.nn"]
+class BarracudaWriter(ContainerWriter):
+    NEEDS_GRAPH = True
+    IS_LOWERING = True
 
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        if options.weights_only:
+            raise UsageError("--weights-only drops the graph that a .nn file needs; use --target safetensors")
+        if options.rule or options.dtype not in ("keep", "f32", "f16"):
+            raise UsageError("all weights of a .nn file have one type, f32 or f16, so it takes no --rule")
 
-def lower(model: Model, options: Options) -> bytes:
-    assert model.network
-    tensors = list(model.tensors.values())
-    # Tensors that are not alike here can still turn out equal, so the file may be smaller.
-    layout = _layout(model.network, tensors, len(tensors))
-    size = sum(tensors[index].nbytes for index in layout.tensors)
-    if size > MAX_BYTES:
-        raise ConversionError(
-            f"the weights would take {size_text(size)}, and Barracuda loads less than 2 GiB; "
-            "narrow them with --dtype f16, or cut the graph with --output-node"
+    def file_names(self) -> list[str]:
+        return [f"{self.tag}.nn"]
+
+    def translate(self, model: Model, file: Blob) -> Model:
+        return adapt(model, self.options, file)
+
+    def lower(self, model: Model) -> bytes:
+        network, tensors = network_of(model), list(model.tensors.values())
+        # Tensors that are not alike here can still turn out equal, so the file may be smaller.
+        size = sum(tensors[index].nbytes for index in _layout(network, tensors, len(tensors)).tensors)
+        if size > MAX_BYTES:
+            raise ConversionError(
+                f"the weights would take {size_text(size)}, and Barracuda loads less than 2 GiB; "
+                "narrow them with --dtype f16, or cut the graph with --output-node"
+            )
+        return network.SerializeToString(deterministic=True)
+
+    def parse_graph(self, serialized: bytes) -> Graph:
+        return BarracudaGraph(Network.FromString(serialized))
+
+    def plan(self, contents: Contents) -> list[Container]:
+        network, names = Network.FromString(contents.graph), list(contents.tensors)
+        layout = _layout(
+            network, None if _is_repacked(network, contents) else contents.identities(), len(names)
         )
-    return model.network.SerializeToString(deterministic=True)
+        head = _head(network, layout)
+        tail = b"".join([*map(_text, network.origin), _pairs(network.warnings), _pairs(network.metadata)])
+        # The loader always skips something, even at an aligned place.
+        padding = schema.ALIGN - len(head) % schema.ALIGN
+        return [
+            Container(f"{self.tag}.nn", [head, padding, *(names[index] for index in layout.tensors), tail])
+        ]
 
 
-def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
-    network = Network.FromString(manifest.graph)
-    extents = [manifest.extents[tensor.extent] for tensor in manifest.tensors]
-    keys = None if _is_repacked(network, manifest) else [extent.key for extent in extents]
-    layout = _layout(network, keys, len(extents))
-    head = _head(network, layout)
-    tail = b"".join([*map(_text, network.origin), _pairs(network.warnings), _pairs(network.metadata)])
-    # The loader always skips something, even at an aligned place.
-    padding = schema.ALIGN - len(head) % schema.ALIGN
-    parts: list[exports.Part] = [head, padding, *(extents[index] for index in layout.tensors), tail]
-    return [GeneratedFile(f"{tag}.nn", exports.copy_of(parts), is_index=True)]
-
-
-def _is_repacked(network: Network, manifest: Manifest) -> bool:
+def _is_repacked(network: Network, contents: Contents) -> bool:
     """Whether the source was a .nn file with these layers, in either type."""
     source = Network()
     source.CopyFrom(network)
     source.is_half = not network.is_half
     digests = (
-        xxh3_128_digest(graph) for graph in (manifest.graph, source.SerializeToString(deterministic=True))
+        xxh3_128_digest(graph) for graph in (contents.graph, source.SerializeToString(deterministic=True))
     )
-    return manifest.source_graph_checksum in digests
+    return contents.source_graph_checksum in digests
 
 
 def _layout(network: Network, contents: Sequence[Hashable] | None, count: int) -> Layout:

@@ -1,0 +1,41 @@
+"""Target `c`: a C99 library that maps or embeds the weights, and knows its tensors and its graph."""
+
+from pathlib import Path
+
+from streampack.core.format import Format, lazy
+from streampack.core.option import Option, one_of, path_text
+from streampack.core.options import Options
+
+TEMPLATE_FOLDER = Path(__file__).with_name("templates")
+_EMBEDDINGS = ("none", "incbin", "array")
+
+EMBED = Option(
+    "embed",
+    "none",
+    one_of(_EMBEDDINGS),
+    "put the weights into the program (default: none)",
+    "|".join(_EMBEDDINGS),
+)
+# The manifest keeps the templates' texts, and not this path.
+TEMPLATES: Option[str | None] = Option(
+    "templates", None, path_text, "override templates by file name", "DIR", decides_output=False
+)
+
+
+def template_files(folder: Path = TEMPLATE_FOLDER) -> list[Path]:
+    """Dot files are editors' temporaries."""
+    return sorted(folder.glob("[!.]*.[jJ]2"))
+
+
+def _setup_files(options: Options) -> list[Path]:
+    folder = options[TEMPLATES]
+    # The pattern names no file. It only tells an empty or missing folder from no --templates.
+    return [*template_files(), *([Path(folder, "*.j2"), *template_files(Path(folder))] if folder else [])]
+
+
+FORMAT = Format(
+    "c",
+    writer=lazy(f"{__name__}.writer:CWriter"),
+    writing_options=[EMBED, TEMPLATES, Options.compute],
+    setup_files=_setup_files,
+)

@@ -3,21 +3,19 @@
 from pathlib import Path
 
 from streampack.core.errors import UsageError, os_errors_as
-from streampack.core.options import Options
 from streampack.core.spelling import suggestion
-from streampack.formats.targets import override_files, template_files
+from streampack.formats.c import template_files
+from streampack.formats.c.rendering import Renderer
 
 MAX_TEMPLATE_BYTES = 1 << 20
 
 
-def read_overrides(options: Options) -> dict[str, str]:
-    if options.templates is None:
-        return {}
-    if not Path(options.templates).is_dir():
-        raise UsageError(f"--templates: {options.templates} is not a folder")
-    known = [path.name for path in template_files() if path.parts[-3] == options.target]
+def read_overrides(folder: str, tag: str) -> dict[str, str]:
+    if not Path(folder).is_dir():
+        raise UsageError(f"--templates: {folder} is not a folder")
+    known = [path.name for path in template_files()]
     overrides = {}
-    for path in override_files(options):
+    for path in template_files(Path(folder)):
         if path.name not in known and not (path.name.startswith("_") and path.suffix == ".j2"):
             hint = suggestion(path.name, known) or f"; they are {', '.join(known)}"
             raise UsageError(
@@ -31,9 +29,7 @@ def read_overrides(options: Options) -> dict[str, str]:
             except UnicodeDecodeError:
                 raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     if not overrides:
-        raise UsageError(f"--templates: {options.templates} holds none of {', '.join(known)}")
+        raise UsageError(f"--templates: {folder} holds none of {', '.join(known)}")
     # Before the long part, as far as faults show without rendering.
-    from streampack.formats.c.rendering import Renderer
-
-    Renderer(overrides, options.tag)
+    Renderer(overrides, tag)
     return overrides

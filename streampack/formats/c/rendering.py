@@ -15,17 +15,23 @@ from xxhash import xxh3_128_digest
 
 from streampack.core.blobs import Stamp
 from streampack.core.errors import UsageError
-from streampack.formats.c import text
-from streampack.formats.targets import template_files
+from streampack.formats.c import TEMPLATE_FOLDER, template_files, text
 from streampack.pack.ownership import BANNER
 
 
 class Renderer:
-    def __init__(self, overrides: Mapping[str, str], tag: str, target: str = "c", **common: Any) -> None:
-        self.suffix = "c" if target == "c" else "cc"
-        self._environment = _environment(
-            tuple(map(Stamp.at, template_files())), tuple(sorted(overrides.items())), target
-        )
+    def __init__(
+        self,
+        overrides: Mapping[str, str],
+        tag: str,
+        folder: Path = TEMPLATE_FOLDER,
+        suffix: str = "c",
+        **common: Any,
+    ) -> None:
+        """The templates in `folder` can include those of target `c`. `suffix` is that of its shards."""
+        self.suffix = suffix
+        stamps = tuple(map(Stamp.at, [*template_files(folder), *template_files()]))
+        self._environment = _environment(stamps, tuple(sorted(overrides.items())), folder)
         self._common = {"tag": tag, "TAG": tag.upper(), "banner": BANNER, **common}
         self._overrides = overrides
         for name in overrides:
@@ -66,15 +72,10 @@ def naming_the_line(name: str) -> Iterator[None]:
 
 @lru_cache(maxsize=1)
 def _environment(
-    stamps: tuple[Stamp | None, ...], overrides: tuple[tuple[str, str], ...], target: str
+    stamps: tuple[Stamp | None, ...], overrides: tuple[tuple[str, str], ...], folder: Path
 ) -> Environment:
     """Keyed by the templates' stamps: Jinja2's own check misses an edit that keeps the mtime."""
-    texts, built_in = (
-        dict(overrides),
-        FileSystemLoader(
-            [Path(__file__).parents[1] / name / "templates" for name in (target.removesuffix("-cpp"), "c")]
-        ),
-    )
+    texts, built_in = dict(overrides), FileSystemLoader([folder, TEMPLATE_FOLDER])
     given = FunctionLoader(lambda name: (texts[name], name, None) if name in texts else None)
     # `compact` takes overrides from the manifest, and nothing in a model's files may run.
     environment = (SandboxedEnvironment if overrides else Environment)(

@@ -10,9 +10,8 @@ from xxhash import xxh3_64_hexdigest
 from streampack.core.errors import UsageError
 from streampack.formats.c import shards
 from streampack.formats.c.rendering import Renderer
-from streampack.pack.commit import GeneratedFile
-from streampack.pack.copies import Copy
 from streampack.pack.datafile import MARK_SIZE
+from streampack.pack.generated import GeneratedFile, Streamed
 from streampack.pack.manifest_pb2 import Commit, Manifest
 
 # Stands for the literals until they are streamed into the file.
@@ -42,7 +41,7 @@ def tensor_shards(manifest: Manifest, render: Renderer, embed: str, align: int) 
         last = manifest.extents[max(member.number for member in members)].offset
         commit = manifest.commits[bisect_right(manifest.commits, last, key=lambda commit: commit.end)]
         place = {"data_file": manifest.data_file, "mark_offset": commit.end - MARK_SIZE}
-        content: bytes | Copy
+        content: bytes | Streamed
         if embed == "array":
             name, content = _with_literals(members, render, size)
         elif identity:
@@ -81,7 +80,7 @@ def _extents(members: list[shards.Member]) -> list[dict[str, Any]]:
 
 def _when_needed(
     members: list[shards.Member], render: Renderer, identity: bytes, **variables: Any
-) -> tuple[str, Copy]:
+) -> tuple[str, Streamed]:
     """Named by all that decides its text, so that one which is in the folder already is never rendered."""
     # A key stands for the dtype and the shape too.
     places = b"".join([b"%s %d " % (extent.key, extent.offset) for _, extent, _ in members])
@@ -90,10 +89,10 @@ def _when_needed(
     def text(_: Path) -> Iterator[bytes]:
         yield render(f"tensor.{render.suffix}", shard=name, extents=_extents(members), **variables)
 
-    return name, Copy(text, 0)
+    return name, Streamed(text, 0)
 
 
-def _with_literals(members: list[shards.Member], render: Renderer, size: int) -> tuple[str, Copy]:
+def _with_literals(members: list[shards.Member], render: Renderer, size: int) -> tuple[str, Streamed]:
     from streampack.formats.c.arrays import ROW, literal_lines
 
     # The keys stand for the bytes, whatever the template prints.
@@ -110,4 +109,4 @@ def _with_literals(members: list[shards.Member], render: Renderer, size: int) ->
         yield from literal_lines(members, data)
         yield tail
 
-    return name, Copy(stream, 4 * size)
+    return name, Streamed(stream, 4 * size)

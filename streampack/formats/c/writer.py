@@ -1,31 +1,74 @@
-"""Target `c`: a C99 library that maps or embeds the weights, and knows its tensors and its graph."""
+"""The files of target `c`."""
 
 from typing import Any
 
 from streampack.core.errors import size_text
 from streampack.core.model import Model
 from streampack.core.options import Options
-from streampack.formats.c import text
+from streampack.formats.c import EMBED, TEMPLATES, text
+from streampack.formats.c.overrides import read_overrides
 from streampack.formats.c.rendering import Renderer
 from streampack.formats.c.tensors import TensorShard, render_shard, rows_of, tensor_shards
+from streampack.formats.onnx.writer import OnnxGraphWriter
 from streampack.graph.element_types import TO_ONNX
-from streampack.pack.commit import GeneratedFile
 from streampack.pack.datafile import mark
+from streampack.pack.generated import GeneratedFile
 from streampack.pack.manifest import options_of
 from streampack.pack.manifest_pb2 import Manifest
-
-RENDERS_GRAPH = True
-COPIES_WEIGHTS = False
-OPTIONS = ("embed", "templates", "compute")
 
 LARGE_ARRAY = 64 << 20
 # Every element type fits the first. Object formats and loaders honour no more than the second.
 _EMBEDDED_ALIGN = 16, 4096
 
 
-def index_files(options: Options) -> list[str]:
-    text.check_tag(options.tag)
-    return list(_index_templates(options.tag, has_graph=False))
+class CWriter(OnnxGraphWriter):
+    NEEDS_GRAPH = True
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        text.check_tag(options.tag)
+
+    def file_names(self) -> list[str]:
+        return list(_index_templates(self.tag, has_graph=False))
+
+    def templates(self) -> dict[str, str]:
+        return read_overrides(folder, self.tag) if (folder := self.options[TEMPLATES]) else {}
+
+    @property
+    def embeds_weights(self) -> bool:
+        return self.options[EMBED] != "none"
+
+    def lower(self, model: Model) -> bytes:
+        note_large_arrays(model, self.options)
+        return super().lower(model)
+
+    def emit(self, manifest: Manifest) -> list[GeneratedFile]:
+        tag = self.tag
+        embed, align = embedding(options_of(manifest))
+        render = Renderer(manifest.templates, tag, embed=embed, align=align)
+        tensors = tensor_shards(manifest, render, embed, align)
+        op_files, graph_variables = _graph(manifest, tensors if embed != "none" else None, render)
+        shard_files = [*op_files, *(shard.file for shard in tensors)]
+
+        variables = {
+            "dtypes": [
+                {"name": dtype.name, "bits": dtype.bits, "onnx": number} for dtype, number in TO_ONNX.items()
+            ],
+            "data_file": manifest.data_file,
+            "data_size": manifest.commits[-1].end,
+            "mark": mark(manifest.commits[-1]),
+            "marks": {shard.name: mark(shard.commit) for shard in tensors},
+            "source_checksum": manifest.source_checksum.hex(),
+            **_name_table(manifest, tensors),
+            "tensor_shards": {shard.name: shard.size for shard in tensors},
+            "sources": [f"{tag}.c", *(file.name for file in shard_files)],
+            **graph_variables,
+        }
+        templates = _index_templates(tag, has_graph=bool(manifest.graph))
+        return shard_files + [
+            GeneratedFile(name, render(template, **variables), is_index=True)
+            for name, template in templates.items()
+        ]
 
 
 def _index_templates(tag: str, *, has_graph: bool) -> dict[str, str]:
@@ -40,7 +83,7 @@ def _index_templates(tag: str, *, has_graph: bool) -> dict[str, str]:
 
 def note_large_arrays(model: Model, options: Options) -> None:
     size = sum(tensor.nbytes for tensor in model.tensors.values())
-    if options.embed == "array" and size > LARGE_ARRAY:
+    if options[EMBED] == "array" and size > LARGE_ARRAY:
         model.notes.append(
             f"--embed array turns {size_text(size)} of weights into four times as much source text; "
             f"above {size_text(LARGE_ARRAY)}, --embed incbin builds much faster"
@@ -50,43 +93,6 @@ def note_large_arrays(model: Model, options: Options) -> None:
 def embedding(options: dict[str, Any]) -> tuple[str, int]:
     """How the weights are embedded, and at what alignment."""
     return options.get("embed", "none"), min(max(options["align"], _EMBEDDED_ALIGN[0]), _EMBEDDED_ALIGN[1])
-
-
-def lower(model: Model, options: Options) -> bytes:
-    note_large_arrays(model, options)
-    if model.graph is None:
-        return b""
-    from streampack.graph import fitting
-
-    return fitting.lower(model.graph, model.tensors, from_memory=options.embed != "none")
-
-
-def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
-    embed, align = embedding(options_of(manifest))
-    render = Renderer(manifest.templates, tag, embed=embed, align=align)
-    tensors = tensor_shards(manifest, render, embed, align)
-    op_files, graph_variables = _graph(manifest, tensors if embed != "none" else None, render)
-    shard_files = [*op_files, *(shard.file for shard in tensors)]
-
-    variables = {
-        "dtypes": [
-            {"name": dtype.name, "bits": dtype.bits, "onnx": number} for dtype, number in TO_ONNX.items()
-        ],
-        "data_file": manifest.data_file,
-        "data_size": manifest.commits[-1].end,
-        "mark": mark(manifest.commits[-1]),
-        "marks": {shard.name: mark(shard.commit) for shard in tensors},
-        "source_checksum": manifest.source_checksum.hex(),
-        **_name_table(manifest, tensors),
-        "tensor_shards": {shard.name: shard.size for shard in tensors},
-        "sources": [f"{tag}.c", *(file.name for file in shard_files)],
-        **graph_variables,
-    }
-    templates = _index_templates(tag, has_graph=bool(manifest.graph))
-    return shard_files + [
-        GeneratedFile(name, render(template, **variables), is_index=True)
-        for name, template in templates.items()
-    ]
 
 
 def _name_table(manifest: Manifest, shards: list[TensorShard]) -> dict[str, Any]:
@@ -105,7 +111,7 @@ def _graph(
     if not manifest.graph:
         return [], {"op_shards": [], "wiring": [], "steps": [], "graph_size": 0}
     from streampack.formats.c.ops import cut_ops, split_graph
-    from streampack.graph.fitting import bind
+    from streampack.formats.onnx.binding import bind
 
     places = {
         member.number: (shard.name, member.position) for shard in embedded or () for member in shard.members

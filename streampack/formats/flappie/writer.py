@@ -14,15 +14,11 @@ from streampack.core.errors import ConversionError, UsageError, name_some
 from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.engine.checking import read_extent
-from streampack.formats.flappie import hex_floats
-from streampack.pack.commit import GeneratedFile
-from streampack.pack.copies import Copy
+from streampack.formats.flappie import ID, hex_floats
+from streampack.formats.writing import DataFileWriter
+from streampack.pack.generated import GeneratedFile, Streamed
 from streampack.pack.manifest import options_of
 from streampack.pack.manifest_pb2 import Extent, Manifest
-
-RENDERS_GRAPH = False
-COPIES_WEIGHTS = True
-OPTIONS = ("id", "scale")
 
 _STEM = "rnnrf_flipflop"
 # Each recurrent layer's place, and its name. A backward one is the only child of its layer.
@@ -53,15 +49,45 @@ def _layers(names: Collection[str]) -> list[_Layer]:
     return [_Layer("0", "conv", ("W", "b")), *recurrent, _Layer(_LAST, "FF", ("W", "b"))]
 
 
-def index_files(options: Options) -> list[str]:
-    if not re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)?", options.id):
-        raise UsageError(f"--id {options.id!r} is not a C identifier, and the header's names are made of it")
-    if options.obfuscate:
-        raise UsageError("Flappie finds the weights by their names, so --obfuscate cannot hide them")
-    return [f"{options.tag}.h"]
+class FlappieWriter(DataFileWriter):
+    """The length of its text depends on the values, so it is rendered from the data file and not planned."""
+
+    STANDS_ALONE = True
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        if not re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)?", options[ID]):
+            raise UsageError(
+                f"--id {options[ID]!r} is not a C identifier, and the header's names are made of it"
+            )
+        if options.obfuscate:
+            raise UsageError("Flappie finds the weights by their names, so --obfuscate cannot hide them")
+
+    def file_names(self) -> list[str]:
+        return [f"{self.tag}.h"]
+
+    def lower(self, model: Model) -> bytes:
+        _check(model)
+        return b""
+
+    def emit(self, manifest: Manifest) -> list[GeneratedFile]:
+        parts = list(_parts(manifest))
+        matrices = [part for part in parts if isinstance(part, _Matrix)]
+        key = [part if isinstance(part, str) else (part.extent.checksum, part.factor) for part in parts]
+
+        def pieces(data_file: Path) -> Iterator[bytes]:
+            for part in parts:
+                yield from [part.encode()] if isinstance(part, str) else _numbers(part, data_file)
+
+        size = _TEXT_PER_VALUE * sum(prod(matrix.extent.shape) for matrix in matrices)
+        return [
+            GeneratedFile(
+                f"{self.tag}.h", Streamed(pieces, size, xxh3_128_digest(repr(key).encode())), is_index=True
+            )
+        ]
 
 
-def lower(model: Model, options: Options) -> bytes:
+def _check(model: Model) -> None:
     version = model.metadata.get("version", "")
     if not version.isdecimal() or int(version) < 2:
         raise ConversionError(
@@ -84,7 +110,6 @@ def lower(model: Model, options: Options) -> bytes:
             "warning: Flappie computes wrong numbers unless each GRU's size is a multiple of 4: "
             + ", ".join(odd)
         )
-    return b""
 
 
 def _another_architecture(cause: str) -> ConversionError:
@@ -118,19 +143,6 @@ def _recurrent_sizes(layers: list[_Layer], shapes: Mapping[str, tuple[int, ...]]
                 )
         inputs = size
     return sizes
-
-
-def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
-    parts = list(_parts(manifest))
-    matrices = [part for part in parts if isinstance(part, _Matrix)]
-    key = [part if isinstance(part, str) else (part.extent.checksum, part.factor) for part in parts]
-
-    def pieces(data_file: Path) -> Iterator[bytes]:
-        for part in parts:
-            yield from [part.encode()] if isinstance(part, str) else _numbers(part, data_file)
-
-    size = _TEXT_PER_VALUE * sum(prod(matrix.extent.shape) for matrix in matrices)
-    return [GeneratedFile(f"{tag}.h", Copy(pieces, size, xxh3_128_digest(repr(key).encode())), is_index=True)]
 
 
 def _parts(manifest: Manifest) -> Iterator[str | _Matrix]:

@@ -1,0 +1,25 @@
+"""Folders of checkpoints, as Hugging Face's libraries and the common trainers write them."""
+
+import json
+import re
+
+from streampack.core.blobs import Blob
+from streampack.core.format import Format, lazy
+
+
+def _is_index(file: Blob) -> bool:
+    """Any JSON is taken for an index, so that a damaged one gets a fitting message."""
+    head = file.head(512)
+    # A protobuf can start with a line feed and a brace too, but then goes on with control characters.
+    start = re.fullmatch(r"\s*\{[^\0-\x08\x0e-\x1f]*", head.decode(json.detect_encoding(head), "ignore"))
+    return start is not None or file.path.lower().endswith(".json")
+
+
+FORMAT = Format(
+    "huggingface",
+    "a sharded checkpoint's index or folder",
+    detect=_is_index,
+    read=lazy(f"{__name__}.shards:read_index"),
+    locate=lazy(f"{__name__}.locate:locate"),
+    read_several=lazy(f"{__name__}.shards:read_folder"),
+)

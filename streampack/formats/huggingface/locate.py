@@ -1,4 +1,4 @@
-"""From the path that the user gave to the files where reading starts."""
+"""Choosing the model among the files of a folder, as the library that wrote it would."""
 
 import json
 import os
@@ -7,48 +7,39 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from streampack.core.errors import SourceError, name_some, os_errors_as
+from streampack.core.errors import SourceError, name_some
 from streampack.formats import unread
+from streampack.formats.choosing import only_one
 from streampack.formats.huggingface import naming
 from streampack.formats.huggingface.naming import CHECKPOINTS, ending
 from streampack.formats.zarr import store
+from streampack.pack.folder import is_output
 
 _DEEPEST, _MOST_FOLDERS = 3, 200
 
 
-def entry_files(path: Path) -> list[Path]:
-    """The path itself; or for a folder its index, its shards, its one model or its arrays' metadata."""
-    with os_errors_as(SourceError, f"cannot read {path}"):
-        if not path.is_dir():
-            unread.refuse(path, [path.name], unread.DISTRIBUTED)
-            unread.refuse_checkpoint_part(path)
-            return store.find_arrays(path.parent) if path.name in store.METADATA_NAMES else [path]
-        present = sorted(os.listdir(path))
-        unread.refuse(path, present, unread.ORBAX)
-        if store.has_metadata(present):
-            return store.find_arrays(path)
-        # Dot files are editors' and writers' temporaries, or macOS resource forks.
-        names = [name for name in present if not name.startswith(".") and not naming.is_training_state(name)]
-        if found := _exported(path, names):
-            return [path / name for name in found]
+def locate(path: Path) -> list[Path]:
+    """A folder's index, its shards or its one model."""
+    if not path.is_dir():
+        return []
+    present = sorted(os.listdir(path))
+    unread.refuse(path, present, unread.ORBAX)
+    if store.has_metadata(present):
+        return []
+    # Dot files are editors' and writers' temporaries, or macOS resource forks.
+    names = [name for name in present if not name.startswith(".") and not naming.is_training_state(name)]
+    if not (found := _exported(path, names)):
         unread.refuse(path, names, unread.DISTRIBUTED, unread.SAVED_MODEL)
-        stores = [name for name in names if store.is_node(path / name)]
         if found := _checkpoint(path, names):
-            _only_one(path, [found[0], *stores])
-            return [path / name for name in found]
-        holding = [name for name in names if store.holds_arrays(path / name)]
-        if holding and holding == ending(holding, ".zarr"):
-            return store.find_arrays(path / _only_one(path, holding))
-        if holding:
-            return store.find_arrays(path)
-        raise _no_model(path, present)
+            only_one(path, [found[0], *(name for name in names if store.is_node(path / name))])
+    return [path / name for name in found]
 
 
 def weight_files(folder: Path) -> Iterator[Path]:
     """Those that could hold a model, in the folder and a little below it. Training state does not."""
     for parent, folders, names in islice(os.walk(folder), _MOST_FOLDERS):
         is_below = parent != str(folder)
-        if store.has_metadata(names) or (is_below and store.is_output([*folders, *names])):
+        if store.has_metadata(names) or (is_below and is_output([*folders, *names])):
             folders.clear()
             continue
         is_deepest = len(Path(parent).relative_to(folder).parts) == _DEEPEST
@@ -136,12 +127,12 @@ def _with_its_single_file(folder: Path, standard: list[str], others: list[str]) 
     """An index may list the single file that it is named after. Only reading it tells."""
     indexes = ending(standard, ".json")
     singles = [name for name in standard if f"{name}.index.json".lower() in map(str.lower, indexes)]
-    return [_only_one(folder, [*(name for name in standard if name not in singles), *others]), *singles]
+    return [only_one(folder, [*(name for name in standard if name not in singles), *others]), *singles]
 
 
 def _one_model(folder: Path, indexes: list[str], shards: list[str], singles: list[str]) -> list[str]:
     if indexes or singles:
-        chosen = _only_one(folder, [*(indexes or shards[:1]), *singles])
+        chosen = only_one(folder, [*(indexes or shards[:1]), *singles])
         # A save in one file leaves the shards of the save before it, and the other way round.
         return [chosen, *(name for name in shards if f"{name}.index.json".lower() == chosen.lower())]
     if missing := naming.missing_shard(shards):
@@ -149,18 +140,13 @@ def _one_model(folder: Path, indexes: list[str], shards: list[str], singles: lis
     return shards
 
 
-def _only_one(folder: Path, models: list[str]) -> str:
-    if len(models) > 1:
-        raise SourceError(f"{folder} holds several models ({name_some(models)}); name the file that you want")
-    return models[0]
-
-
-def _no_model(folder: Path, present: list[str]) -> SourceError:
+def no_model(folder: Path) -> SourceError:
+    """Says what the folder holds instead."""
     found = list(weight_files(folder))
     for path in found:
         if (kind := unread.by_name(path.name)) and (path.parent == folder or kind is unread.ORBAX):
             return kind.refusal(path.parent if kind is unread.ORBAX else path)
-    state = [name for name in present if naming.is_training_state(name)]
+    state = [name for name in sorted(os.listdir(folder)) if naming.is_training_state(name)]
     below = list(
         dict.fromkeys(str(path.parent.relative_to(folder)) for path in found if path.parent != folder)
     )

@@ -118,3 +118,8 @@ def is_training_state(name: str) -> bool:
 
 def is_standard(name: str) -> bool:
     return name.lower() in (*STANDARD_SAFETENSORS, *STANDARD_PICKLES)
+
+
+def is_weights_only(name: str) -> bool:
+    """Whether the file can be a shard, which no graph points into."""
+    return name.lower().endswith(".safetensors") or is_one_series([name])

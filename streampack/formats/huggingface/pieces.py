@@ -49,9 +49,7 @@ def notes_on_choice(source: Path, files: SourceFiles, model: Model) -> list[str]
 
 def _is_training_state(name: str, model: Model) -> bool:
     is_bytes = model.tensors[name].dtype.name == "uint8"
-    return not model.any_graph and bool(
-        (_RANDOM_STATE.fullmatch if is_bytes else _OPTIMIZER_STATE.search)(name)
-    )
+    return not model.graph and bool((_RANDOM_STATE.fullmatch if is_bytes else _OPTIMIZER_STATE.search)(name))
 
 
 def _of_folder(folder: Path, files: SourceFiles) -> Iterator[str]:

@@ -2,20 +2,22 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError, name_some
 from streampack.core.model import Model
 from streampack.core.options import Options
-from streampack.formats.detect import shard_format
 from streampack.formats.huggingface.naming import is_one_series
+from streampack.formats.pytorch import is_legacy
+from streampack.formats.safetensors import detect as is_safetensors
 from streampack.formats.safetensors import reader as safetensors
 from streampack.storage.sources import SourceFiles
 
 
-def read_folder(entries: Sequence[Blob], files: SourceFiles, options: Options) -> Model:
+def read_folder(paths: Sequence[Path], files: SourceFiles, options: Options) -> Model:
     """Shards without an index; or an index, and the single file that it is named after."""
-    names = [os.path.basename(entry.path) for entry in entries]
+    entries, names = [files.open(path) for path in paths], [path.name for path in paths]
     if names[0].lower().endswith(".json"):
         model = read_index(entries[0], files, options)
         if not set(entries[1:]) <= {tensor.leaves[0].file for tensor in model.tensors.values()}:
@@ -66,11 +68,16 @@ def read_index(index: Blob, files: SourceFiles, options: Options) -> Model:
 
 
 def _read_shard(shard: Blob, files: SourceFiles, options: Options) -> Model:
-    if files.remembered(shard, "shard format", shard_format) == "pytorch":
+    if files.remembered(shard, "is a pickle", _is_pickle):
         from streampack.formats.pytorch import reader as pytorch
 
         return pytorch.read(shard, files, options)
     return safetensors.read(shard, files, options)
+
+
+def _is_pickle(shard: Blob) -> bool:
+    head = shard.head(32)
+    return (head.startswith(b"PK\x03\x04") or is_legacy(head)) and not is_safetensors(shard)
 
 
 def _add(model: Model, part: Model) -> None:

@@ -4,33 +4,43 @@ from dataclasses import replace
 
 from streampack.core.blobs import Blob
 from streampack.core.errors import UsageError
-from streampack.core.model import Model
+from streampack.core.model import Graph, Model, Translation
 from streampack.core.options import Options
-from streampack.formats.mace import schema
+from streampack.formats.mace import (
+    NET_ARG,
+    RANGES,
+    RUNTIME,
+    WINOGRAD,
+    quantizes,
+    schema,
+)
+from streampack.formats.mace.graph import MaceGraph
+from streampack.formats.mace.mace_pb2 import MultiNet
 from streampack.formats.mace.precision import choose_storage, is_quantized
 
 _NUMBERS = int, float
 
 
 def adapt(model: Model, options: Options, file: Blob) -> Model:
-    if model.nets:
-        _check_repacking(model, options)
-    elif model.graph or model.graphdef:
-        model = _translated(model, options, file)
+    if isinstance(model.graph, MaceGraph):
+        _check_repacking(model.graph.nets, options)
+    elif model.graph:
+        model = _translated(model, model.graph, options, file)
     else:
         raise UsageError(
             "a MACE model needs a graph, and this source has only weights; use --target c or pack"
         )
-    assert model.nets
-    given = (text.partition("=") for text in options.net_arg)
+    assert isinstance(model.graph, MaceGraph)
+    nets = model.graph.nets
+    given = (text.partition("=") for text in options[NET_ARG])
     arguments = {name: _typed(value) for name, _, value in given}
-    for net in model.nets.net_def:
+    for net in nets.net_def:
         if not schema.argument(net, "runtime_type"):
-            runtime = options.runtime or ("dsp" if any(op.node_input for op in net.op) else "cpu")
+            runtime = options[RUNTIME] or ("dsp" if any(op.node_input for op in net.op) else "cpu")
             more = {} if runtime == "cpu" or schema.argument(net, "opencl_mem_type") else schema.IMAGE_MEMORY
             schema.set_arguments(net, {"runtime_type": schema.RUNTIME_TYPES[runtime], **more})
         schema.set_arguments(net, arguments)
-    return choose_storage(model, options)
+    return choose_storage(model, nets, options)
 
 
 def _typed(text: str) -> int | float | str:
@@ -44,15 +54,15 @@ def _typed(text: str) -> int | float | str:
     return text
 
 
-def _check_repacking(model: Model, options: Options) -> None:
-    assert model.nets
-    for net in model.nets.net_def:
+def _check_repacking(nets: MultiNet, options: Options) -> None:
+    for net in nets.net_def:
         runtime = schema.argument(net, "runtime_type")
+        wanted = options[RUNTIME]
         asked = {
-            "--winograd": options.winograd,
-            "--ranges": options.ranges,
-            "--runtime": runtime and options.runtime and runtime.i != schema.RUNTIME_TYPES[options.runtime],
-            "quantizing": options.quantizes and not is_quantized(net),
+            "--winograd": options[WINOGRAD],
+            "--ranges": options[RANGES],
+            "--runtime": runtime and wanted and runtime.i != schema.RUNTIME_TYPES[wanted],
+            "quantizing": quantizes(options) and not is_quantized(net),
         }
         if changes := [what for what, is_asked in asked.items() if is_asked]:
             raise UsageError(
@@ -60,27 +70,33 @@ def _check_repacking(model: Model, options: Options) -> None:
             )
 
 
-def _translated(model: Model, options: Options, file: Blob) -> Model:
+def _translated(model: Model, graph: Graph, options: Options, file: Blob) -> Model:
     # A MACE source needs none of these, nor ONNX.
     from streampack.formats.mace import prequantized
     from streampack.formats.mace.hexagon import write_hexagon
     from streampack.formats.mace.lowering import lower
-    from streampack.formats.mace.messages import Writer
+    from streampack.formats.mace.messages import NetWriter
     from streampack.formats.mace.quantizing import quantize
     from streampack.formats.mace.ranges import read_ranges
-    from streampack.graph.lowering.refusing import in_onnx_ops
+    from streampack.formats.tensorflow.graph import TensorFlowGraph
 
-    writer = Writer(file, options, is_tensorflow=model.graphdef is not None)
-    if model.graphdef and options.runtime == "dsp" and prequantized.is_quantized(model.graphdef):
-        model.notes += prequantized.write(writer, model, options)
+    writer = NetWriter(file, options, is_tensorflow=isinstance(graph, TensorFlowGraph))
+    if (
+        isinstance(graph, TensorFlowGraph)
+        and options[RUNTIME] == "dsp"
+        and prequantized.is_quantized(graph.proto)
+    ):
+        model.notes += prequantized.write(writer, graph.proto, model, options)
     else:
-        model = in_onnx_ops(model, options, file)
-        lowered = lower(model, options, file, read_ranges(options.ranges) if options.ranges else {})
-        if options.quantizes:
+        model = graph.in_standard_ops(
+            model, options, file, Translation(is_lowered=True, keeps_limits=quantizes(options))
+        )
+        lowered = lower(model, options, file, read_ranges(path) if (path := options[RANGES]) else {})
+        if quantizes(options):
             lowered = quantize(lowered, options, file, model.notes)
-        if options.runtime == "dsp":
+        if options[RUNTIME] == "dsp":
             write_hexagon(writer, lowered)
         else:
             writer.write(lowered)
         lowered.net.release_ops()
-    return replace(model, tensors=writer.tensors, nets=writer.nets, graph=None, graphdef=None)
+    return replace(model, tensors=writer.tensors, graph=MaceGraph(writer.nets))

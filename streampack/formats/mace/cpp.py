@@ -2,67 +2,66 @@
 
 from streampack.core.model import Model
 from streampack.core.options import Options
-from streampack.formats.c import text, writer
+from streampack.formats.c import text
 from streampack.formats.c.ops import cut_ops
 from streampack.formats.c.rendering import Renderer
 from streampack.formats.c.tensors import render_shard, rows_of, tensor_shards
-from streampack.formats.mace import schema
-from streampack.formats.mace import writer as files
+from streampack.formats.c.writer import embedding, note_large_arrays
+from streampack.formats.mace import TEMPLATE_FOLDER, schema
 from streampack.formats.mace.mace_pb2 import MultiNet, Net, Op
-from streampack.pack.commit import GeneratedFile
+from streampack.formats.mace.writer import MaceWriter, bind, data_link
 from streampack.pack.datafile import mark
+from streampack.pack.generated import GeneratedFile
 from streampack.pack.manifest import options_of
 from streampack.pack.manifest_pb2 import Manifest
 
-RENDERS_GRAPH = True
-COPIES_WEIGHTS = False
-OPTIONS = (*files.NET_OPTIONS, "embed")
 
+class MaceCppWriter(MaceWriter):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        text.check_tag(options.tag)
 
-def index_files(options: Options) -> list[str]:
-    files.check_options(options)
-    text.check_tag(options.tag)
-    return [f"{options.tag}.{suffix}" for suffix in ("data", "h", "cc")]
+    def file_names(self) -> list[str]:
+        return [f"{self.tag}.{suffix}" for suffix in ("data", "h", "cc")]
 
+    def lower(self, model: Model) -> bytes:
+        note_large_arrays(model, self.options)
+        return super().lower(model)
 
-def lower(model: Model, options: Options) -> bytes:
-    writer.note_large_arrays(model, options)
-    return files.lower(model, options)
-
-
-def emit(manifest: Manifest, tag: str) -> list[GeneratedFile]:
-    embed, align = writer.embedding(options_of(manifest))
-    render = Renderer({}, tag, "mace-cpp", embed=embed, align=align)
-    tensors = tensor_shards(manifest, render, embed, align)
-    rows = rows_of(tensors)
-    nets, indexes = files.bind(manifest), MultiNet.FromString(manifest.graph)
-    places = [
-        None if tensor.offset == schema.NO_DATA else rows[manifest.tensors[tensor.offset].extent]
-        for net in indexes.net_def
-        for tensor in net.tensors
-    ]
-    contents = cut_ops(_take_ops(nets))
-    ops = [render_shard(render, "op", content=content) for content in contents]
-    checksum = schema.argument(nets.net_def[0], "model_checksum")
-    variables = {
-        "wiring": nets.SerializeToString(deterministic=True),
-        "op_shards": [(name, len(content)) for (name, _), content in zip(ops, contents, strict=True)],
-        "tensor_shards": [
-            (shard.name, len(shard.members), shard.size, mark(shard.commit)) for shard in tensors
-        ],
-        "places": places,
-        "data_size": max(1, *(net.data_size for net in nets.net_def)),
-        "checksum": (checksum and checksum.s) or manifest.source_checksum.hex(),
-    }
-    return [
-        files.data_link(manifest, tag),
-        *(GeneratedFile(f"{name}.cc", content, is_index=False) for name, content in sorted(set(ops))),
-        *(shard.file for shard in tensors),
-        *(
-            GeneratedFile(f"{tag}.{kind}", render(f"model.{kind}", **variables), is_index=True)
-            for kind in ("h", "cc")
-        ),
-    ]
+    def emit(self, manifest: Manifest) -> list[GeneratedFile]:
+        tag = self.tag
+        embed, align = embedding(options_of(manifest))
+        render = Renderer({}, tag, TEMPLATE_FOLDER, "cc", embed=embed, align=align)
+        tensors = tensor_shards(manifest, render, embed, align)
+        rows = rows_of(tensors)
+        nets, indexes = bind(manifest), MultiNet.FromString(manifest.graph)
+        places = [
+            None if tensor.offset == schema.NO_DATA else rows[manifest.tensors[tensor.offset].extent]
+            for net in indexes.net_def
+            for tensor in net.tensors
+        ]
+        contents = cut_ops(_take_ops(nets))
+        ops = [render_shard(render, "op", content=content) for content in contents]
+        checksum = schema.argument(nets.net_def[0], "model_checksum")
+        variables = {
+            "wiring": nets.SerializeToString(deterministic=True),
+            "op_shards": [(name, len(content)) for (name, _), content in zip(ops, contents, strict=True)],
+            "tensor_shards": [
+                (shard.name, len(shard.members), shard.size, mark(shard.commit)) for shard in tensors
+            ],
+            "places": places,
+            "data_size": max(1, *(net.data_size for net in nets.net_def)),
+            "checksum": (checksum and checksum.s) or manifest.source_checksum.hex(),
+        }
+        return [
+            data_link(manifest, tag),
+            *(GeneratedFile(f"{name}.cc", content, is_index=False) for name, content in sorted(set(ops))),
+            *(shard.file for shard in tensors),
+            *(
+                GeneratedFile(f"{tag}.{kind}", render(f"model.{kind}", **variables), is_index=True)
+                for kind in ("h", "cc")
+            ),
+        ]
 
 
 def _take_ops(nets: MultiNet) -> list[bytes]:

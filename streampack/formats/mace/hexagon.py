@@ -16,7 +16,7 @@ from streampack.formats.mace.lowering import Lowered
 from streampack.formats.mace.lowering.net import CLIP, LITERAL, MAX, MIN, PROD, SUB, SUM
 from streampack.formats.mace.lowering.products import MEAN
 from streampack.formats.mace.lowering.windows import AVERAGE, SAME, VALID
-from streampack.formats.mace.messages import Writer
+from streampack.formats.mace.messages import NetWriter
 from streampack.formats.mace.quantizing import UINT8
 from streampack.graph.building.replay import NO_LOWERING
 from streampack.graph.building.wires import Faults, UnsupportedError
@@ -59,7 +59,7 @@ def with_limits(shape: Shape, dtype: DType = UINT8) -> list[Result]:
 
 
 class Graph:
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: NetWriter) -> None:
         self.writer, self.label = writer, ""
         self._inputs: list[Sequence[Port]] = []
 
@@ -116,7 +116,7 @@ def as_image(shape: Shape) -> Shape:
     return (1,) * (4 - len(shape)) + shape
 
 
-def write_hexagon(writer: Writer, lowered: Lowered) -> None:
+def write_hexagon(writer: NetWriter, lowered: Lowered) -> None:
     graph, faults = _Quantized(writer), Faults()
     # The runtime reads four sizes from each input.
     writer.ends(lowered._replace(inputs=[end._replace(shape=as_image(end.shape)) for end in lowered.inputs]))
@@ -155,7 +155,7 @@ def write_hexagon(writer: Writer, lowered: Lowered) -> None:
 
 
 class _Quantized(Graph):
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: NetWriter) -> None:
         super().__init__(writer)
         self.values: dict[Edge, list[Port]] = {}
 

@@ -9,8 +9,13 @@ from streampack.core.dtypes import F16
 from streampack.core.names import Names
 from streampack.core.options import Options
 from streampack.core.tensors import Tensor
+from streampack.formats.mace import (
+    RUNTIME,
+    WINOGRAD,
+    quantizes,
+    schema,
+)
 from streampack.formats.mace import mace_pb2 as proto
-from streampack.formats.mace import schema
 from streampack.formats.mace.lowering import End, Lowered
 from streampack.formats.mace.lowering.net import CHANNELS_FIRST, LITERAL, ONNX, TENSORFLOW
 from streampack.graph.building.finishing import view_of
@@ -25,7 +30,7 @@ def _fields(grid: AffineParameters) -> dict[str, float]:
     return {"scale": grid.scale, "zero_point": grid.zero, "minval": grid.limits[0], "maxval": grid.limits[1]}
 
 
-class Writer:
+class NetWriter:
     def __init__(self, file: Blob, options: Options, *, is_tensorflow: bool) -> None:
         self.file, self._options = file, options
         # The runtime reads no name here, and this one shows whose file it is.
@@ -36,15 +41,15 @@ class Writer:
         self._named: dict[object, str] = {}
         self._framework = TENSORFLOW if is_tensorflow else ONNX
         self._float_type = proto.DT_FLOAT
-        runtime = options.runtime or "cpu"
+        runtime = options[RUNTIME] or "cpu"
         arguments = {
-            "filter_format": _HWIO if runtime == "dsp" else _OHWI if options.quantizes else _OIHW,
+            "filter_format": _HWIO if runtime == "dsp" else _OHWI if quantizes(options) else _OIHW,
             "data_format": LITERAL if is_tensorflow else CHANNELS_FIRST,
             "framework_type": self._framework,
             **schema.IMAGE_MEMORY,
             "runtime_type": schema.RUNTIME_TYPES[runtime],
         }
-        schema.set_arguments(self.net, arguments | ({"quantize_flag": 1} if options.quantizes else {}))
+        schema.set_arguments(self.net, arguments | ({"quantize_flag": 1} if quantizes(options) else {}))
 
     def tensor(self, label: str, dims: Shape, stored: Tensor | None, **fields: Any) -> proto.Tensor:
         """Without `stored`, its dims are all that it says."""
@@ -88,8 +93,8 @@ class Writer:
         # For any other framework, a Reshape takes an image's axes in the order of that framework.
         framework = TENSORFLOW if op.type == "Reshape" else self._framework
         winograd = (
-            {"wino_block_size": self._options.winograd}
-            if self._options.winograd and op.type == "Conv2D"
+            {"wino_block_size": self._options[WINOGRAD]}
+            if self._options[WINOGRAD] and op.type == "Conv2D"
             else {}
         )
         return {"T": kind, "framework_type": framework, **op.arguments, **winograd}
@@ -103,7 +108,7 @@ class Writer:
             for edge in op.inputs
             if edge.weight and len(edge.shape) > 1 and not edge.is_integer
         }
-        if filters == {F16} and self._options.dtype == "keep" and not self._options.quantizes:
+        if filters == {F16} and self._options.dtype == "keep" and not quantizes(self._options):
             self.net.data_type = self._float_type = proto.DT_HALF
         self.ends(lowered)
         for op in ops:

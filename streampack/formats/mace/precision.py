@@ -7,8 +7,12 @@ from streampack.core.dtypes import BF16, F16, F32, DType
 from streampack.core.errors import ConversionError, UsageError, name_some
 from streampack.core.model import Model
 from streampack.core.options import Options
+from streampack.formats.mace import (
+    TRUNCATE_BF16,
+    quantizes,
+    schema,
+)
 from streampack.formats.mace import mace_pb2 as proto
-from streampack.formats.mace import schema
 from streampack.recipes.cast import Cast
 from streampack.weights.precision import apply_rules, is_large
 
@@ -21,11 +25,10 @@ def is_quantized(net: proto.Net) -> bool:
     return bool(flag and flag.i) or any(op.node_input for op in net.op)
 
 
-def choose_storage(model: Model, options: Options) -> Model:
-    assert model.nets
+def choose_storage(model: Model, nets: proto.MultiNet, options: Options) -> Model:
     ruled, names, tensors = apply_rules(model, options), list(model.tensors), dict(model.tensors)
-    for net in model.nets.net_def:
-        chosen = None if options.quantizes else dtypes.BY_OPTION.get(options.dtype)
+    for net in nets.net_def:
+        chosen = None if quantizes(options) else dtypes.BY_OPTION.get(options.dtype)
         if is_quantized(net) and (chosen or ruled):
             raise UsageError("the source's net is quantized, so --dtype and --rule cannot change it")
         if chosen and chosen != _dtype(net.data_type):
@@ -43,7 +46,7 @@ def choose_storage(model: Model, options: Options) -> Model:
             if name in ruled:
                 _check_rule(net, name, _dtype(entry.data_type))
             if (dtype := _dtype(entry.data_type)) != tensors[name].dtype:
-                truncates = options.truncate_bf16 and dtype == BF16
+                truncates = options[TRUNCATE_BF16] and dtype == BF16
                 tensors[name] = Cast(tensors[name].source, dtype, options.on_overflow, truncates)
     return replace(model, tensors=tensors)
 

@@ -8,8 +8,9 @@ from streampack.core.dtypes import F32, DType
 from streampack.core.errors import UsageError
 from streampack.core.model import Model
 from streampack.core.options import Options
+from streampack.formats.mace import RANGES
 from streampack.formats.mace.hexagon import DSP, PADDINGS, Graph, Port, Result, as_image, with_limits
-from streampack.formats.mace.messages import Writer
+from streampack.formats.mace.messages import NetWriter
 from streampack.formats.mace.quantizing import UINT8
 from streampack.formats.tensorflow import graphdef
 from streampack.formats.tensorflow.graphdef_pb2 import Graph as GraphDef
@@ -76,11 +77,11 @@ def is_quantized(graph: GraphDef) -> bool:
     return any(node.op in _QUANTIZED for node in graph.node)
 
 
-def write(writer: Writer, model: Model, options: Options) -> list[str]:
+def write(writer: NetWriter, graph_def: GraphDef, model: Model, options: Options) -> list[str]:
     """Returns notes."""
-    if options.ranges:
+    if options[RANGES]:
         raise UsageError("the graph is quantized already, and has no use for --ranges")
-    ends = find_ends(model, options)
+    ends = find_ends(graph_def, model, options)
     _Mapping(Graph(writer), model, ends).run()
     if {op.type for op in writer.net.op} & {"INPUT", "OUTPUT"}:
         ends.notes.append(

@@ -15,6 +15,7 @@ from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.core.tensors import View, shape_fault
 from streampack.formats.mace import schema
+from streampack.formats.mace.graph import MaceGraph
 from streampack.formats.mace.mace_pb2 import MultiNet, Net, Tensor
 from streampack.storage.skeleton import Payload, Schema, Stripper, layout_of
 from streampack.storage.sources import SourceFiles
@@ -75,7 +76,7 @@ def _check_structure(nets: MultiNet) -> None:
 
 
 def _model(file: Blob, files: SourceFiles, nets: MultiNet, payloads: list[Payload]) -> Model:
-    model = Model({}, nets=nets)
+    model = Model({}, MaceGraph(nets))
     for number, net in enumerate(nets.net_def):
         for tensor in net.tensors:
             try:

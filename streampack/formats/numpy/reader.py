@@ -15,6 +15,7 @@ from streampack.core.limits import check_count
 from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.core.tensors import shape_fault
+from streampack.formats.numpy import NPY_MAGIC
 from streampack.storage import archive
 from streampack.storage.listing import RAW, Entry, Listing, to_model
 from streampack.storage.members import stretch
@@ -30,10 +31,12 @@ class UnreadableError(Exception):
 
 
 def read(file: Blob, files: SourceFiles, options: Options) -> Model:
+    if file.head(len(NPY_MAGIC)) != NPY_MAGIC:
+        return _read_archive(file, files, options)
     return to_model(file, files.remembered(file, "header", _list_file), options)
 
 
-def read_archive(file: Blob, files: SourceFiles, options: Options) -> Model:
+def _read_archive(file: Blob, files: SourceFiles, options: Options) -> Model:
     return to_model(file, files.remembered(file, "header", _list_archive), options)
 
 

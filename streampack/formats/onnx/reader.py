@@ -15,12 +15,14 @@ from streampack.core.errors import SourceError
 from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.core.tensors import Tensor, View, shape_fault
+from streampack.formats.huggingface.cache import in_one_hub_cache
 from streampack.formats.onnx.skeleton import NUMBER_FIELDS, RAW_DATA, Skeleton
 from streampack.graph import walk
 from streampack.graph.element_types import FROM_ONNX
+from streampack.graph.onnx_graph import OnnxGraph
 from streampack.storage.runs import entries_for
 from streampack.storage.skeleton import SMALL_TENSOR, Payload, layout_of
-from streampack.storage.sources import SourceFiles, in_one_hub_cache
+from streampack.storage.sources import SourceFiles
 from streampack.storage.wire import Scanner, WireError
 
 _VALUE_FIELDS = [
@@ -33,7 +35,7 @@ def read(file: Blob, files: SourceFiles, options: Options) -> Model:
         with file.open() as descriptor:
             skeleton = Skeleton(Scanner(partial(file.read_at, descriptor), file.size))
         _check_structure(skeleton.model)
-        return Model(_Lifter(file, files, skeleton).lift_all(), skeleton.model)
+        return Model(_Lifter(file, files, skeleton).lift_all(), OnnxGraph(skeleton.model))
     except WireError as error:
         raise SourceError(f"{file.path} is truncated, damaged or not valid ONNX: {error}") from None
 

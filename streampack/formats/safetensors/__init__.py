@@ -1,0 +1,32 @@
+"""safetensors: a JSON header, and then the tensors' bytes."""
+
+import re
+
+from streampack.core.blobs import Blob
+from streampack.core.errors import UsageError
+from streampack.core.format import Format, lazy
+from streampack.core.option import Option, byte_size
+
+
+def _shard_size(option: str, value: object) -> int:
+    if not (size := byte_size(option, value)):
+        raise UsageError(f"{option}: {value!r} is not a positive size")
+    return size
+
+
+def detect(file: Blob) -> bool:
+    # The header's length comes first. The library skips white space at the header's start.
+    return re.match(rb".{4}\0{4}[ \t\r\n]*(\{|[ \t\r\n]\Z)", file.head(512), re.DOTALL) is not None
+
+
+MAX_SHARD_SIZE = Option(
+    "max_shard_size", 5 << 30, _shard_size, "above this, write shards and an index (default: 5G)", "SIZE"
+)
+FORMAT = Format(
+    "safetensors",
+    "safetensors",
+    detect=detect,
+    read=lazy(f"{__name__}.reader:read"),
+    writer=lazy(f"{__name__}.writer:SafetensorsWriter"),
+    writing_options=[MAX_SHARD_SIZE],
+)

@@ -16,6 +16,8 @@ from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.core.tensors import View, shape_fault
 from streampack.formats.tensorflow import graphdef
+from streampack.formats.tensorflow.detect import is_text
+from streampack.formats.tensorflow.graph import TensorFlowGraph
 from streampack.formats.tensorflow.graphdef_pb2 import Graph, Node, Tensor
 from streampack.storage.skeleton import Payload, Schema, Stripper, layout_of
 from streampack.storage.sources import SourceFiles
@@ -49,6 +51,10 @@ _VALUE_FIELDS = {
 
 
 def read(file: Blob, files: SourceFiles, options: Options) -> Model:
+    return _read_text(file) if is_text(file) else _read_binary(file)
+
+
+def _read_binary(file: Blob) -> Model:
     try:
         with file.open() as descriptor:
             stripper = Stripper(Scanner(partial(file.read_at, descriptor), file.size), _SCHEMA)
@@ -59,7 +65,7 @@ def read(file: Blob, files: SourceFiles, options: Options) -> Model:
         ) from None
 
 
-def read_text(file: Blob, files: SourceFiles, options: Options) -> Model:
+def _read_text(file: Blob) -> Model:
     if file.size > MAX_TEXT:
         raise SourceError(
             f"{file.path} is above the limit of {size_text(MAX_TEXT)} for a graph in text; "
@@ -89,7 +95,7 @@ def _reason(error: Exception) -> str:
 
 def _model(file: Blob, graph: Graph, payloads: list[Payload]) -> Model:
     _check_structure(graph)
-    model = Model({}, graphdef=graph)
+    model = Model({}, TensorFlowGraph(graph))
     for name, node in _constants(graph):
         if "value" not in node.attr or not node.attr["value"].HasField("tensor") or name in model.tensors:
             raise WireError(f"the constant {name!r} has no value, or shares its name")

@@ -15,7 +15,7 @@ from streampack.core.errors import SourceError, StreampackError
 from streampack.core.layouts import Strided, c_strides
 from streampack.core.tensors import View
 from streampack.formats.zarr import codecs
-from streampack.formats.zarr.layout import Step, ZarrChunks
+from streampack.formats.zarr.coding import ChunkCoding, Step
 from streampack.storage import boxes
 from streampack.storage.boxes import Box, Shape
 from streampack.storage.files import LocalFile, chunk_stamps, current_stamp
@@ -23,16 +23,16 @@ from streampack.storage.streams import BlobStream
 from streampack.storage.strided import Array, apply_flags, gather
 
 
-def key_of(layout: ZarrChunks, coordinates: Shape) -> str:
+def key_of(layout: ChunkCoding, coordinates: Shape) -> str:
     return layout.separator.join([*layout.prefix, *map(str, coordinates)]) or "0"
 
 
-def file_shape(layout: ZarrChunks) -> Shape:
+def file_shape(layout: ChunkCoding) -> Shape:
     """The part of the array that one file holds."""
     return tuple(json.loads(layout.shards)["shape"]) if layout.shards else layout.chunk
 
 
-def raw_layout(layout: ZarrChunks) -> Strided | None:
+def raw_layout(layout: ChunkCoding) -> Strided | None:
     """For chunks that are not compressed, and so can be read in part."""
     *transposes, packing = json.loads(layout.coding)
     if packing["kind"] != "bytes" or any(step["kind"] != "transpose" for step in transposes):
@@ -43,7 +43,7 @@ def raw_layout(layout: ZarrChunks) -> Strided | None:
     return Strided(strides or (1,), big_endian=packing["dtype"].startswith(">"))
 
 
-def count_stored(folder: Blob, shape: Shape, layout: ZarrChunks) -> int:
+def count_stored(folder: Blob, shape: Shape, layout: ChunkCoding) -> int:
     """How many of the array's chunks exist."""
     file_grid, count = boxes.grid(shape, file_shape(layout)), 0
     shards = json.loads(layout.shards) if layout.shards else None
@@ -109,7 +109,7 @@ def opened(folder: Blob, descriptor: int, key: str) -> Iterator[tuple[Blob, int]
 
 
 class ChunkReader:
-    def __init__(self, view: View, layout: ZarrChunks, descriptor: int, *, sampling: bool) -> None:
+    def __init__(self, view: View, layout: ChunkCoding, descriptor: int, *, sampling: bool) -> None:
         self._view, self._layout, self._descriptor = view, layout, descriptor
         # A sample needs no checksum: the pass that follows reads whole chunks.
         self._sampling = sampling

@@ -27,7 +27,7 @@ import zstandard
 from numcodecs import get_codec
 from numcodecs.compat import ensure_contiguous_ndarray
 
-from streampack.formats.zarr.layout import Step
+from streampack.formats.zarr.coding import Step
 from streampack.storage import boxes
 from streampack.storage.streams import BlobStream
 from streampack.storage.strided import Array

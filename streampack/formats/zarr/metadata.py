@@ -20,7 +20,7 @@ from streampack.core import dtypes
 from streampack.core.errors import size_text
 from streampack.core.tensors import shape_fault
 from streampack.formats.numpy.reader import UnreadableError, dtype_of
-from streampack.formats.zarr.layout import Step, ZarrChunks
+from streampack.formats.zarr.coding import ChunkCoding, Step
 from streampack.storage.listing import RAW
 
 MAX_CHUNK = 8 << 30
@@ -33,7 +33,7 @@ _SAFE_CODECS = """
 """
 
 
-def describe(document: dict[str, Any], *, strict: bool) -> tuple[str, tuple[int, ...], ZarrChunks]:
+def describe(document: dict[str, Any], *, strict: bool) -> tuple[str, tuple[int, ...], ChunkCoding]:
     """The dtype's name, the shape and the layout. Raises what zarr raises for bad metadata."""
     shape = tuple(document["shape"])
     if fault := shape_fault(shape):
@@ -65,7 +65,7 @@ def describe(document: dict[str, Any], *, strict: bool) -> tuple[str, tuple[int,
     if shards:
         chunk, coding = tuple(shards["chunk"]), shards["coding"]
     _check_size(shape, chunk, stored.itemsize)
-    layout = ZarrChunks(
+    layout = ChunkCoding(
         chunk,
         prefix,
         separator,

@@ -12,6 +12,7 @@ from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.core.tensors import View
 from streampack.formats.numpy.reader import UnreadableError
+from streampack.formats.zarr import STRICT_CHUNKS
 from streampack.formats.zarr.layout import ZarrChunks
 from streampack.formats.zarr.store import metadata_of
 from streampack.storage.listing import add, lone_name, refuse, resolve_dtype
@@ -30,7 +31,7 @@ def read(entries: list[Path], files: SourceFiles, options: Options) -> Model:
         found = files.remembered(folder, "array", partial(_survey, document, options=options))
         if "refused" in found:
             refuse(model, folder.path, name, found["refused"])
-        elif found["missing"] and options.strict_chunks:
+        elif found["missing"] and options[STRICT_CHUNKS]:
             cause = (
                 f"lacks {found['missing']:,} of its {found['chunks']:,} chunks, which --strict-chunks forbids"
             )
@@ -68,7 +69,7 @@ def _survey(document: Blob, folder: Blob, options: Options) -> dict[str, Any]:
 
     metadata = _metadata(document)
     try:
-        dtype, shape, layout = describe(metadata, strict=options.strict_chunks)
+        dtype, shape, layout = describe(metadata, strict=options[STRICT_CHUNKS])
     except UnreadableError as cause:
         return {"refused": str(cause)}
     except UnknownCodecError as error:

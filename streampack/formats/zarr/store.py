@@ -11,7 +11,8 @@ from typing import Any
 from streampack.core.blobs import Stamp
 from streampack.core.errors import SourceError
 from streampack.formats import unread
-from streampack.pack.folder import CACHE_FOLDER, DATA_NAME
+from streampack.formats.choosing import only_one
+from streampack.pack.folder import MANIFEST_SUFFIX, is_output
 
 # Where a folder has both, zarr takes the first.
 METADATA_NAMES = ("zarr.json", ".zarray", ".zgroup")
@@ -20,6 +21,19 @@ _MAX_DEPTH = 100
 _MAX_FOLDERS = 1_000_000
 _FOLDERS_TO_GUESS_FROM = 200
 _CHUNK_NAME = re.compile(r"(c\.)?\d+(\.\d+)*|c")
+
+
+def locate(path: Path) -> list[Path]:
+    """The store that the path is, or holds, or is a metadata file of."""
+    if not path.is_dir():
+        return find_arrays(path.parent) if path.name in METADATA_NAMES else []
+    names = sorted(os.listdir(path))
+    if has_metadata(names):
+        return find_arrays(path)
+    holding = [name for name in names if not name.startswith(".") and holds_arrays(path / name)]
+    if holding and all(name.lower().endswith(".zarr") for name in holding):
+        return find_arrays(path / only_one(path, holding))
+    return find_arrays(path) if holding else []
 
 
 def has_metadata(names: list[str]) -> bool:
@@ -40,12 +54,14 @@ def is_node(folder: Path) -> bool:
     return folder.suffix.lower() == ".zarr" or any((folder / name).is_file() for name in METADATA_NAMES)
 
 
-def is_output(names: list[str]) -> bool:
-    return CACHE_FOLDER in names or any(map(DATA_NAME.fullmatch, names))
-
-
 def find_arrays(root: Path) -> list[Path]:
     """The root, which decides the arrays' names, and then the metadata file of each."""
+    # While a build replaces several arrays of its store, the root has no metadata.
+    is_ours = root.suffix == ".zarr" and root.with_suffix(MANIFEST_SUFFIX).exists()
+    if is_ours and not has_metadata(os.listdir(root)):
+        raise SourceError(
+            f"{root} is incomplete: its build is running or was killed; wait, or build it again"
+        )
     seen: set[tuple[int, int]] = set()
 
     def visit(folder: Path, depth: int) -> Iterator[Path]:

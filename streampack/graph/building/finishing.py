@@ -14,6 +14,7 @@ from streampack.graph import walk
 from streampack.graph.building.builder import Builder
 from streampack.graph.building.wires import OPSET, Step, Wire
 from streampack.graph.element_types import TO_ONNX
+from streampack.graph.onnx_graph import OnnxGraph
 
 _IR_VERSION = 8
 _LONGEST_INLINE = 128  # integers
@@ -96,7 +97,7 @@ def finish(build: Builder, inputs: Mapping[str, Wire], outputs: Mapping[str, Wir
     body.input.extend(_declared(name, wire) for name, wire in inputs.items())
     body.output.extend(_declared(name, wire) for name, wire in outputs.items())
     limits = {name: wire.limits for wire, name in names.items() if wire.limits}
-    return Model(name_of.tensors, model, limits=limits, origins=origins)
+    return Model(name_of.tensors, OnnxGraph(model, limits=limits, origins=origins))
 
 
 def needed(steps: list[Step], wanted: set[Wire]) -> list[Step]:

@@ -18,6 +18,7 @@ from streampack.graph.building.finishing import needed
 from streampack.graph.building.shortcuts import SHORTCUTS
 from streampack.graph.building.wires import OPSET, Faults, Origin, Step, UnsupportedError, Wire
 from streampack.graph.element_types import FROM_ONNX, TO_ONNX
+from streampack.graph.onnx_graph import onnx_graph
 
 NO_LOWERING = "streampack has no lowering of it for this runtime"
 # These go wrong at some inputs that ONNX's checks let pass. Their texts would mean nothing to a user.
@@ -30,8 +31,8 @@ _OF_SHAPES = walk.op_set("Equal Floor Mod Range Where")
 # Why these ops are still there, which no target lowers.
 _LEFT_OVER = {
     "ConstantOfShape": "its shape is not constant",
-    "DequantizeLinear": "it is only lowered for weights without blocks or packing, and for MACE in uint8",
-    "QuantizeLinear": "it is only lowered as a range for MACE in uint8",
+    "DequantizeLinear": "it is only lowered for weights without blocks or packing, and for a net in uint8",
+    "QuantizeLinear": "it is only lowered as a range for a net in uint8",
     "Range": "it counts through numbers that are no small constant",
 }
 # The opsets from which ONNX infers what the runtimes always did: negative axes, and dropping a window that
@@ -54,9 +55,8 @@ def replay(
     model: Model, file: Blob, supported: Collection[str], *, keeps_limits: bool = False, batch: int = 1
 ) -> Replayed:
     """`supported` are the ops that the caller can lower."""
-    assert model.graph
     context = Context(model, file, Builder(keeps_limits=keeps_limits), supported)
-    return _Replay(context, _inlined(model.graph), batch).run()
+    return _Replay(context, _inlined(onnx_graph(model).proto), batch).run()
 
 
 def open_batches(model: ModelProto) -> dict[str, str]:
@@ -146,7 +146,7 @@ class _Replay:
 
     def _keep(self, name: str, wire: Wire) -> Wire:
         wire.is_shared |= self._readers[name] > 1
-        wire.limits = self._context.model.limits.get(name, wire.limits)
+        wire.limits = onnx_graph(self._context.model).limits.get(name, wire.limits)
         self._wires[name] = wire
         return wire
 

@@ -14,6 +14,7 @@ from streampack.graph import dataflow, walk
 from streampack.graph.dataflow import Op, Scope
 from streampack.graph.half.choice import BY_REQUEST, choose
 from streampack.graph.half.rewrite import rewrite
+from streampack.graph.onnx_graph import onnx_graph
 from streampack.graph.pinning import OVERRIDABLE
 from streampack.weights.keeping import kept_notes
 from streampack.weights.select import glob_suggestion, matching
@@ -34,14 +35,14 @@ def narrow_arithmetic(
     Ops that read a weight in `kept` stay f32, since it may have been kept because it does not fit.
     A note names the `unexplained` weights that stay f32. Returns the names of the weights that reach f16 ops.
     """
-    assert model.graph
-    if (opset := walk.default_opset(model.graph) or _OLDEST_OPSET) < _OLDEST_OPSET:
+    graph = onnx_graph(model)
+    if (opset := walk.default_opset(graph.proto) or _OLDEST_OPSET) < _OLDEST_OPSET:
         note = f"all ops stay f32: --compute f16 needs opset {_OLDEST_OPSET}, and this model has {opset}"
         return replace(model, notes=[*model.notes, note]), set()
-    if model.graph.training_info:
+    if graph.proto.training_info:
         raise ConversionError("--compute f16 cannot convert a model that has a training graph")
     notes = list(model.notes)
-    narrowed = _without_functions(model.graph, options, notes)
+    narrowed = _without_functions(graph.proto, options, notes)
     walk.leave_ir_3(narrowed)
     main = dataflow.resolve(narrowed)
     half, reasons, widening = choose(narrowed, main, model.tensors, kept, _named_ops(main, options))
@@ -60,7 +61,9 @@ def narrow_arithmetic(
         notes.append(
             f"{len(half):,} of {len(half) + len(reasons):,} float ops run in f16; in f32 stay {by_reason}"
         )
-    return replace(model, tensors=model.tensors | casts, graph=narrowed, notes=notes), in_f16
+    return replace(
+        model, tensors=model.tensors | casts, graph=replace(graph, proto=narrowed), notes=notes
+    ), in_f16
 
 
 def _reasons_for_weights(main: Scope, names: Collection[str], reasons: Mapping[Op, str]) -> dict[str, str]:

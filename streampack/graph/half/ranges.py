@@ -18,9 +18,9 @@ from streampack.graph.constants import LARGEST_SMALL, Need, Tensors, is_tiny, ne
 from streampack.graph.dataflow import NOT_A_TENSOR, UNKNOWN, Op, Scope, Value
 from streampack.graph.element_types import FROM_ONNX
 from streampack.graph.half.scalars import computed_scalars
+from streampack.graph.keeping import is_harmed
 from streampack.graph.purposes import Purpose, Purposes
 from streampack.recipes.kernels.measuring import measure
-from streampack.weights.keeping import is_harmed
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.BFLOAT16, UNKNOWN, NOT_A_TENSOR)
 # f16 has every integer up to 2048.

@@ -1,1 +1,1 @@
-"""What the lowerings to MACE and to Barracuda share. Both keep an image's channels last."""
+"""What the lowerings to other runtimes' ops share. Those keep an image's channels last."""

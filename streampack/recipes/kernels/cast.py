@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from streampack.core.dtypes import BF16, F16, F32, DType
 from streampack.core.errors import ConversionError
-from streampack.recipes.cast import Cast
 
 Array = NDArray[Any]
 
@@ -24,11 +23,10 @@ _REFERENCE_SLICE = 1 << 15
 
 
 class CastKernel:
-    def __init__(self, name: str, cast: Cast) -> None:
-        self._name = name
-        self._cast = cast
-        self._source = cast.source.dtype
-        self._output = self._last = np.empty(0, cast.dtype.numpy())
+    def __init__(self, name: str, source: DType, target: DType, on_overflow: str, truncates: bool) -> None:
+        self._name, self._source, self._target = name, source, target
+        self._on_overflow, self._truncates = on_overflow, truncates
+        self._output = self._last = np.empty(0, target.numpy())
 
     def __call__(self, start: int, parts: Sequence[memoryview]) -> memoryview:
         values = original = np.frombuffer(parts[0], self._source.numpy())
@@ -39,7 +37,7 @@ class CastKernel:
         output = self._last = self._output[: len(values)]
         if self._source.bits == 8:
             values = _float8_table(self._source)[values.view(np.uint8)]
-        if self._cast.truncates:
+        if self._truncates:
             bits = values.astype(np.float32).view(np.uint32) >> 16
             # A NaN whose set bits are all dropped would become infinity.
             output.view(np.uint16)[:] = np.where(np.isnan(values), bits | 0x40, bits)
@@ -56,13 +54,13 @@ class CastKernel:
         with np.errstate(all="ignore"):
             np.copyto(output, values, casting="unsafe")
             overflowed = np.isinf(output) & np.isfinite(values)
-        if self._cast.on_overflow == "inf" or not overflowed.any():
+        if self._on_overflow == "inf" or not overflowed.any():
             return
         largest = _largest(output.dtype)
-        if self._cast.on_overflow == "error":
+        if self._on_overflow == "error":
             raise ConversionError(
                 f"tensor {self._name!r} holds {float(values[overflowed][0]):.7g}, which overflows "
-                f"{self._cast.dtype.name} (largest value {largest:.7g}); keep it with --rule NAME=keep, "
+                f"{self._target.name} (largest value {largest:.7g}); keep it with --rule NAME=keep, "
                 "or pass --on-overflow clamp or inf"
             )
         output[overflowed] = np.copysign(largest, values[overflowed].astype(np.float64))

@@ -9,8 +9,8 @@ import numpy as np
 from streampack.core.dtypes import F32
 from streampack.core.errors import ConversionError
 from streampack.core.recipes import Space
+from streampack.core.tensors import Tensor
 from streampack.recipes.channels import ChannelRun, channel_runs
-from streampack.recipes.int8 import Quantized, Scales
 from streampack.recipes.kernels.cast import Array, widened
 
 LARGEST = 127
@@ -25,14 +25,14 @@ class Summary(NamedTuple):
     sample: bytearray
 
 
-def summarize(tensor: Scales, summary: Summary | None, start: int, chunk: memoryview) -> Summary:
+def summarize(source: Tensor, axis: int, summary: Summary | None, start: int, chunk: memoryview) -> Summary:
     maxima, sample = summary = summary or Summary({}, bytearray())
-    dtype, stride = tensor.source.dtype, _sample_stride(tensor.source.count)
+    dtype, stride = source.dtype, _sample_stride(source.count)
     bits = np.frombuffer(chunk, f"u{dtype.block_bytes}")
     sample += bits[-start % stride :: stride].tobytes()
     # The bits of magnitudes order like integers, with NaN on top.
     magnitudes = bits & (1 << dtype.bits - 1) - 1
-    for run in channel_runs(tensor.source.shape, tensor.axis, start, len(magnitudes)):
+    for run in channel_runs(source.shape, axis, start, len(magnitudes)):
         largest = magnitudes[run.part].reshape(run.shape).max(axis=(0, 2))
         key = run.channels.start, len(largest)
         with np.errstate(all="ignore"):
@@ -43,8 +43,11 @@ def summarize(tensor: Scales, summary: Summary | None, start: int, chunk: memory
 class ScalesAccumulator:
     """Works in the result's space, since a tensor can have nearly as many channels as elements."""
 
-    def __init__(self, name: str, tensor: Scales, result: Space, offset: int) -> None:
-        self._name, self._tensor, self._result, self._offset = name, tensor, result, offset
+    def __init__(
+        self, name: str, source: Tensor, axis: int, for_f16: bool, result: Space, offset: int
+    ) -> None:
+        self._name, self._source, self._axis, self._for_f16 = name, source, axis, for_f16
+        self._result, self._offset = result, offset
         self._sample = bytearray()
 
     def add(self, summary: Summary) -> None:
@@ -53,14 +56,16 @@ class ScalesAccumulator:
             self._write(first, np.maximum(self._read(first, count), largest))
 
     def finish(self) -> str | None:
-        tensor, source = self._tensor, self._tensor.source
+        source, total = self._source, self._source.shape[self._axis]
         sample = np.frombuffer(self._sample, source.dtype.numpy())
-        inner = prod(source.shape[tensor.axis + 1 :])
-        channels = np.arange(len(sample)) * _sample_stride(source.count) // inner % tensor.count
+        inner = prod(source.shape[self._axis + 1 :])
+        channels = np.arange(len(sample)) * _sample_stride(source.count) // inner % total
         sample_scales = np.empty(len(sample))
-        for first in range(0, tensor.count, _CHANNELS_AT_ONCE):
-            count = min(_CHANNELS_AT_ONCE, tensor.count - first)
-            self._write(first, scales := _scales_of(self._name, tensor, self._read(first, count)))
+        for first in range(0, total, _CHANNELS_AT_ONCE):
+            count = min(_CHANNELS_AT_ONCE, total - first)
+            self._write(
+                first, scales := _scales_of(self._name, source, self._for_f16, self._read(first, count))
+            )
             is_here = (first <= channels) & (channels < first + count)
             sample_scales[is_here] = scales[channels[is_here] - first]
         is_unfit = is_too_wide(sample.astype(float), sample_scales)
@@ -75,16 +80,16 @@ class ScalesAccumulator:
         self._result.write(values.data, self._offset + F32.nbytes(first))
 
 
-def _scales_of(name: str, tensor: Scales, largest: Array) -> Array:
+def _scales_of(name: str, source: Tensor, for_f16: bool, largest: Array) -> Array:
     def fault(what: str) -> ConversionError:
         return ConversionError(f"tensor {name!r} holds {what}; keep it with --rule NAME=keep")
 
     if np.isnan(largest).any():
         raise fault("NaN, which int8 cannot hold")
     if np.isinf(largest).any():
-        beyond = " or a value beyond float32" if tensor.source.dtype.bits > 32 else ""
+        beyond = " or a value beyond float32" if source.dtype.bits > 32 else ""
         raise fault(f"infinity{beyond}, which int8 cannot hold")
-    if tensor.for_f16 and largest.max() > np.finfo(np.float16).max:
+    if for_f16 and largest.max() > np.finfo(np.float16).max:
         raise fault(f"{largest.max():.7g}, which overflows in f16 arithmetic")
     # A scale that is 0 or subnormal would break those who divide by it.
     scales = np.where(largest == 0, 1, np.maximum(largest / np.float32(LARGEST), _F32.tiny))
@@ -113,18 +118,17 @@ def is_too_wide(sample: Array, scales: Array) -> bool:
 
 
 class QuantizeKernel:
-    def __init__(self, tensor: Quantized) -> None:
-        self._tensor = tensor
+    def __init__(self, source: Tensor, axis: int) -> None:
+        self._source, self._axis = source, axis
         self._steps, self._output = np.empty(0, np.float32), np.empty(0, np.int8)
         self._runs: list[tuple[ChannelRun, Array]] = []
 
     def __call__(self, start: int, parts: Sequence[memoryview]) -> memoryview:
-        tensor = self._tensor
-        values = widened(parts[0], tensor.source.dtype)
+        values = widened(parts[0], self._source.dtype)
         if len(values) > len(self._output):
             self._steps, self._output = np.empty(len(values), np.float32), np.empty(len(values), np.int8)
         steps, output = self._steps[: len(values)], self._output[: len(values)]
-        runs = channel_runs(tensor.shape, tensor.scale_axis, start, len(values))
+        runs = channel_runs(self._source.shape, self._axis, start, len(values))
         self._runs = [
             (run, np.frombuffer(scales, np.float32)[:, None])
             for run, scales in zip(runs, parts[1:], strict=True)

@@ -13,8 +13,8 @@ from support import cli, files, mlp, random, run, save_model, value
 
 import streampack
 from streampack import ConversionError, UsageError
-from streampack.engine import reuse
 from streampack.formats.mace.mace_pb2 import MultiNet
+from streampack.formats.mace.writer import MaceWriter
 
 SAMPLES = {"tf_cnn": "model.pb", "onnx_cnn": "model.onnx", "tf_quant": "model.pb", "tf_2018": "model.pb"}
 # MACE's own error on tf_quant, on its runtime.
@@ -357,7 +357,7 @@ def test_an_incremental_rebuild_keeps_the_data_files_name_working(tmp_path, out)
 
 
 def test_dead_bytes_never_pass_the_limit(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(reuse, "MAX_MACE_BYTES", limit := 70_000)
+    monkeypatch.setattr(MaceWriter, "MAX_DATA_BYTES", limit := 70_000)
     for turn in range(5):
         source = save_mlp(tmp_path / "m.onnx", {"a": random(0, 64, 64), "b": random(turn + 1, 64, 64)})
         streampack.build(source, out, target="mace", incremental=True, no_compact=True)

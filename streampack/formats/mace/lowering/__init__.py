@@ -8,6 +8,7 @@ from streampack.core.blobs import Blob
 from streampack.core.errors import name_some
 from streampack.core.model import Model
 from streampack.core.options import Options
+from streampack.formats.mace import quantizes
 from streampack.formats.mace.lowering import elementwise, images, padding, products, windows
 from streampack.formats.mace.lowering.net import TABLE, Net
 from streampack.graph.building.replay import open_batches, replay
@@ -24,6 +25,7 @@ from streampack.graph.lowering.net import (
     shape_of,
 )
 from streampack.graph.lowering.refusing import refuse, rounding_notes
+from streampack.graph.onnx_graph import onnx_graph
 
 # Importing them fills the table.
 _FAMILIES = elementwise, images, padding, products, windows
@@ -45,15 +47,15 @@ class Lowered(NamedTuple):
 
 def lower(model: Model, options: Options, file: Blob, ranges: Mapping[str, Limits]) -> Lowered:
     build, steps, inputs, outputs, origins, faults = replay(
-        model, file, TABLE, keeps_limits=options.quantizes
+        model, file, TABLE, keeps_limits=quantizes(options)
     )
-    assert model.graph
-    if free := [name for name in open_batches(model.graph) if name in inputs]:
+    graph = onnx_graph(model)
+    if free := [name for name in open_batches(graph.proto) if name in inputs]:
         model.notes.append(f"{name_some(free)} will take a batch of 1; --input-node sets another")
-    net = Net(build, options, is_tensorflow=model.is_channels_last)
+    net = Net(build, options, is_tensorflow=graph.is_channels_last)
 
     def order_at_ends(wire: Wire) -> Order | None:
-        return CHANNELS_LAST if len(shape_of(wire)) == 4 and not model.is_channels_last else None
+        return CHANNELS_LAST if len(shape_of(wire)) == 4 and not graph.is_channels_last else None
 
     def note_limits(wire: Wire) -> None:
         edge, limits = net.values[wire].edge, wire.limits or ranges.get(wire.label.removesuffix(":0"))

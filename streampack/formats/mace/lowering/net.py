@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 from streampack.core.options import Options
+from streampack.formats.mace import RUNTIME, quantizes
 from streampack.graph.building.builder import Builder
 from streampack.graph.building.wires import Order, UnsupportedError, Wire
 from streampack.graph.lowering import net as shared
@@ -24,8 +25,8 @@ class Net(shared.Net):
     def __init__(self, build: Builder, options: Options, *, is_tensorflow: bool) -> None:
         super().__init__(build)
         self.runtime, self.quantizes, self.in_bf16 = (
-            options.runtime or "cpu",
-            options.quantizes,
+            options[RUNTIME] or "cpu",
+            quantizes(options),
             options.dtype == "bf16",
         )
         self.is_tensorflow = is_tensorflow

@@ -8,8 +8,9 @@ import numpy as np
 
 from streampack.core.blobs import Blob
 from streampack.core.errors import ConversionError, UsageError, name_some
-from streampack.core.model import Model
-from streampack.core.options import ADAPTING_TARGETS, Options
+from streampack.core.model import Model, Translation
+from streampack.core.options import Options
+from streampack.formats.tensorflow.graphdef_pb2 import Graph
 from streampack.formats.tensorflow.translation import (
     arrays,
     convolutions,
@@ -34,6 +35,7 @@ from streampack.graph.building.builder import weight
 from streampack.graph.building.finishing import finish
 from streampack.graph.building.folding import described
 from streampack.graph.building.wires import Faults, UnsupportedError, Value, Wire
+from streampack.graph.onnx_graph import onnx_graph
 
 # Importing them fills the table.
 _FAMILIES = (
@@ -47,28 +49,23 @@ _LOOPS = ("Enter", "RefEnter", "While", "StatelessWhile")
 _MERGES = ("Merge", "RefMerge")
 
 
-def needed_constants(model: Model, options: Options) -> set[str]:
-    return {node.tensor for node in find_ends(model, options).nodes if node.op == "Const"}
-
-
-def translate(model: Model, options: Options, file: Blob) -> Model:
-    ends = find_ends(model, options)
+def translate(graph: Graph, model: Model, options: Options, file: Blob, wanted: Translation) -> Model:
+    ends = find_ends(graph, model, options)
     if variables := [node.name for node in ends.nodes if node.op in _VARIABLES]:
         raise ConversionError(
             f"the graph is not frozen: the variables {name_some(variables)} hold no values; {FREEZING}"
         )
-    build = WideningBuilder(
-        keeps_limits=options.quantizes, is_for_onnxruntime=options.target not in ADAPTING_TARGETS
-    )
-    translation = _Translation(model, ends, build)
-    inputs, outputs, notes = translation.inputs, translation.run(), ends.notes
-    del ends, translation  # they take as much memory as the graph that is still to be made
+    build = WideningBuilder(keeps_limits=wanted.keeps_limits, is_for_onnxruntime=not wanted.is_lowered)
+    translator = _Translator(model, ends, build)
+    inputs, outputs, notes = translator.inputs, translator.run(), ends.notes
+    del ends, translator  # they take as much memory as the graph that is still to be made
     translated = finish(build, inputs, outputs, file)
     build.release()
-    return replace(translated, is_channels_last=True, notes=model.notes + notes)
+    onnx_graph(translated).is_channels_last = True
+    return replace(translated, notes=model.notes + notes)
 
 
-class _Translation:
+class _Translator:
     def __init__(self, model: Model, ends: Ends, build: WideningBuilder) -> None:
         self._model, self._ends, self.build = model, ends, build
         self.inputs = {given.name: given.wire for given in ends.inputs.values()}

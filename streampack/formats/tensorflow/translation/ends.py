@@ -47,9 +47,7 @@ class Ends(NamedTuple):
     notes: list[str]
 
 
-def find_ends(model: Model, options: Options) -> Ends:
-    graph = model.graphdef
-    assert graph
+def find_ends(graph: Graph, model: Model, options: Options) -> Ends:
     nodes = flatten(graph)
     declared = {
         node.name: graphdef.placeholder_shape(graph, node)

@@ -5,11 +5,11 @@ import secrets
 from pathlib import Path
 from typing import Any
 
-from streampack.cli.arguments import Parser
+from streampack.cli.compatibility.mace_export import export
 from streampack.cli.console import Console
-from streampack.commands.mace_export import export
-from streampack.core.options import RUNTIMES
+from streampack.cli.parser import Parser
 from streampack.core.spelling import choose, nearest
+from streampack.formats.mace import RUNTIMES
 
 _DTYPES = {"dt_float": "f32", "dt_half": "f16"}
 _BOOLEANS = dict.fromkeys(("yes", "true", "t", "y", "1"), True) | dict.fromkeys(

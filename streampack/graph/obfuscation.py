@@ -1,10 +1,12 @@
-"""--obfuscate: inner names become keyed hashes. The graph's structure and the weights stay readable."""
+"""--obfuscate for an ONNX graph."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from streampack.core.errors import ConversionError
-from streampack.core.options import keyed_hash
+from onnx import ModelProto
+
+from streampack.core.obfuscation import Obfuscator
+from streampack.graph import walk
 
 # Fields of ONNX's messages that hold the name of a value.
 _VALUE_FIELDS = {
@@ -28,26 +30,13 @@ _NAME_PAIRS = {
 _DROPPED_FIELDS = {"doc_string", "metadata_props", "producer_name", "producer_version", "model_version"}
 
 
-class Obfuscator:
-    def __init__(self, key: str) -> None:
-        self._key = key
-        self._kept = {""}
+class Renamer:
+    def __init__(self, obfuscator: Obfuscator) -> None:
+        self._kept, self._name, self._hash = obfuscator.kept, obfuscator.name, obfuscator.hash
         self._functions: set[tuple[str, str]] = set()
         self._private_domains: set[str] = set()
-        # Each hash, and the name that it stands for.
-        self.originals: dict[str, str] = {}
-        self._hashes: dict[str, str] = {}
 
-    def name(self, name: str) -> str:
-        return name if name and name in self._kept else self._hash(name)
-
-    def graph(self, serialized: bytes) -> bytes:
-        """Call this first: it learns which names the callers of the model need."""
-        from onnx import ModelProto
-
-        from streampack.graph import walk
-
-        model = ModelProto.FromString(serialized)
+    def rename(self, model: ModelProto) -> None:
         model.DiscardUnknownFields()
         model.ClearField("domain")
         # Before IR 4 every initializer is listed as an input, and none is a real one.
@@ -71,56 +60,6 @@ class Obfuscator:
             if (node.domain, node.op_type) not in self._functions:
                 self._private_domains.discard(node.domain)
         self._rewrite(model)
-        return bytes(model.SerializeToString(deterministic=True))
-
-    def nets(self, serialized: bytes) -> bytes:
-        """Like `graph`, for MACE."""
-        from streampack.formats.mace.mace_pb2 import MultiNet
-
-        nets = MultiNet.FromString(serialized)
-        nets.DiscardUnknownFields()
-        self._kept.update(end.name for net in nets.net_def for end in (*net.input_info, *net.output_info))
-        for net in nets.net_def:
-            for tensor in net.tensors:
-                tensor.name = self.name(tensor.name)
-            for op in net.op:
-                op.name = self._hash(op.name) if op.name not in self._kept else op.name
-                op.input[:], op.output[:] = list(map(self.name, op.input)), list(map(self.name, op.output))
-        return nets.SerializeToString(deterministic=True)
-
-    def network(self, serialized: bytes) -> bytes:
-        """Like `graph`, for Barracuda."""
-        from streampack.formats.barracuda.barracuda_pb2 import Network
-        from streampack.formats.barracuda.schema import FIXED_BATCH, TYPES
-
-        network = Network.FromString(serialized)
-        ours = [warning for warning in network.warnings if warning.value == FIXED_BATCH]
-        del network.warnings[:], network.metadata[:]
-        network.warnings.extend(ours)
-        read = {name for layer in network.layers for name in layer.inputs}
-        self._kept.update(network.outputs, (given.name for given in network.inputs))
-        self._kept.update(name for memory in network.memories for name in (memory.input, memory.output))
-        for layer in network.layers:
-            # Programs look up such constants by name, and the worker an LSTM's states.
-            if layer.type == TYPES["Load"] and layer.name not in read:
-                self._kept.update([layer.name], (dataset.name for dataset in layer.datasets))
-            elif layer.type == TYPES["LSTM"]:
-                self._kept.update(layer.inputs[-2:])
-        for layer in network.layers:
-            layer.name, layer.inputs[:] = self.name(layer.name), list(map(self.name, layer.inputs))
-            for dataset in layer.datasets:
-                dataset.name = self.name(dataset.name)
-        return network.SerializeToString(deterministic=True)
-
-    def _hash(self, name: str | bytes) -> str:
-        text = name.decode(errors="replace") if isinstance(name, bytes) else name
-        if (hashed := self._hashes.get(text)) is None:
-            hashed = self._hashes[text] = keyed_hash(self._key, text)
-        if self.originals.setdefault(hashed, text) != text or hashed in self._kept:
-            raise ConversionError(
-                f"--obfuscate: the hash of {text!r} collides with a name; choose another key"
-            )
-        return hashed
 
     def _rewrite(self, message: Any) -> None:
         kind = message.DESCRIPTOR.name
@@ -134,9 +73,9 @@ class Obfuscator:
                 setattr(message, name, content and self._hash(content))
             elif name in _VALUE_FIELDS.get(kind, ()):
                 if field.is_repeated:
-                    content[:] = [value and self.name(value) for value in content[:]]
+                    content[:] = [value and self._name(value) for value in content[:]]
                 else:
-                    setattr(message, name, content and self.name(content))
+                    setattr(message, name, content and self._name(content))
             elif name == "external_data":  # a placeholder, which names a tensor of the pack
                 self._rewrite_pairs(content[:1], ["value"])
             elif name in _NAME_PAIRS:
@@ -148,7 +87,7 @@ class Obfuscator:
     def _rewrite_pairs(self, pairs: Iterable[Any], parts: Iterable[str]) -> None:
         for pair in pairs:
             for part in parts:
-                setattr(pair, part, self.name(getattr(pair, part)))
+                setattr(pair, part, self._name(getattr(pair, part)))
 
     def _rewrite_function_names(self, kind: str, message: Any) -> None:
         field = {"NodeProto": "op_type", "FunctionProto": "name"}.get(kind)

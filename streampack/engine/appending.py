@@ -1,0 +1,49 @@
+"""Storing tensors in the data file: one extent for each new key."""
+
+from streampack.engine.checking import StoredPack
+from streampack.engine.items import Item
+from streampack.engine.planning import hash_leaves, job_for, record, split_lookalikes
+from streampack.engine.resume import Checkpoints
+from streampack.pack.datafile import DataWriter
+
+
+def append(
+    items: list[Item], data: DataWriter, old: StoredPack | None, workers: Checkpoints, *, measure: bool
+) -> None:
+    """Give each item an extent. The layout depends on the tensors alone, not on what was known before."""
+    stored = old.numbers() if old else {}
+    placed, stored = ({}, stored) if data.is_new else (stored, {})
+    first, lookalikes = split_lookalikes(item for item in items if item.key not in placed)
+
+    def fill(new: list[Item]) -> None:
+        if not new:
+            return
+        jobs, originals, file = [], [], data.path.name
+        for item in new:
+            item.extent = data.reserve(item.tensor.dtype, item.tensor.shape)
+            original = old.manifest.extents[stored[item.key]] if old and item.key in stored else None
+            jobs.append(job_for(item, file, data.extents[item.extent].offset, old, original, measure))
+            originals.append(original)
+        data.check_space()
+        if workers.plain.executor.IS_REMOTE:
+            data.lend()
+        results = workers.run(jobs, None if data.dry_run else data.path.parent)
+        for item, job, original, digests in zip(new, jobs, originals, results, strict=True):
+            record(item, data.extents[item.extent], job, original, digests)
+            placed[item.key] = item.extent
+
+    fill(first)
+    hash_leaves(lookalikes, workers)
+    distinct: dict[bytes | None, Item] = {}
+    for item in lookalikes:
+        if item.key not in placed:
+            distinct.setdefault(item.key, item)
+    fill(list(distinct.values()))
+    for item in items:
+        item.extent = placed[item.key]
+
+
+def clean_order(items: list[Item]) -> list[bytes | None]:
+    """The items' keys, in the order that `append` gives their extents in a new file."""
+    first, lookalikes = split_lookalikes(items)
+    return list(dict.fromkeys(item.key for item in (*first, *lookalikes)))

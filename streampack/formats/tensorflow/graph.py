@@ -1,0 +1,76 @@
+"""A TensorFlow graph as the graph of a Model. Each Const node's tensor has the node's name."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from streampack.core.blobs import Blob
+from streampack.core.model import Graph, Model, Outline, Port, Translation
+from streampack.core.options import Options
+from streampack.formats.tensorflow import graphdef, graphdef_pb2
+from streampack.graph.onnx_graph import onnx_graph
+
+if TYPE_CHECKING:
+    from streampack.formats.tensorflow.translation.flatten import Flat
+
+
+@dataclass
+class TensorFlowGraph(Graph):
+    TITLE = "TensorFlow"
+    IS_TRANSLATED = True
+
+    proto: graphdef_pb2.Graph
+
+    def serialized(self) -> bytes:
+        return self.proto.SerializeToString(deterministic=True)
+
+    def outline(self) -> Outline:
+        inputs = []
+        for node in (node for node in self.proto.node if node.op in graphdef.PLACEHOLDERS):
+            number, shape = node.attr["dtype"].type, graphdef.placeholder_shape(self.proto, node)
+            dtype = found.name if (found := graphdef.dtype_of(number)) else graphdef.type_name(number)
+            inputs.append(Port(node.name, dtype, None if shape is None else list(shape)))
+        outputs = [Port(node.name) for node in graphdef.likely_outputs(self.proto)]
+        return Outline(graphdef.op_counts(self.proto), inputs, outputs)
+
+    def cut(self, model: Model, options: Options) -> Model:
+        """The graph stays whole, since its translation starts and ends at the same nodes."""
+        from streampack.formats.tensorflow.translation.ends import find_ends
+
+        needed = {node.tensor for node in find_ends(self.proto, model, options).nodes if node.op == "Const"}
+        return replace(model, tensors={name: view for name, view in model.tensors.items() if name in needed})
+
+    def in_standard_ops(self, model: Model, options: Options, file: Blob, translation: Translation) -> Model:
+        from streampack.formats.tensorflow.translation import translate
+
+        translated = translate(self.proto, model, options, file, translation)
+        # Only a lowering can still refuse an op, and this reference keeps the whole graph in memory.
+        if translation.is_lowered:
+            onnx_graph(translated).source_node = self._source_node
+        return translated
+
+    @cached_property
+    def _nodes(self) -> "dict[str, Flat]":
+        from streampack.formats.tensorflow.translation.flatten import flatten
+
+        return flatten(self.proto)
+
+    def _source_node(self, op: str, label: str) -> tuple[str, str] | None:
+        from streampack.formats.tensorflow.translation.flatten import PASSING
+
+        nodes = self._nodes
+        if (node := nodes.get(label) or nodes.get(graphdef.split(label)[0])) is None:
+            return None
+        # An output is often an Identity, and gets the last steps of the op before it.
+        port = graphdef.split(label)[1] if label not in nodes else 0
+        for _ in nodes:  # A damaged graph can have a cycle.
+            if node.op not in PASSING or port >= len(node.inputs):
+                break
+            name, port = node.inputs[port]
+            if name not in nodes or nodes[name].op in graphdef.PLACEHOLDERS:
+                break
+            node = nodes[name]
+        # TensorFlow spells a dilated convolution with three nodes, and the last of them is translated to it.
+        if (op, node.op) == ("Conv", "BatchToSpaceND"):
+            node = nodes.get(node.inputs[0][0], node)
+        return node.op, node.name
