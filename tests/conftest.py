@@ -12,6 +12,16 @@ SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "download" in item.fixturenames:
+            item.add_marker(pytest.mark.download)
+        # These cases write their source with TensorFlow.
+        if "graphdef" in item.name.partition("[")[2]:
+            item.add_marker(pytest.mark.tensorflow)
+
+
 def missing(reason):
     """A developer may lack a tool or a download. CI may not."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 from support import ROOT, cast, layers, mlp, random, save_model, stored
 
-pytestmark = pytest.mark.skipif(
-    not (os.environ.get("CI") or os.environ.get("STREAMPACK_DOWNLOAD")),
-    reason="installing downloads packages; set STREAMPACK_DOWNLOAD=1",
-)
+pytestmark = [
+    pytest.mark.download,
+    pytest.mark.skipif(
+        not (os.environ.get("CI") or os.environ.get("STREAMPACK_DOWNLOAD")),
+        reason="installing downloads packages; set STREAMPACK_DOWNLOAD=1",
+    ),
+]
 
 
 def call(*command, cwd):

@@ -53,12 +53,14 @@ def foreign(tmp_path_factory):
         ("lfs lfs/model.safetensors", "a Git LFS pointer.*git lfs pull"),
     ],
 )
+@pytest.mark.tensorflow
 def test_a_format_that_is_not_read_is_named_with_the_way_out(foreign, out, paths, message):
     for path in paths.split():
         with pytest.raises(streampack.SourceError, match=message):
             streampack.build(foreign / path, out)
 
 
+@pytest.mark.tensorflow
 def test_a_graph_that_starts_like_json(tmp_path):
     import tensorflow as tf
 
@@ -124,7 +126,7 @@ def test_no_error_is_longer_than_a_screen(tmp_path, source, out):
     for arguments, options, end in [
         ((layers(300), out), {}, "not a path, but of type dict"),
         ((source, out), {"rule": [layers(300)]}, ""),
-        ((source, out), {"target": "x" * 100_000}, "flappie"),
+        ((source, out), {"target": "x" * 100_000}, "zarr"),
         ((huge, out), {"dtype": "f16"}, "pass --on-overflow clamp or inf"),
     ]:
         with pytest.raises(streampack.StreampackError) as caught:

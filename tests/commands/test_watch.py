@@ -51,6 +51,7 @@ def write_through_mapping(path, tensors):
     np.memmap(path, np.uint8, "r+")[:] = np.frombuffer(serialized(tensors), np.uint8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("poll", [[], ["--poll"]], ids=["events", "poll"])
 def test_every_way_of_saving_is_followed(tmp_path, out, poll):
     (tmp_path / "run").mkdir()

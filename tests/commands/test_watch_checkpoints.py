@@ -14,6 +14,7 @@ def version(number):
     return layers(3, (300, 300)) | {"w1": random(100 + number, 300, 300)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "writer", ["torch", "torch legacy", "torch sharded", "npz compressed", "zarr 2", "zarr 3"]
 )

@@ -70,6 +70,7 @@ def build_both(cluster, source, out, **options):
     return there
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -168,6 +169,7 @@ def wake(worker):
     assert len(worker.writes()) == before + 1
 
 
+@pytest.mark.slow
 def test_a_late_worker_cannot_alter_a_commit(cluster, source, out):
     late = cluster.add_worker(signal.SIGSTOP, at=1)
     try:
@@ -182,6 +184,7 @@ def test_a_late_worker_cannot_alter_a_commit(cluster, source, out):
     assert files(out) == files(out.with_name("local"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT], ids=["killed", "interrupted"])
 @pytest.mark.parametrize("appends", [False, True])
 def test_a_late_worker_of_an_abandoned_build_cannot_alter_the_next(cluster, source, out, appends, ending):

@@ -51,6 +51,7 @@ def kill_after(seconds, *arguments):
         return time.monotonic() - started if finished else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["c", "onnx"])
 def test_kill_9_at_random_moments(tmp_path, out, target):
     generator, tensors = np.random.default_rng(len(target)), layers(24, (512, 512))
@@ -83,6 +84,7 @@ def test_kill_9_at_random_moments(tmp_path, out, target):
     print(f"\n{target}: {outcomes.total()} kills; what readers saw: {dict(sorted(outcomes.items()))}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", CONTAINERS)
 def test_kill_9_of_an_export_at_random_moments(tmp_path, out, kind):
     generator, tensors = np.random.default_rng(len(kind)), layers(24, (512, 512))
@@ -128,6 +130,7 @@ def usage(process):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_long_watch(tmp_path, out):
     generator, tensors = np.random.default_rng(0), layers(4, (1024, 1024))

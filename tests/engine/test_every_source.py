@@ -66,6 +66,7 @@ def test_random_models(source, write, out, seed):
     assert listed == {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(1100, 1300), (3, 500_001), (500_001, 3), (37, 41, 5, 203)], ids=str)
 def test_a_tensor_of_many_windows(write, tmp_path, out, shape, monkeypatch):
     arrays = {"w": random(0, *shape)}
@@ -140,6 +141,7 @@ def damaged_versions(content, generator, count):
         yield changed
 
 
+@pytest.mark.slow
 def test_damage_gives_only_our_errors(source, write, out):
     path = write({"a": random(0, 4, 5), "b": np.arange(3)})
     parts = [path] if path.is_file() else sorted(part for part in path.rglob("*") if part.is_file())

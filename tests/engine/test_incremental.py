@@ -269,6 +269,7 @@ def without_places(path):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("form", ["safetensors", "sharded", "inline", "external"])
 def test_incremental_equals_clean(tmp_path, out, monkeypatch, form, seed):

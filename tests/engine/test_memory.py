@@ -39,6 +39,7 @@ def onnx_head(values_field):
     return model.SerializeToString() + opening(7, graph + opening(5, tensor + opening(values_field, b"")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("head", "options"),
     [
@@ -71,6 +72,7 @@ def write_zarr(**settings):
     return lambda path, zeros: zarr.create_array(path, data=zeros, fill_value=1, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("write", "options"),
     [

@@ -52,6 +52,7 @@ def assert_linear(folder, build_of):
     assert not {line: (small[line], count) for line, count in large.items() if count > 4 * small[line] + OPS}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "options"),
     [

@@ -89,6 +89,7 @@ def cases(tmp_path_factory):
     return runnable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("compute", "tolerance"), [(None, 0), ("f16", 5e-3)])
 @pytest.mark.usefixtures("no_waiting")
 def test_each_case_loads_and_agrees(cases, out, monkeypatch, compute, tolerance):

@@ -112,6 +112,7 @@ def model_of(nodes, constant):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.usefixtures("no_waiting")

@@ -28,6 +28,7 @@ SCENARIOS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("target", ["c", "onnx"])
 @pytest.mark.parametrize("scenario", SCENARIOS)

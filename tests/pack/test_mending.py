@@ -53,6 +53,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("changed", [False, True])
 @pytest.mark.parametrize(
@@ -166,7 +167,7 @@ def test_an_older_cache_unpacked_over_a_newer_build(tmp_path, out):
 def test_a_newer_format_is_refused_and_left_alone(tmp_path, out):
     build(tmp_path, out, MODEL)
     content = (out / "model.manifest").read_bytes()
-    (out / "model.manifest").write_bytes(content[:8] + struct.pack("<I", 2) + content[12:])
+    (out / "model.manifest").write_bytes(content[:8] + struct.pack("<I", 3) + content[12:])
     before, source = files(out), tmp_path / "m.onnx"
     for arguments in (
         ["build", source, "-o", out],
@@ -175,7 +176,7 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path, out):
         ["diff", out, source],
     ):
         result = cli(*arguments)
-        assert (result.returncode, "format version 2" in result.stderr) == (2, True)
+        assert (result.returncode, "format version 3" in result.stderr) == (2, True)
     assert files(out) == before
 
 

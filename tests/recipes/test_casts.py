@@ -9,6 +9,7 @@ from support import cast, contents, random, raw_safetensors, save, stored
 import streampack
 from streampack.core import dtypes
 from streampack.engine.fingerprints import CHUNK
+from streampack.formats.safetensors.codes import TO_CODE
 from streampack.recipes.kernels import cast as casts
 
 TARGETS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings(
 def write(path, tensors, padding=0):
     header, data = {}, b""
     for name, array in tensors.items():
-        code = dtypes.BY_NAME[array.dtype.name].safetensors
+        code = TO_CODE[dtypes.BY_NAME[array.dtype.name]]
         header[name] = {
             "dtype": code,
             "shape": array.shape,

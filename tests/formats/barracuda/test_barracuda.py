@@ -17,6 +17,8 @@ import streampack
 from streampack import ConversionError, SourceError, UsageError
 from streampack.formats.barracuda.schema import TYPES
 
+pytestmark = pytest.mark.tensorflow
+
 ONNX_SAMPLES = [
     "mlp",
     "cnn",

@@ -13,7 +13,7 @@ from support import random, save_model
 import streampack
 from streampack import ConversionError
 
-pytestmark = pytest.mark.usefixtures("no_waiting")
+pytestmark = [pytest.mark.tensorflow, pytest.mark.usefixtures("no_waiting")]
 node = helper.make_node
 
 

@@ -23,9 +23,10 @@ from support import ROOT, make_model, random, run, save_model, value
 import streampack
 from streampack.formats.barracuda.lowering import TABLE
 
-pytestmark = pytest.mark.usefixtures("no_waiting")
+pytestmark = [pytest.mark.tensorflow, pytest.mark.usefixtures("no_waiting")]
 
 
+@pytest.mark.slow
 def test_tensorflow_ops(tmp_path):
     def compute(out, feeds, expected):
         return run_as_source(out / "model.nn", feeds, expected, False)
@@ -55,6 +56,7 @@ def test_the_manual_lists_every_op():
     assert TABLE.keys() <= set(re.findall(r"\w+", manual.partition("| Family")[2].partition("\n\n")[0]))
 
 
+@pytest.mark.slow
 def test_random_graphs_with_a_batch_of_any_size(tmp_path):
     free = 0
     for seed in range(150):

@@ -16,7 +16,7 @@ import streampack
 from streampack import ConversionError
 from streampack.formats.barracuda import writer
 
-pytestmark = pytest.mark.usefixtures("no_waiting")
+pytestmark = [pytest.mark.tensorflow, pytest.mark.usefixtures("no_waiting")]
 node = helper.make_node
 NAMES = ["x", "a", "b", "c", "y"]
 

@@ -160,6 +160,7 @@ def test_incbin_notices_a_shard_that_was_assembled_from_another_build(tmp_path, 
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("embed", EMBEDDED)
 @pytest.mark.parametrize("tool", ["model.mk", "Unix Makefiles", "Ninja"])
 def test_one_changed_tensor_recompiles_few_shards(tmp_path, need_tool, small_shards, tool, embed):

@@ -97,6 +97,7 @@ def test_numbers_are_spelled_as_python_spells_them(dtype, bits, columns, width):
     assert b"".join(hex_floats.rows(parts, columns, width)).decode() == "\t" + ",\n\t".join(lines)
 
 
+@pytest.mark.slow
 def test_a_compiler_reads_the_same_numbers(tmp_path, out, need_tool):
     need_tool("cc")
     streampack.build(
@@ -154,6 +155,7 @@ def test_nothing_in_a_pickle_is_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["odd.py2_p0.pkl", "odd.py3_p2.pkl", "odd.py3_p4.pkl"])
 def test_damage_gives_only_our_errors(samples, tmp_path, out, name):
     content, generator = (samples / "sloika" / name).read_bytes(), np.random.default_rng(0)

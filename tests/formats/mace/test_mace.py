@@ -16,6 +16,8 @@ from streampack import ConversionError, UsageError
 from streampack.formats.mace.mace_pb2 import MultiNet
 from streampack.formats.mace.writer import MaceWriter
 
+pytestmark = pytest.mark.tensorflow
+
 SAMPLES = {"tf_cnn": "model.pb", "onnx_cnn": "model.onnx", "tf_quant": "model.pb", "tf_2018": "model.pb"}
 # MACE's own error on tf_quant, on its runtime.
 UINT8_ERROR = 0.013

@@ -57,6 +57,7 @@ def dump(tmp_path_factory, need_tool):
     return compiled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "embed", "options"),
     [

@@ -32,9 +32,10 @@ SUPPORTED = """
 """
 
 
-pytestmark = pytest.mark.usefixtures("no_waiting")
+pytestmark = [pytest.mark.tensorflow, pytest.mark.usefixtures("no_waiting")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["cpu", "gpu"])
 def test_tensorflow_ops(tmp_path, runtime):
     lowered, refused = check_tensorflow_cases(
@@ -62,6 +63,7 @@ def run_on_dsp(path, feeds):
     return [y.transpose(0, 3, 1, 2) if y.ndim == 4 else y for y in results]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("runtime", "quantizes", "least"),
     [("cpu", False, 150), ("gpu", False, 75), ("cpu", True, 150), ("dsp", True, 20)],

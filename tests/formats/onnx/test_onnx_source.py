@@ -223,6 +223,7 @@ def test_every_truncation_is_refused(tmp_path):
             streampack.inspect(tmp_path / "m.onnx")
 
 
+@pytest.mark.slow
 def test_corruption_gives_only_our_errors(tmp_path, out):
     model = mlp(layers(2, (4, 4)), opset=11)
     model.graph.initializer.append(helper.make_tensor("typed", TensorProto.INT64, [3], [1, -2, 300]))

@@ -11,6 +11,8 @@ import streampack
 from streampack import SourceError
 from streampack.formats.tensorflow import reader
 
+pytestmark = pytest.mark.tensorflow
+
 TEXT = """# A comment.
 node < name: 'a' op: "Con" "st", attr { key: "value" value: { tensor {
   dtype: 1; tensor_shape { dim { size: 5 } } float_val: [1e-3f, -inf] float_val: 2 } } } >

@@ -15,6 +15,8 @@ from tensorflow.python.tools.optimize_for_inference_lib import optimize_for_infe
 import streampack
 from streampack import ConversionError, UsageError
 
+pytestmark = pytest.mark.tensorflow
+
 RUNNING = [
     *("cifar10_cnn", "espcn_x2", "fsrcnn_small_x2", "kws_dnn", "kws_ds_cnn", "lstm_unrolled", "mnist_fc"),
     *(
@@ -110,6 +112,7 @@ def check_keras(folder, model, *arrays, batch=None):
     return streampack.inspect(folder / "out").ops
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("remove_large_files")
 @pytest.mark.parametrize("name", ["MobileNetV2", "ResNet50", "EfficientNetB0"])
 def test_keras_applications(tmp_path, name):

@@ -12,6 +12,8 @@ from tensorflow_edges import EDGES
 
 import streampack
 
+pytestmark = pytest.mark.tensorflow
+
 
 @cache
 def traced(family):
@@ -67,6 +69,7 @@ def agrees(found, wanted, info, slack):
     return np.allclose(found, wanted, rtol=tolerance, atol=margin, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["fixed shapes", "unknown sizes", "constants"])
 @pytest.mark.parametrize("family", EDGES)
 def test_edge_cases_match_tensorflow(tmp_path, out, family, form):

@@ -10,6 +10,8 @@ from tensorflow.python.grappler import cluster, tf_optimizer
 
 import streampack
 
+pytestmark = pytest.mark.tensorflow
+
 
 def optimized_for_a_gpu(path, outputs):
     """Grappler only needs to be told of the device."""

@@ -14,6 +14,8 @@ import streampack
 from streampack import ConversionError
 from streampack.formats.tensorflow.translation.call import TABLE
 
+pytestmark = pytest.mark.tensorflow
+
 NEEDS_RANKS = (
     "Select( rows)?$|BiasAdd NCHW|.* 1-D|BatchMatMul.*True|OneHot [024]|Slice computed|GatherV2 batches"
     "|BatchToSpace|Conv2D computed"
@@ -37,12 +39,14 @@ def after_transposes(function):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_fixed_shapes(tmp_path, name):
     function, arrays = CASES[name]
     check(tmp_path, function, *arrays)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_pending_transposes(tmp_path, name):
     function, arrays = CASES[name]
@@ -50,6 +54,7 @@ def test_pending_transposes(tmp_path, name):
     check(tmp_path, after_transposes(function), *rolled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_constant_inputs(tmp_path, name):
     function, arrays = CASES[name]
@@ -62,6 +67,7 @@ def check_unless_refused(folder, name, shapes, refused):
         check(folder, function, *arrays, shapes=shapes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_unknown_sizes(tmp_path, name):
     shapes = [[None] * (array.ndim - 1) + [*array.shape[-1:]] for array in CASES[name][1]]
@@ -69,6 +75,7 @@ def test_unknown_sizes(tmp_path, name):
 
 
 # Where not even the channels are known, a convolution is taken to have one group.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CASES if name != "Conv2D groups"])
 def test_unknown_ranks(tmp_path, name):
     check_unless_refused(tmp_path, name, [None] * len(CASES[name][1]), re.match(NEEDS_RANKS, name))

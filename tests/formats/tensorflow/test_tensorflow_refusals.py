@@ -14,7 +14,7 @@ import streampack
 from streampack import ConversionError, SourceError, StreampackError
 from streampack.formats.tensorflow.translation.call import TABLE
 
-pytestmark = pytest.mark.usefixtures("no_waiting")
+pytestmark = [pytest.mark.tensorflow, pytest.mark.usefixtures("no_waiting")]
 X, IMAGE, ONE = random(0, 2, 3, 4), random(1, 1, 3, 4, 2), np.float32(1)
 VALID = {"strides": [1, 1, 1, 1], "padding": "VALID"}
 # TensorFlow rejects each of these when it runs, and most of their ONNX twins would give a number.
@@ -102,6 +102,7 @@ def damage(node, choose):
         node.attr[choose.choice(sorted(node.attr))].CopyFrom(v1.AttrValue(**value))
 
 
+@pytest.mark.slow
 def test_a_damaged_node_never_shows_a_python_error(tmp_path, out):
     refusals = []
     for seed, (function, arrays) in enumerate(CASES.values()):

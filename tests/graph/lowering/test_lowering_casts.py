@@ -16,7 +16,10 @@ from support import random, save_model
 import streampack
 from streampack import ConversionError
 
-pytestmark = [pytest.mark.usefixtures("no_waiting"), pytest.mark.parametrize("target", ["mace", "barracuda"])]
+pytestmark = [
+    pytest.mark.tensorflow,
+    [pytest.mark.usefixtures("no_waiting"), pytest.mark.parametrize("target", ["mace", "barracuda"])],
+]
 node = helper.make_node
 CHAINS = [
     *(
@@ -40,6 +43,7 @@ def casts(chain):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chain", CHAINS, ids=lambda chain: "-".join(np.dtype(one).name for one in chain))
 def test_a_weight_behind_casts(tmp_path, target, chain):
     for size in (4, 40):

@@ -18,6 +18,8 @@ from streampack.formats.barracuda.lowering import TABLE as BARRACUDA_OPS
 from streampack.formats.mace.lowering import TABLE as MACE_OPS
 from streampack.graph.building.replay import NO_LOWERING
 
+pytestmark = pytest.mark.tensorflow
+
 RANDOM = {"Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 BFLOAT16_TOLERANCE = 2**-6  # as in ONNX's own runner
 
@@ -74,6 +76,7 @@ def agrees(found, expected, tolerance):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "table", "least"),
     [("mace", MACE_OPS, (395, 385)), ("barracuda", BARRACUDA_OPS, (820, 700))],

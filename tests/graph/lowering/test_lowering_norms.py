@@ -8,6 +8,7 @@ from onnx import helper
 from support import random
 
 pytestmark = [
+    pytest.mark.tensorflow,
     pytest.mark.usefixtures("no_waiting"),
     pytest.mark.parametrize(
         "options",

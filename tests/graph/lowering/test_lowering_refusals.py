@@ -12,7 +12,7 @@ import streampack
 from streampack import ConversionError
 from streampack.graph.building.wires import Faults
 
-pytestmark = pytest.mark.usefixtures("no_waiting")
+pytestmark = [pytest.mark.tensorflow, pytest.mark.usefixtures("no_waiting")]
 node = helper.make_node
 both_targets = pytest.mark.parametrize("target", ["mace", "barracuda"])
 

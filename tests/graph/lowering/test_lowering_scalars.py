@@ -7,7 +7,7 @@ from lowering_cases import check_frozen, check_onnx, with_inputs
 from onnx import TensorProto, helper
 from support import random
 
-pytestmark = pytest.mark.usefixtures("no_waiting")
+pytestmark = [pytest.mark.tensorflow, pytest.mark.usefixtures("no_waiting")]
 node = helper.make_node
 FEEDS = {"s": np.array(0.75, np.float32), "x": random(0, 2, 3, 4, 5), "v": random(1, 5)}
 WEIGHTS = {
