@@ -5,7 +5,7 @@ from streampack.core.format import Format, lazy
 
 
 def _detect(file: Blob) -> bool:
-    """It starts with its version."""
+    """A .nn file has no magic bytes, but starts with its version as an int64."""
     return file.size > 8 and 16 <= int.from_bytes(file.head(8), "little") <= 20
 
 

@@ -41,7 +41,7 @@ def adapt(model: Model, options: Options, file: Blob) -> Model:
 
 
 def _check_indexes(network: Network, model: Model) -> None:
-    """They are stored as floats too."""
+    """Refuse Gather indexes that f16 cannot hold. Barracuda stores them in the same type as the weights."""
     named = list(model.tensors.items())
     indexes = {name for layer in network.layers if layer.type == TYPES["Gather"] for name in layer.inputs[1:]}
     for layer in network.layers:

@@ -1,4 +1,7 @@
-"""Barracuda's layers as the graph of a Model. Each dataset has an index into its tensors."""
+"""Barracuda's layers as the graph of a Model.
+
+A dataset is a weight of a layer. Its field `tensor` is an index into the model's tensors.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -37,7 +40,7 @@ class BarracudaGraph(Graph):
         obfuscator.kept.update(network.outputs, (given.name for given in network.inputs))
         obfuscator.kept.update(name for memory in network.memories for name in (memory.input, memory.output))
         for layer in network.layers:
-            # Programs look up such constants by name, and the worker an LSTM's states.
+            # Programs look up unread constants by name, and Barracuda does so with an LSTM's states.
             if layer.type == TYPES["Load"] and layer.name not in read:
                 obfuscator.kept.update([layer.name], (dataset.name for dataset in layer.datasets))
             elif layer.type == TYPES["LSTM"]:
@@ -53,6 +56,6 @@ class BarracudaGraph(Graph):
 
 
 def network_of(model: Model) -> Network:
-    """Of a model that is known to be in Barracuda's layers."""
+    """The network of a model whose graph is known to be a BarracudaGraph."""
     assert isinstance(model.graph, BarracudaGraph)
     return model.graph.network

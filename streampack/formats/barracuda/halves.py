@@ -9,15 +9,19 @@ from streampack.graph.lowering.net import Edge
 
 
 def fits_halves(numbers: Array) -> bool:
-    """Above 2,048 a half lacks the odd numbers."""
+    """Whether f16 holds all the numbers exactly. Above 2,048 it lacks the odd integers."""
     with np.errstate(over="ignore"):
         return np.array_equal(numbers, numbers.astype(np.float16))
 
 
-def compute_in_floats(net: Net, carrier: Edge) -> None:
-    """A layer's result has the type of its first operand. `carrier` is an input, and so has floats."""
+def compute_in_floats(net: Net, model_input: Edge) -> None:
+    """Rewrite the net so that no layer takes the type f16 from a weight.
+
+    A layer's result has the type of its first operand, so such a weight is first added to an f32 zero. The
+    zero is computed from `model_input`, because inputs are always f32.
+    """
     ops, net.ops, net.label = net.ops, [], "widened"
-    zero = net.zeros(carrier, 1)
+    zero = net.zeros(model_input, 1)
     exact: dict[Edge, Edge] = {}
 
     def widened(edge: Edge) -> Edge:
@@ -29,7 +33,7 @@ def compute_in_floats(net: Net, carrier: Edge) -> None:
                 continue
             numbers = edge.weight.array
             if numbers is not None and numbers.size == 1:
-                # Such as an epsilon or a token's id, which a half would lose. A clip has it as an f32.
+                # f16 could lose a scalar such as an epsilon or a token id. A Clip holds its bounds in f32.
                 if edge not in exact:
                     exact[edge] = net.activation(
                         "Clip", zero, alpha=float(numbers.item()), beta=float(numbers.item())
@@ -41,7 +45,8 @@ def compute_in_floats(net: Net, carrier: Edge) -> None:
                 )
             elif index == 0 and op.type != "Gather":
                 op.inputs[0] = widened(edge)
-        if op.type == "Gather" and op.inputs[0].weight:  # its result is smaller than its table
+        # The result is widened instead of the table, which is larger.
+        if op.type == "Gather" and op.inputs[0].weight:
             picked = net.op(op.type, op.inputs, op.output.shape, **op.arguments)
             op.type, op.inputs, op.arguments = "Add", [zero, picked], {}
         net.ops.append(op)

@@ -18,7 +18,10 @@ _LARGEST_SPREAD = 1 << 24  # elements, of a dilated filter with its zeros
 
 
 def _fields(window: Window) -> dict[str, Any]:
-    """Always explicit: for "same", Barracuda takes the vertical padding from the width."""
+    """A window's stride and padding, as fields of a layer.
+
+    The padding is always explicit, because for "same" Barracuda takes the vertical padding from the width.
+    """
     return {"stride": window.strides[::-1], "pad": (*window.before[::-1], *window.after[::-1])}
 
 
@@ -43,7 +46,9 @@ def _undilated(net: Net, filters: Wire, window: Window) -> Wire:
 
 
 def _strays_into_padding(window: Window, old: int, new: int, *, is_depthwise: bool) -> bool:
-    """Whether a column of the filter only ever sees padding, in a way that the faster worker fails on."""
+    """Whether a column of the filter only ever sees padding, in a way that Barracuda's faster worker fails
+    on.
+    """
     stride, before = window.strides[1], window.before[1]
     if stride > 1 and (new - 1) * stride < before:
         return True
@@ -86,7 +91,7 @@ def transposed_convolution(node: Node) -> Placed:
     strides = window.strides if x.shape[1] > 1 else window.strides[1:] * 2
     if strides[0] != strides[1]:
         raise UnsupportedError("Barracuda gets strides wrong that differ between height and width")
-    # It pads both sides alike, and can add to the end. Any other padding is cut off afterwards.
+    # Conv2DTrans pads both sides alike, and can add to the end. Any other padding is cut off afterwards.
     extra = shape[1:3] - (whole - 2 * before)
     fits = ((extra >= 0) & (extra < strides) & (before < window.spans)).all()
     pads, extra = (before, extra) if fits else (before * 0, np.maximum(before + shape[1:3] - whole, 0))
@@ -104,7 +109,7 @@ def transposed_convolution(node: Node) -> Placed:
 
 
 def _padded(net: Net, x: Edge, before: Shape, after: Shape, kind: str = "Border2D", value: float = 0) -> Edge:
-    """An image's height, width and channels."""
+    """Pad an image. `before` and `after` have the margins for its height, width and channels."""
     shape = (x.shape[0], *map(sum, zip(x.shape[1:], before, after, strict=True)))
     pads = [pad for height, width, channels in (before, after) for pad in (width, height, channels)]
     return net.op(kind, [x], shape, pad=pads, beta=value)
@@ -118,7 +123,7 @@ def pool(node: Node) -> Placed:
         raise UnsupportedError("Barracuda has no dilated pooling")
     if node.attribute("count_include_pad") and any(window.before + window.after):
         x, window = _padded(net, x, (*window.before, 0), (*window.after, 0)), window._replace(before=(0, 0))
-    # Just enough for the last window, which also covers ceil_mode.
+    # The end gets just enough padding for the last window, which also covers ceil_mode.
     after = np.maximum(
         (np.array(shape[1:3]) - 1) * window.strides + window.kernel - x.shape[1:3] - window.before, 0
     )

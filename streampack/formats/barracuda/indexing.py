@@ -1,11 +1,11 @@
-"""The ops that go by the places of elements: one-hot vectors, triangles, and gathering points."""
+"""Lowering the ops that depend on the positions of elements: OneHot, Trilu and GatherND."""
 
 from functools import partial, reduce
 from math import prod
 
 import numpy as np
 
-from streampack.formats.barracuda.net import LARGEST_WHOLE, Net, Node, lowers
+from streampack.formats.barracuda.net import LARGEST_EXACT_INTEGER, Net, Node, lowers
 from streampack.formats.barracuda.pointwise import selected
 from streampack.graph.building.wires import UnsupportedError
 from streampack.graph.lowering.moving import sliced
@@ -42,11 +42,11 @@ def triangle(node: Node) -> Placed:
 
 @lowers("GatherND")
 def gather_points(node: Node) -> Placed:
-    """A Gather from the indexed axes and the batch, taken as one axis."""
+    """Lower GatherND to a Gather, with the batch axes and the indexed axes flattened into one."""
     net, (table, points), shared = node.net, node.inputs, node.attribute("batch_dims", 0)
     sizes, depth, shape = shape_of(table), shape_of(points)[-1], shape_of(node.result)
     batch, indexed = prod(sizes[:shared]), sizes[shared : shared + depth]
-    if batch * prod(indexed) > LARGEST_WHOLE:
+    if batch * prod(indexed) > LARGEST_EXACT_INTEGER:
         raise UnsupportedError("Barracuda has indexes as floats, which cannot count that many places")
     given = net.edge(points, None, (batch, prod(shape_of(points)[shared:-1]), depth))
     places = [

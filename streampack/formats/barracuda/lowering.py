@@ -28,12 +28,13 @@ from streampack.graph.lowering.refusing import refuse, rounding_notes
 from streampack.graph.onnx_graph import onnx_graph
 from streampack.graph.walk import default_opset, op_set
 
-# Importing them fills the table.
+# Importing these modules registers their functions in TABLE.
 _FAMILIES = images, indexing, pointwise, products
-# If two unlikely batch sizes give the same layers, no layer depends on that size.
+# The graph is lowered with each of these unlikely batch sizes. If both give the same layers, no layer depends
+# on the batch size.
 _PRIMES = 7919, 7927
 _OVERFLOWING = op_set("Abs Add Div Mul Neg Pow Sub")
-# ML-Agents reads these from a TensorFlow policy, although no op does.
+# ML-Agents reads these constants from a TensorFlow policy, so they are kept although no op reads them.
 _DESCRIPTIVE = ("version_number", "memory_size", "is_continuous_control", "action_output_shape")
 
 
@@ -84,7 +85,10 @@ def _tests_for_infinity(step: Step) -> bool:
 
 
 def _wrapping_notes(steps: list[Step]) -> list[str]:
-    """Short integers soon overflow, and so does a negative one that is cast to an unsigned type."""
+    """Warn of integer ops that may wrap around in ONNX, but do not in Barracuda's floats.
+
+    Those are arithmetic on short integers, and casts to int16 or an unsigned type that can change a value.
+    """
 
     def may_wrap(step: Step) -> bool:
         new = step.outputs[0].dtype
@@ -104,26 +108,29 @@ def _lower(model: Model, options: Options, file: Blob, kept: dict[str, Wire], ba
     net = Net(build, batch)
     net.tests_for_infinity = any(map(_tests_for_infinity, steps))
 
-    def order_at_ends(wire: Wire) -> Order | None:
+    def boundary_order(wire: Wire) -> Order | None:
         rank = len(shape_of(wire))
         return (0, *range(2, rank), 1) if rank > 2 and not onnx_graph(model).is_channels_last else None
 
-    starts = {name: Edge(name, shape_of(wire, order_at_ends(wire)) or (1,)) for name, wire in inputs.items()}
+    starts = {name: Edge(name, shape_of(wire, boundary_order(wire)) or (1,)) for name, wire in inputs.items()}
     for name, wire in inputs.items():
         if len(shape_of(wire)) >= len(SLOTS):
             faults.add("the input", name, "it has more than eight axes")
         net.values[wire] = (
-            plain(starts[name], order_at_ends(wire)) if wire.shape else Placed(starts[name], (), ())
+            plain(starts[name], boundary_order(wire)) if wire.shape else Placed(starts[name], (), ())
         )
     has_one_batch = len({*open_batches(onnx_graph(model).proto).values()}) == 1
-    carrier = next((edge for edge in starts.values() if edge.shape[0] == batch and has_one_batch), None)
+    model_input = next((edge for edge in starts.values() if edge.shape[0] == batch and has_one_batch), None)
 
     def with_batch(wire: Wire | None) -> Wire | None:
-        """A constant that is filled to the size of the batch becomes layers."""
-        view = wire.view if wire and isinstance(wire.view, View) else None
+        """Replace a constant of one repeated number that has a batch axis by layers, to fit any batch."""
+        view = wire.tensor if wire and isinstance(wire.tensor, View) else None
         layout = view and view.layout
         if not (
-            wire and carrier and isinstance(layout, Literal) and shape_of(wire).count(carrier.shape[0]) == 1
+            wire
+            and model_input
+            and isinstance(layout, Literal)
+            and shape_of(wire).count(model_input.shape[0]) == 1
         ):
             return wire
         numbers = (
@@ -134,13 +141,13 @@ def _lower(model: Model, options: Options, file: Blob, kept: dict[str, Wire], ba
         if numbers is None:
             return wire
         made = Wire(wire.dtype, wire.shape, wire.label)
-        net.values[made] = plain(net.filled(float(numbers), shape_of(wire), carrier))
+        net.values[made] = plain(net.filled(float(numbers), shape_of(wire), model_input))
         return made
 
     def prepare(step: Step) -> None:
         step.inputs[:] = map(with_batch, step.inputs)
         if step.op == "Slice" and step.inputs[0]:
-            # Its end is clamped to the batch, which the primes are too large to show.
+            # A Slice's end is clamped to the batch size, which the two large trial sizes would not show.
             sizes = zip(shape_of(step.inputs[0]), shape_of(step.outputs[0]), strict=True)
             if any(net.is_free(old) and new not in (old, 1) for old, new in sizes):
                 raise UnsupportedError("it cuts the batch")
@@ -151,7 +158,7 @@ def _lower(model: Model, options: Options, file: Blob, kept: dict[str, Wire], ba
     for name, wire in outputs.items():
         net.label, build.origin = name, origins[name]
         try:
-            ends[name] = net.edge(with_batch(wire) or wire, order_at_ends(wire))
+            ends[name] = net.edge(with_batch(wire) or wire, boundary_order(wire))
         except UnsupportedError as cause:
             faults.add(*origins[name], cause)
     refuse(faults, "Barracuda", model)

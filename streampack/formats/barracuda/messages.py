@@ -15,7 +15,7 @@ from streampack.formats.barracuda.graph import BarracudaGraph
 from streampack.formats.barracuda.net import ALIAS, WITH_DATASETS, Net
 from streampack.formats.barracuda.schema import ITEM_SIZE, new_layer, shortened, slotted
 from streampack.graph.building import weights
-from streampack.graph.building.finishing import view_of
+from streampack.graph.building.finishing import tensor_of
 from streampack.graph.lowering.net import Edge, needed
 
 
@@ -26,7 +26,7 @@ def write(
     constants: Mapping[str, Edge],
     file: Blob,
 ) -> Model:
-    """`constants` are stored although nothing reads them."""
+    """Make a Model of a lowered net. `constants` are stored although no layer reads them."""
     writer = _Writer(net, file, [*inputs, *outputs, *constants])
     network = writer.network
     for name, edge in inputs.items():
@@ -72,7 +72,7 @@ class _Writer:
         self._origins: dict[Edge, Edge] = {}
 
     def origin(self, edge: Edge) -> Edge:
-        """The one that it is an alias of, however many lie between."""
+        """Follow a chain of aliases back to the edge that has the data."""
         aliases = []
         while edge not in self._origins and edge.maker and edge.maker.type == ALIAS:
             aliases.append(edge)
@@ -99,8 +99,8 @@ class _Writer:
         assert wire
         if not wire.dtype.is_float and wire.array is not None:
             wire = self._net.build.constant(wire.array, F32)
-        view = view_of(wire, self._file)
-        stored = view if view.dtype.is_castable else weights.scaled(view, 0, np.ones(1))
+        tensor = tensor_of(wire, self._file)
+        stored = tensor if tensor.dtype.is_castable else weights.scaled(tensor, 0, np.ones(1))
         assert stored
         self.tensors[name] = stored
         return Dataset(

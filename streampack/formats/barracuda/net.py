@@ -1,4 +1,7 @@
-"""Barracuda's layers while they are being made. An edge's axes stand in the slots that its rank has."""
+"""The net of Barracuda layers that the lowering builds.
+
+Every Barracuda shape has eight slots. An edge's rank decides which of them its axes take (`schema.SLOTS`).
+"""
 
 from collections.abc import Sequence
 from math import prod
@@ -13,13 +16,13 @@ from streampack.graph.lowering import net as shared
 from streampack.graph.lowering.moving import MOVING
 from streampack.graph.lowering.net import Edge, Shape
 
-# Their constant operands are datasets. Any other layer reads a constant from a Load layer.
+# These layers hold their constant operands as datasets. Any other reads a constant from a Load layer.
 WITH_DATASETS = ("Conv2D", "Conv2DTrans", "Dense", "DepthwiseConv2D", "LSTM", "Normalization", "ScaleBias")
 _FUSING = ("Conv2D", "Conv2DTrans", "Dense", "DepthwiseConv2D", "Normalization")
 _FUSABLE = ("Relu", "Relu6", "Sigmoid", "Tanh")
-# No layer: the same slots under another rank.
+# The type of a reshape that changes the rank but no slot, and so needs no layer.
 ALIAS = "alias"
-LARGEST_WHOLE = 1 << 24  # up to which a float has every integer
+LARGEST_EXACT_INTEGER = 1 << 24  # f32 holds every integer up to this one
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -32,18 +35,19 @@ class Net(shared.Net):
         """`batch` is the prime that stands for a batch of any size."""
         super().__init__(build)
         self._batch = batch
-        # Only then is it worth more layers to tell an infinity from the last finite float.
+        # Whether the graph tests for infinity. Only then are layers added to tell it from the largest float.
         self.tests_for_infinity = False
-        # Of each LSTM: the state as it leaves it, and the layer that reads that.
+        # For each state of each LSTM: the memory that the LSTM sets, and the layer that reads that memory.
         self.memories: list[tuple[Edge, Edge]] = []
 
     def recurrent(self) -> set[Edge]:
-        """An LSTM sets its memories even where nothing reads its result."""
+        """The edges that keep the LSTMs in the net: they set their memories even if no result is read."""
         return {
             edge for memory, last in self.memories if memory.maker for edge in (memory.maker.output, last)
         }
 
     def is_free(self, size: int) -> bool:
+        """Whether a size is a multiple of the batch size that is left open."""
         return self._batch is not None and size % self._batch == 0
 
     def op(self, kind: str, inputs: Sequence[Edge], shape: Shape, **arguments: Any) -> Edge:
@@ -56,7 +60,7 @@ class Net(shared.Net):
         if len(edge.shape) >= len(SLOTS):
             raise UnsupportedError("it has more than eight axes")
         numbers = edge.weight.array if edge.weight and edge.is_integer else None
-        if numbers is not None and (abs(numbers.astype(float)) > LARGEST_WHOLE).any():
+        if numbers is not None and (abs(numbers.astype(float)) > LARGEST_EXACT_INTEGER).any():
             raise UnsupportedError(
                 f"Barracuda has integers as floats, which cannot hold those in {edge.name!r}"
             )
@@ -70,7 +74,10 @@ class Net(shared.Net):
         return self.op("Activation", [x], x.shape, activation=ACTIVATIONS[name], **arguments)
 
     def pointwise(self, kind: str, *edges: Edge) -> Edge:
-        """On edges of one rank, which broadcast. A scalar has the same slots as a vector of one."""
+        """Add an elementwise layer on edges of one rank, which broadcast.
+
+        A scalar counts as a vector of one.
+        """
         shapes = (edge.shape or (1,) for edge in edges)
         return self.op(kind, edges, tuple(map(max, zip(*shapes, strict=True))))
 
@@ -116,9 +123,9 @@ class Net(shared.Net):
         )
 
     def wrapped(self, indexes: Edge, size: int) -> Edge:
-        """In ONNX a negative index counts from the end."""
+        """Add `size` to the negative indexes, which in ONNX count from the end."""
         is_negative = self.pointwise("Less", indexes, self.number(0, indexes))
-        # A clip has its numbers in f32, also in a file of halves.
+        # A Clip holds its bounds in f32, even in a file of f16 weights.
         lengths = self.activation("Clip", indexes, alpha=size, beta=size)
         return self.pointwise("Add", indexes, self.pointwise("Mul", is_negative, lengths))
 
@@ -126,15 +133,17 @@ class Net(shared.Net):
         return self.op("Concat", edges, shape, axis=slot(edges[0], axis))
 
     def zeros(self, x: Edge, count: int) -> Edge:
-        """Floats, one for each of the first rows of x, whatever its values."""
+        """A column of `count` zeros, computed from the first rows of x whatever their values are."""
         first = self.strided(x, [range(count), *[range(1)] * (len(x.shape) - 1)])
         assert first
         return self.pointwise("Less", first, first)
 
-    def filled(self, number: float, shape: Shape, carrier: Edge) -> Edge:
-        """A constant with the batch as one of its sizes, which it takes from the first axis of `carrier`."""
-        axis = shape.index(carrier.shape[0])
-        column = self.activation("Clip", self.zeros(carrier, carrier.shape[0]), alpha=number, beta=number)
+    def filled(self, number: float, shape: Shape, model_input: Edge) -> Edge:
+        """A tensor full of `number`, with a batch axis whose size comes from `model_input` at run time."""
+        axis = shape.index(model_input.shape[0])
+        column = self.activation(
+            "Clip", self.zeros(model_input, model_input.shape[0]), alpha=number, beta=number
+        )
         column = self.reshaped(
             column, tuple(size if place == axis else 1 for place, size in enumerate(shape))
         )

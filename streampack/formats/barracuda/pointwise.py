@@ -17,7 +17,7 @@ _PLAIN = """
     Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Neg Reciprocal Relu Round Sigmoid Sin
     Sinh Sqrt Tan Tanh
 """
-# Each with its attributes for the fields alpha and beta, and their defaults.
+# For each activation: the ONNX attributes that fill the layer's fields alpha and beta, with their defaults.
 _ACTIVATIONS: dict[str, dict[str, float]] = {
     **{name: {} for name in _PLAIN.split()},
     "Elu": {"alpha": 1},
@@ -69,7 +69,7 @@ def formula(node: Node) -> Placed:
                 "Div", edge, net.pointwise("Add", net.activation("Abs", edge), net.number(1, edge))
             )
         )
-    if node.op == "Softplus":  # Barracuda's overflows above 88
+    if node.op == "Softplus":  # Barracuda's Softplus overflows above 88
         tail = net.activation("Softplus", net.activation("Neg", net.activation("Abs", edge)))
         return x._replace(edge=net.pointwise("Add", net.activation("Relu", edge), tail))
     return x._replace(edge=net.pointwise("LogicalNot" if node.op == "Not" else "Sign", edge))
@@ -92,7 +92,7 @@ def binary(node: Node) -> Placed:
 
 @lowers("Mod")
 def remainder(node: Node) -> Placed:
-    """From a quotient, which is only exact enough for integers, and for a divisor that is a power of two."""
+    """Compute Mod from a quotient. That is only exact for integers, or if the divisor is a power of two."""
     net, ((x, divisor), order), numbers = node.net, operands(node), node.inputs[1].array
     if node.result.dtype.is_float and (
         numbers is None or (abs(np.frexp(numbers.astype(float))[0]) != 0.5).any()
@@ -140,7 +140,10 @@ def where(node: Node) -> Placed:
 
 @lowers("LeakyRelu PRelu")
 def parametric_relu(node: Node) -> Placed:
-    """Not Barracuda's PRelu, on which its faster worker fails. Its LeakyRelu takes no slope above 1."""
+    """Use LeakyRelu for one slope of at most 1, which is all that it takes, and otherwise a formula.
+
+    Barracuda's PRelu is avoided, because its faster worker fails on it.
+    """
     slope = scalar(node.inputs[1], node) if node.inputs[1:] else node.attribute("alpha", 0.01)
     if slope is not None and slope <= 1:
         return _each(node, "LeakyRelu", alpha=slope)

@@ -93,7 +93,8 @@ def reduce(node: Node) -> Placed:
     edge = net.pointwise("Mul", edge, edge) if node.op == "ReduceL2" else edge
     whole, edge = edge, _reduced(net, kind, edge, axes)
     if net.tests_for_infinity and kind in _EXTREMES:
-        # Barracuda starts from the last finite float. Where no value reaches that, a division by 0 mends it.
+        # Barracuda starts a maximum or minimum at the last finite float, and so returns that instead of an
+        # infinity. Where no value reaches the start, dividing by 0 restores the infinity.
         comparison, start = _EXTREMES[kind]
         reaches = net.pointwise(comparison, whole, net.number(start, whole))
         edge = net.pointwise("Div", edge, _reduced(net, "ReduceMax", reaches, axes))
@@ -107,7 +108,7 @@ def reduce(node: Node) -> Placed:
 def softmax(node: Node) -> Placed:
     net, x, sizes = node.net, node.net.placed(node.x), shape_of(node.x)
     axis = range(node.rank)[node.attribute("axis", -1 if node.step.opset >= 13 else 1)]
-    if node.step.opset < 13 and prod(sizes[axis:]) != sizes[axis]:  # it takes all later axes as one
+    if node.step.opset < 13 and prod(sizes[axis:]) != sizes[axis]:  # the old op flattens all later axes
         edge = net.edge(node.x, None, (prod(sizes[:axis]), prod(sizes[axis:])))
         return Placed(net.activation(node.op, edge, axis=slot(edge, 1)), sizes, tuple(range(node.rank)))
     edge = net.reshaped(x.edge, x.shape)
@@ -134,7 +135,8 @@ def long_short_term(node: Node) -> list[Placed]:
     names, states = [f"lstm{len(net.memories) // 2}_wm_{kind}" for kind in "hc"], []
     for name, wire in zip(names, (node.input(5), node.input(6)), strict=True):
         start = net.edge(wire, None, (batch, size)) if wire else net.numbers("zeros", np.zeros((1, size)))
-        # A worker drops identity layers when it is created. The LSTM would then not set its memories.
+        # A worker drops identity layers when it is created, and the LSTM would then not set its memories. So
+        # if the final states are read, the initial ones pass through a Clip that changes nothing.
         is_read = len(node.step.outputs) > 1
         states.append(
             net.activation("Clip", start, alpha=-LARGEST, beta=LARGEST)

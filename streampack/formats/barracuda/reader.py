@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _LONGEST_TEXT = 16 << 20
 _DEFAULT_ORIGIN = "Script", "NA", "Script"
-# Before version 17, their axes counted N, H, W, C.
+# Before version 17, the axis of these layers counted through N, H, W, C, and not through all eight slots.
 _WITH_OLD_AXES = (TYPES["Concat"], TYPES["Gather"], *range(121, 130))
 
 
@@ -48,7 +48,7 @@ def read(file: Blob, files: SourceFiles, options: Options) -> Model:
 class _Reader:
     def __init__(self, file: Blob, stream: io.BufferedReader) -> None:
         self._file, self._stream, self._version = file, stream, 0
-        # Of each dataset: its name, its shape, and its offset and length in elements.
+        # For each dataset: its name, its shape, and its offset and length in elements.
         self._places: list[tuple[str, list[int], int, int]] = []
         self._indexes: dict[tuple[int, int], int] = {}
 
@@ -78,7 +78,7 @@ class _Reader:
         return schema.slotted(sizes)
 
     def _text(self) -> str:
-        """UTF-8, after its length in UTF-16."""
+        """Read a string. It is stored as UTF-8, but the length before it counts UTF-16 code units."""
         missing, decoder, parts = self._count(_LONGEST_TEXT), codecs.getincrementaldecoder("utf-8")(), []
         while missing > 0:
             parts.append(decoder.decode(self._bytes(missing)))
@@ -90,7 +90,7 @@ class _Reader:
 
     def _dataset(self) -> Dataset:
         name, shape, (offset, item_size, length) = self._text(), self._shape(), self._numbers("qii")
-        # With a length of 0, it shares the numbers of an earlier dataset.
+        # A dataset with a length of 0 shares the numbers of an earlier one.
         index = None if length or min(shape) < 1 else self._indexes.get((offset, prod(shape)))
         if index is None:
             index = self._indexes[offset, length] = len(self._places)

@@ -58,12 +58,13 @@ SLOTS = (
 
 
 def slotted(numbers: Sequence[int], rest: int = 1) -> list[int]:
+    """Spread one number for each axis over the eight slots. The unused slots get `rest`."""
     given = dict(zip(SLOTS[len(numbers)], numbers, strict=True))
     return [given.get(slot, rest) for slot in range(8)]
 
 
 def shortened(shape: Sequence[int]) -> tuple[int, ...]:
-    """As N, H, W, C, unless it uses other slots."""
+    """An eight-slot shape as N, H, W, C, or unchanged if it uses other slots."""
     image = tuple(shape[slot] for slot in SLOTS[4])
     return image if slotted(image) == list(shape) else tuple(shape)
 

@@ -20,7 +20,7 @@ _KERNELS = {TYPES[kind]: 1 for kind in ("Conv2D", "Conv2DTrans", "DepthwiseConv2
 
 
 class Place(NamedTuple):
-    """In elements."""
+    """Where a dataset lies among the file's weights, counted in elements."""
 
     offset: int
     length: int
@@ -33,14 +33,17 @@ class Layout(NamedTuple):
 
 
 def with_loads(network: Network, contents: Sequence[Hashable]) -> list[Layer]:
-    """A matrix that several Dense or Load layers hold gets one Load layer, which the others read.
+    """The layers, rewritten so that a matrix which several Dense or Load layers hold has one Load layer.
 
     `contents` has a key for each tensor, and equal keys mean equal bytes.
     """
     read = {name for layer in network.layers for name in layer.inputs}
 
     def key_of(layer: Layer) -> Hashable | None:
-        """Programs look up a Load layer that nothing reads by its name, so that one stays."""
+        """The key of the layer's matrix, or None if it is not to be shared.
+
+        A Load layer that nothing reads is left alone, because programs look it up by name.
+        """
         is_load = layer.type == TYPES["Load"] and len(layer.datasets) == 1 and layer.name in read
         is_dense = layer.type == TYPES["Dense"] and len(layer.datasets) == 2
         return (
@@ -113,10 +116,13 @@ class _Loads:
 
 
 def laid_out(layers: Sequence[Layer], contents: Sequence[Hashable]) -> Layout:
-    """A kernel that an earlier layer holds gets that offset and a length of 0, since workers go by its shape.
+    """Give each dataset its place among the file's weights.
 
-    A GPU worker uploads for each layer all from its first offset to the end of its last dataset. So a layer
-    keeps its own bias, and that lies close behind the kernel.
+    A kernel that an earlier layer holds gets the same offset and a length of 0. That works because
+    Barracuda's workers use the shape, not the length.
+
+    For each layer, a GPU worker uploads everything from its first offset to the end of its last dataset. So
+    each layer keeps its own bias, which is placed close behind the shared kernel.
     """
     layout, end = Layout(layers, [[] for _ in layers], []), 0
     for group in _groups(layers, contents):
@@ -135,7 +141,7 @@ def laid_out(layers: Sequence[Layer], contents: Sequence[Hashable]) -> Layout:
 
 
 def _kernels(layer: Layer, contents: Sequence[Hashable]) -> dict[int, Hashable]:
-    """The keys of those that may be shared, by their positions among the layer's datasets."""
+    """The content keys of the layer's kernels that may be shared, by position among its datasets."""
     datasets = layer.datasets[:-1][: _KERNELS.get(layer.type, 0)]
     return {
         position: contents[dataset.tensor] for position, dataset in enumerate(datasets) if _is_large(dataset)
@@ -143,7 +149,7 @@ def _kernels(layer: Layer, contents: Sequence[Hashable]) -> dict[int, Hashable]:
 
 
 def _groups(layers: Sequence[Layer], contents: Sequence[Hashable]) -> Iterable[list[int]]:
-    """The indexes of the layers. One that repeats a kernel is in the group of the first that has it."""
+    """Group the layers' indexes: a layer that repeats a kernel joins the first layer that has it."""
     groups: dict[int, list[int]] = {}
     leaders: dict[Hashable, int] = {}
     for index, layer in enumerate(layers):

@@ -39,7 +39,7 @@ class BarracudaWriter(ContainerWriter):
 
     def lower(self, model: Model) -> bytes:
         network, tensors = network_of(model), list(model.tensors.values())
-        # Tensors that are not alike here can still turn out equal, so the file may be smaller.
+        # This size is an upper bound: tensors with different recipes can still turn out to have equal bytes.
         size = sum(tensors[index].nbytes for index in _layout(network, tensors, len(tensors)).tensors)
         if size > MAX_BYTES:
             raise ConversionError(
@@ -58,7 +58,7 @@ class BarracudaWriter(ContainerWriter):
         )
         head = _head(network, layout)
         tail = b"".join([*map(_text, network.origin), _pairs(network.warnings), _pairs(network.metadata)])
-        # The loader always skips something, even at an aligned place.
+        # Barracuda's loader always skips some padding, even if the position is aligned already.
         padding = schema.ALIGN - len(head) % schema.ALIGN
         return [
             Container(f"{self.tag}.nn", [head, padding, *(names[index] for index in layout.tensors), tail])
@@ -66,7 +66,7 @@ class BarracudaWriter(ContainerWriter):
 
 
 def _is_repacked(network: Network, contents: Contents) -> bool:
-    """Whether the source was a .nn file with these layers, in either type."""
+    """Whether the source was a .nn file with these same layers, in f32 or f16."""
     source = Network()
     source.CopyFrom(network)
     source.is_half = not network.is_half
@@ -77,7 +77,7 @@ def _is_repacked(network: Network, contents: Contents) -> bool:
 
 
 def _layout(network: Network, contents: Sequence[Hashable] | None, count: int) -> Layout:
-    """Without `contents` the layers are those of a .nn source, which goes on sharing only what it did."""
+    """Lay out the weights. `contents` is None for a .nn source, which shares only what it shared before."""
     if contents is None:
         return laid_out(network.layers, range(count))
     return laid_out(with_loads(network, contents), contents)

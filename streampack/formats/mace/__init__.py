@@ -32,7 +32,7 @@ RUNTIME: Option[str | None] = Option("runtime", None, one_of(RUNTIMES), "default
 WINOGRAD: Option[int | None] = Option(
     "winograd", None, _tile_size, "the tile size of 3x3 convolutions on the gpu", "2|4"
 )
-# The manifest holds no path, so `_complete` shows this option through the dtype.
+# The manifest stores no paths, so `_complete` records this option's effect as the dtype uint8.
 RANGES: Option[str | None] = Option(
     "ranges",
     None,

@@ -44,7 +44,10 @@ def adapt(model: Model, options: Options, file: Blob) -> Model:
 
 
 def _typed(text: str) -> int | float | str:
-    """Only what prints back as it was typed is a number, so that a checksum stays text."""
+    """Parse the value of a --net-arg.
+
+    It is a number only if it prints back as typed, so checksums stay text.
+    """
     for kind in _NUMBERS:
         try:
             if str(number := kind(text)) == text and abs(number) < 2**63:
@@ -71,7 +74,7 @@ def _check_repacking(nets: MultiNet, options: Options) -> None:
 
 
 def _translated(model: Model, graph: Graph, options: Options, file: Blob) -> Model:
-    # A MACE source needs none of these, nor ONNX.
+    # These imports are local because a MACE source needs none of them, nor the onnx package that they load.
     from streampack.formats.mace import prequantized
     from streampack.formats.mace.hexagon import write_hexagon
     from streampack.formats.mace.lowering import lower

@@ -65,7 +65,10 @@ class MaceCppWriter(MaceWriter):
 
 
 def _take_ops(nets: MultiNet) -> list[bytes]:
-    """Each op's type and arguments, which hold no names. Also takes the offsets, which the shards have."""
+    """Remove each op's type and arguments from the nets, and return them serialized. They hold no names.
+
+    The tensors' offsets are cleared too, because the tensor shards have them.
+    """
     taken = []
     for net in nets.net_def:
         for op in net.op:

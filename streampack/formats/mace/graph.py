@@ -1,4 +1,4 @@
-"""MACE's nets as the graph of a Model. The offset of each of their tensors is an index into its tensors."""
+"""MACE's nets as the graph of a Model. Each net tensor's `offset` is an index into the model's tensors."""
 
 from collections import Counter
 from dataclasses import dataclass

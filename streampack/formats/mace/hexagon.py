@@ -1,4 +1,4 @@
-"""The graph for the Hexagon DSP. Its ops take no arguments: all that they need is an input."""
+"""Writing a net for the Hexagon DSP, whose ops take all their parameters as inputs, not as arguments."""
 
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
@@ -11,12 +11,12 @@ from streampack.core.layouts import Literal
 from streampack.core.tensors import View
 from streampack.formats.mace import mace_pb2 as proto
 from streampack.formats.mace import schema
-from streampack.formats.mace.grids import grid_for
 from streampack.formats.mace.lowering import Lowered
 from streampack.formats.mace.lowering.net import CLIP, LITERAL, MAX, MIN, PROD, SUB, SUM
 from streampack.formats.mace.lowering.products import MEAN
 from streampack.formats.mace.lowering.windows import AVERAGE, SAME, VALID
 from streampack.formats.mace.messages import NetWriter
+from streampack.formats.mace.quantization_parameters import choose_quantization
 from streampack.formats.mace.quantizing import UINT8
 from streampack.graph.building.replay import NO_LOWERING
 from streampack.graph.building.wires import Faults, UnsupportedError
@@ -54,7 +54,7 @@ class Port(NamedTuple):
 
 
 def with_limits(shape: Shape, dtype: DType = UINT8) -> list[Result]:
-    """A quantized result is three: its integers, and the floats that the least and the largest stand for."""
+    """The three results of a quantized op: its integers, and the floats at the two ends of their range."""
     return [(shape, dtype), ((1,), F32), ((1,), F32)]
 
 
@@ -100,8 +100,8 @@ class Graph:
         self._inputs.append(inputs)
         return ports
 
-    def number(self) -> None:
-        """Last, since the ops count on from the tensors."""
+    def assign_ids(self) -> None:
+        """Number the tensors and the ops. Call this last, since the ops' ids follow those of the tensors."""
         net = self.writer.net
         for number, tensor in enumerate(net.tensors):
             tensor.node_id = number
@@ -112,7 +112,7 @@ class Graph:
 
 
 def as_image(shape: Shape) -> Shape:
-    """The DSP has four axes for everything."""
+    """Pad a shape with leading ones, because every tensor on the DSP has four axes."""
     return (1,) * (4 - len(shape)) + shape
 
 
@@ -151,7 +151,7 @@ def write_hexagon(writer: NetWriter, lowered: Lowered) -> None:
         0,
         {"T": proto.DT_UINT8, "data_format": 0},
     )
-    graph.number()
+    graph.assign_ids()
 
 
 class _Quantized(Graph):
@@ -168,8 +168,8 @@ class _Quantized(Graph):
         return self.values[edge]
 
     def own_limits(self, op: Op) -> list[Port]:
-        assert op.output.grid
-        return self.limits("", op.output.grid.limits)
+        assert op.output.quantization
+        return self.limits("", op.output.quantization.limits)
 
     def add(self, op: Op) -> list[Port]:
         if op.type == "Dequantize":
@@ -205,10 +205,10 @@ def _arithmetic(graph: _Quantized, op: Op, x: list[Port]) -> Node:
     if op.inputs[1:]:
         y = graph.value(op.inputs[1])
     else:
-        grid = grid_for(number := op.arguments["scalar_input"], number, "dsp")
+        quantization = choose_quantization(number := op.arguments["scalar_input"], number, "dsp")
         y = [
-            graph.numbers("operand", round(number / grid.scale) + grid.zero, UINT8),
-            *graph.limits("operand_", grid.limits),
+            graph.numbers("operand", round(number / quantization.scale) + quantization.zero, UINT8),
+            *graph.limits("operand_", quantization.limits),
         ]
         x, y = (x, y) if op.arguments["scalar_input_index"] else (y, x)
     return _ARITHMETIC[kind], [x[0], y[0], *x[1:], *y[1:], *(graph.own_limits(op) if kind != PROD else ())]

@@ -1,4 +1,4 @@
-"""Writing a lowered net as MACE's messages."""
+"""Writing a lowered net as MACE's protobuf messages."""
 
 from collections.abc import Mapping
 from math import prod
@@ -18,7 +18,7 @@ from streampack.formats.mace import (
 from streampack.formats.mace import mace_pb2 as proto
 from streampack.formats.mace.lowering import End, Lowered
 from streampack.formats.mace.lowering.net import CHANNELS_FIRST, LITERAL, ONNX, TENSORFLOW
-from streampack.graph.building.finishing import view_of
+from streampack.graph.building.finishing import tensor_of
 from streampack.graph.lowering.net import Edge, Op, Shape
 from streampack.pack.ownership import BANNER
 from streampack.recipes.affine import AffineParameters
@@ -26,14 +26,19 @@ from streampack.recipes.affine import AffineParameters
 _HWIO, _OIHW, _OHWI = 100, 101, 103
 
 
-def _fields(grid: AffineParameters) -> dict[str, float]:
-    return {"scale": grid.scale, "zero_point": grid.zero, "minval": grid.limits[0], "maxval": grid.limits[1]}
+def _fields(quantization: AffineParameters) -> dict[str, float]:
+    return {
+        "scale": quantization.scale,
+        "zero_point": quantization.zero,
+        "minval": quantization.limits[0],
+        "maxval": quantization.limits[1],
+    }
 
 
 class NetWriter:
     def __init__(self, file: Blob, options: Options, *, is_tensorflow: bool) -> None:
         self.file, self._options = file, options
-        # The runtime reads no name here, and this one shows whose file it is.
+        # MACE ignores this name, so it is used to mark the file as streampack's.
         self.nets = proto.MultiNet(name=BANNER)
         self.net = self.nets.net_def.add(name=schema.NET_NAME, data_type=proto.DT_FLOAT)
         self.tensors: dict[str, Tensor] = {}
@@ -52,7 +57,7 @@ class NetWriter:
         schema.set_arguments(self.net, arguments | ({"quantize_flag": 1} if quantizes(options) else {}))
 
     def tensor(self, label: str, dims: Shape, stored: Tensor | None, **fields: Any) -> proto.Tensor:
-        """Without `stored`, its dims are all that it says."""
+        """Add a tensor. Without `stored` it has dims but no data, which is how Hexagon takes window sizes."""
         name = self.names.fresh(label)
         if stored is None:
             return self.net.tensors.add(
@@ -78,8 +83,8 @@ class NetWriter:
 
     def _end(self, end: End, *, is_input: bool) -> None:
         self._named[end.edge] = self.names.fresh(end.name)
-        grid = end.edge.grid
-        fields = {"scale": grid.scale, "zero_point": grid.zero} if grid else {}
+        quantization = end.edge.quantization
+        fields = {"scale": quantization.scale, "zero_point": quantization.zero} if quantization else {}
         self.end(
             end.name,
             end.shape,
@@ -100,7 +105,7 @@ class NetWriter:
         return {"T": kind, "framework_type": framework, **op.arguments, **winograd}
 
     def write(self, lowered: Lowered) -> None:
-        """For the cpu and the gpu."""
+        """Write the net for the cpu or the gpu. `hexagon.write_hexagon` does that for the dsp."""
         ops = lowered.net.ops
         filters = {
             edge.weight.dtype
@@ -118,23 +123,23 @@ class NetWriter:
             schema.set_arguments(written, self.arguments(op))
             if op.type == "Dequantize":
                 written.output_type.append(proto.DT_FLOAT)
-            elif op.is_uint8 and op.output.grid:
-                written.quantize_info.add(**_fields(op.output.grid))
+            elif op.is_uint8 and op.output.quantization:
+                written.quantize_info.add(**_fields(op.output.quantization))
         if not self.tensors:
             # The runtime aborts if it is given a data file, and has no tensor to find there.
             self.weight(lowered.net.numbers("unused", [0]))
 
     def _name(self, edge: Edge) -> str:
-        key = (edge.weight, edge.shape, edge.grid) if edge.weight else edge
+        key = (edge.weight, edge.shape, edge.quantization) if edge.weight else edge
         if key not in self._named:
             self._named[key] = self.weight(edge).name if edge.weight else self.names.fresh(edge.name)
         return self._named[key]
 
     def weight(self, edge: Edge) -> proto.Tensor:
         assert edge.weight
-        if not edge.stored or not edge.grid:
-            return self.tensor(edge.name, edge.shape or (1,), view_of(edge.weight, self.file))
-        fields = _fields(edge.grid)
+        if not edge.stored or not edge.quantization:
+            return self.tensor(edge.name, edge.shape or (1,), tensor_of(edge.weight, self.file))
+        fields = _fields(edge.quantization)
         if edge.stored.dtype.bits > 8:
-            fields |= {"minval": -edge.grid.scale * 2**31, "maxval": edge.grid.scale * 2**31}
+            fields |= {"minval": -edge.quantization.scale * 2**31, "maxval": edge.quantization.scale * 2**31}
         return self.tensor(edge.name, edge.shape or (1,), edge.stored, quantized=True, **fields)

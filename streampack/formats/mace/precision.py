@@ -61,7 +61,7 @@ def _dtype(data_type: int) -> DType:
 
 
 def _is_for_cpu(net: proto.Net) -> bool:
-    """Only that is known to take halves and floats in one net."""
+    """Whether the net is for the cpu, the only runtime that is known to take f16 and f32 in one net."""
     runtime = schema.argument(net, "runtime_type")
     return runtime is not None and runtime.i == schema.RUNTIME_TYPES["cpu"]
 

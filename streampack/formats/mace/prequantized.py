@@ -16,10 +16,10 @@ from streampack.formats.tensorflow import graphdef
 from streampack.formats.tensorflow.graphdef_pb2 import Graph as GraphDef
 from streampack.formats.tensorflow.translation.call import TABLE, Call
 from streampack.formats.tensorflow.translation.ends import Ends, find_ends
-from streampack.formats.tensorflow.translation.flatten import Flat
+from streampack.formats.tensorflow.translation.flatten import FlatNode
 from streampack.formats.tensorflow.translation.flatten import Port as Source
 from streampack.graph.building.builder import Builder, weight
-from streampack.graph.building.finishing import view_of
+from streampack.graph.building.finishing import tensor_of
 from streampack.graph.building.replay import NO_LOWERING, NOT_THESE_INPUTS, UNFORESEEN
 from streampack.graph.building.wires import Faults, UnsupportedError, Value, Wire
 from streampack.graph.lowering.net import INT32, shape_of
@@ -29,8 +29,9 @@ from streampack.graph.lowering.refusing import refuse
 class _Quantized(NamedTuple):
     kind: str
     dtype: DType
-    # The float op that has the same shapes, and how many inputs that takes. Without one, the shape stays.
-    twin: str = ""
+    # The float op that infers the same shapes, and its number of inputs. Without one, the input's shape
+    # stays.
+    float_op: str = ""
     operands: int = 1
 
 
@@ -62,7 +63,7 @@ _PLAIN = {op: f"{op}_f" for op in _IN_FLOATS.split()} | {
     "Reshape": "Reshape",
 }
 _MASKS = ("begin_mask", "end_mask", "shrink_axis_mask")
-# Hexagon's ops have no place for these.
+# Hexagon's ops have nothing like these attributes, so a node that sets one is refused.
 _MUST_BE_OFF = (
     "transpose_a",
     "transpose_b",
@@ -78,7 +79,7 @@ def is_quantized(graph: GraphDef) -> bool:
 
 
 def write(writer: NetWriter, graph_def: GraphDef, model: Model, options: Options) -> list[str]:
-    """Returns notes."""
+    """Write the graph's Hexagon ops to `writer`, and return notes for the user."""
     if options[RANGES]:
         raise UsageError("the graph is quantized already, and has no use for --ranges")
     ends = find_ends(graph_def, model, options)
@@ -132,10 +133,10 @@ class _Mapping:
         graph.op("DequantizeOUTPUT_8tof" if fits else "OUTPUT", list(map(self._port, wanted)), [])
         for name, port in ends.outputs.items():
             graph.writer.end(name, shape_of(self._wires[port]), is_input=False)
-        graph.number()
+        graph.assign_ids()
 
-    def _results(self, node: Flat) -> list[Wire]:
-        """Stand-ins with the types and shapes of its results. Only constants have values."""
+    def _results(self, node: FlatNode) -> list[Wire]:
+        """Wires with the types and shapes of the node's results. Only constants have values."""
         if node.op == "Const" and node.tensor in self._model.tensors:
             return [weight(self._model.tensors[node.tensor].source, node.tensor)]
         if node.op not in (*_QUANTIZED, *_PLAIN, "Dequantize", "RequantizationRange"):
@@ -147,21 +148,25 @@ class _Mapping:
         if odd := [wire.dtype.name for wire in inputs if wire.dtype not in (F32, UINT8, INT32)]:
             raise UnsupportedError(f"it reads {odd[0]}")
         if node.op in _PLAIN:
-            return self._twin(node, inputs)
+            return self._infer_results(node, inputs)
         if node.op == "RequantizationRange":
             results: list[Result] = [((1,), F32)] * 2
         elif node.op == "Dequantize":
             results = [(shape_of(inputs[0]), F32)]
         else:
-            _, dtype, twin, count = _QUANTIZED[node.op]
-            count = len(inputs) // 3 + 1 if twin == "Concat" else count
+            _, dtype, float_op, count = _QUANTIZED[node.op]
+            count = len(inputs) // 3 + 1 if float_op == "Concat" else count
             floats = [Wire(F32, wire.shape, "") if wire.dtype == UINT8 else wire for wire in inputs[:count]]
             results = with_limits(
-                shape_of((self._twin(replace(node, op=twin), floats) if twin else inputs)[0]), dtype
+                shape_of(
+                    (self._infer_results(replace(node, op=float_op), floats) if float_op else inputs)[0]
+                ),
+                dtype,
             )
         return [Wire(dtype, shape, node.name) for shape, dtype in results]
 
-    def _twin(self, node: Flat, inputs: list[Wire]) -> list[Wire]:
+    def _infer_results(self, node: FlatNode, inputs: list[Wire]) -> list[Wire]:
+        """Translate a float op to ONNX, only to learn the types and shapes of its results."""
         try:
             made = TABLE[node.op](Call(self._build, node, list(map(Value, inputs)), lambda _: None))
         except (*UNFORESEEN, AttributeError) as error:
@@ -173,7 +178,7 @@ class _Mapping:
             raise UnsupportedError("it does not work on floats")
         return wires
 
-    def _start(self, wanted: list[Source]) -> list[Flat]:
+    def _start(self, wanted: list[Source]) -> list[FlatNode]:
         """Add the input op. Returns the nodes between that and `wanted`."""
         graph, inputs = self._graph, self._ends.inputs
         firsts = {node.inputs[0]: node for node in self._ends.nodes if self._quantizes_by_own_range(node)}
@@ -191,7 +196,7 @@ class _Mapping:
         self._ports |= zip(sources, ports, strict=True)
         return nodes
 
-    def _quantizes_by_own_range(self, node: Flat) -> bool:
+    def _quantizes_by_own_range(self, node: FlatNode) -> bool:
         if node.op != "QuantizeV2" or node.inputs[0] not in self._ends.inputs:
             return False
         limits = [self._nodes.get(name) for name, _ in node.inputs[1:]]
@@ -205,7 +210,7 @@ class _Mapping:
         while (node := self._nodes.get(port[0])) and node.op == "Reshape":
             yield (port := node.inputs[0])
 
-    def _needed(self, wanted: list[Source], made: set[str]) -> list[Flat]:
+    def _needed(self, wanted: list[Source], made: set[str]) -> list[FlatNode]:
         names, found = {name for name, _ in wanted}, []
         for node in reversed(self._ends.nodes):
             if node.name in names and node.name not in made and not self._wires[node.name, 0].is_constant:
@@ -217,11 +222,11 @@ class _Mapping:
         if source not in self._ports:
             wire, writer = self._wires[source], self._graph.writer
             self._ports[source] = Port(
-                writer.tensor(source[0], shape_of(wire) or (1,), view_of(wire, writer.file))
+                writer.tensor(source[0], shape_of(wire) or (1,), tensor_of(wire, writer.file))
             )
         return self._ports[source]
 
-    def _add(self, node: Flat) -> None:
+    def _add(self, node: FlatNode) -> None:
         graph, attributes, inputs = self._graph, node.attributes, list(map(self._port, node.inputs))
         graph.label = node.name
         names = {"Dequantize": "Dequantize", "RequantizationRange": "RequantizationRange_32"} | _PLAIN
@@ -247,7 +252,7 @@ class _Mapping:
         self._ports |= {(node.name, index): port for index, port in enumerate(ports)}
 
 
-def _check_attributes(node: Flat) -> None:
+def _check_attributes(node: FlatNode) -> None:
     attributes = node.attributes
     faults = [name for name in _MUST_BE_OFF if attributes.get(name)]
     faults += ["dilations"] * (max(attributes.get("dilations") or [1]) > 1)

@@ -10,7 +10,7 @@ MAX_RANGES_BYTES = 64 << 20
 
 
 def read_ranges(path: str) -> dict[str, Limits]:
-    """A name that stands on several lines, one for each input that was tried, gets their union."""
+    """Read the ranges by name. A name on several lines, one for each sample input, gets their union."""
     with os_errors_as(UsageError, f"--ranges: cannot read {path}"):
         if Path(path).stat().st_size > MAX_RANGES_BYTES:
             raise UsageError(f"--ranges: {path} is above the limit of 64 MiB")

@@ -21,13 +21,13 @@ from streampack.storage.skeleton import Payload, Schema, Stripper, layout_of
 from streampack.storage.sources import SourceFiles
 from streampack.storage.wire import FIXED32, LENGTH, VARINT, Scanner, WireError, varint
 
-_TICKET = Tensor.DESCRIPTOR.fields_by_name["streampack_payload"].number
+_PAYLOAD_FIELD = Tensor.DESCRIPTOR.fields_by_name["streampack_payload"].number
 _FLOATS, _INTEGERS = 3, 4
 _NET = Schema(
     {"net": {3: "tensor"}},
     (),
     {_FLOATS: FIXED32, _INTEGERS: VARINT},
-    lambda index: varint(_TICKET << 3) + varint(index),
+    lambda index: varint(_PAYLOAD_FIELD << 3) + varint(index),
 )
 _NETS = _NET._replace(children={"nets": {3: "net"}, **_NET.children})
 
@@ -36,7 +36,7 @@ def read(file: Blob, files: SourceFiles, options: Options) -> Model:
     try:
         with file.open() as descriptor:
             scanner = Scanner(partial(file.read_at, descriptor), file.size)
-            # A bare net has its ops where the other has its version.
+            # Field 1 is the ops in a bare NetDef, and the version number in a MultiNetDef.
             is_bare = any(field[:2] == (1, LENGTH) for field in scanner.fields(0, file.size))
             stripper = Stripper(scanner, _NET if is_bare else _NETS)
         nets = (
@@ -49,7 +49,7 @@ def read(file: Blob, files: SourceFiles, options: Options) -> Model:
 
 
 def _wrapped(net: Net) -> MultiNet:
-    """Today's runtime loads no bare net."""
+    """Wrap a bare NetDef in a MultiNetDef, because today's MACE loads only those."""
     net.name = net.name or schema.NET_NAME
     inputs, outputs = ([end.name for end in ends] for ends in (net.input_info, net.output_info))
     return MultiNet(net_def=[net], input_tensor=inputs, output_tensor=outputs)
@@ -69,7 +69,8 @@ def _check_structure(nets: MultiNet) -> None:
         if len(known) < len(net.tensors):
             raise WireError("two tensors have one name")
         known.update((end.name for end in net.input_info), (name for op in net.op for name in op.output))
-        # Hexagon's ops are wired by number, and a net without its ends does not show which names are inputs.
+        # Hexagon's ops are wired by number, and without input_info a net does not show which names are
+        # inputs.
         for op in (op for op in net.op if net.input_info and not op.node_input):
             if missing := [name for name in op.input if name not in known]:
                 raise WireError(f"{op.name!r} reads {missing[0]!r}, which it does not have")

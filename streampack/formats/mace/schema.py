@@ -28,7 +28,7 @@ RUNTIME_TYPES = {"cpu": 0, "gpu": 2, "dsp": 3}
 # The runtime wants this argument for all but the cpu.
 IMAGE_MEMORY = {"opencl_mem_type": 2}
 NET_NAME = "default_graph"
-# The offset of a tensor whose dims are all that it says.
+# The offset of a tensor that has dims but no data.
 NO_DATA = -1
 
 
@@ -43,7 +43,10 @@ def argument(owner: proto.Net | proto.Op, name: str) -> proto.Argument | None:
 
 
 def set_arguments(owner: proto.Net | proto.Op, values: Mapping[str, Any]) -> None:
-    """A value's Python type decides its field, and the runtime aborts if it reads another."""
+    """Add or replace arguments.
+
+    A value's Python type decides its field; MACE aborts if it expects another.
+    """
     present = {found.name: found for found in reversed(owner.arg[:])}
     for name, value in values.items():
         if isinstance(value, list | tuple):

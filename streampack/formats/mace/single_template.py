@@ -22,7 +22,7 @@ from streampack.formats.mace import schema
 from streampack.pack.manifest_pb2 import Extent, Manifest
 
 _OPS_PER_FILE, _ALIGN = 10, 4
-# What the schema had then.
+# The fields that MACE's schema had in 2018 and has lost since, with the values that templates get for them.
 _LOST_FIELDS: dict[str, dict[str, Any]] = {
     "Net": {"version": "", "mem_arena": SimpleNamespace(mem_block=[])},
     "Argument": {"strings": []},
@@ -75,7 +75,7 @@ def _plain(value: Any) -> Any:
 
 
 def _rename_tensors(net: proto.Net) -> None:
-    """Templates make function names of them."""
+    """Make the tensors' names C identifiers, because templates build function names from them."""
     names = Names([name for op in net.op for name in op.output], separator="_")
     renamed = {
         tensor.name: names.fresh("_" + re.sub(r"\W", "_", tensor.name, flags=re.ASCII))
@@ -100,7 +100,10 @@ class SingleTemplate:
     def render(
         self, manifest: Manifest, data_file: Path, checksum: str, folder: Path
     ) -> list[tuple[str, Path]]:
-        """Each file's name and place. The model's comes last, and has no name."""
+        """Render the files into `folder`, and return each one's name and path.
+
+        The model's own file comes last, and its name is empty.
+        """
         net = proto.MultiNet.FromString(manifest.graph).net_def[0]
         files: list[tuple[str, Path]] = []
         folder.mkdir()

@@ -1,4 +1,4 @@
-"""Target `mace`: a MultiNetDef whose data file is ours."""
+"""Target `mace`: a MultiNetDef, with a link to streampack's data file as its .data file."""
 
 from collections.abc import Iterator
 
@@ -84,7 +84,7 @@ def _faults(options: Options) -> Iterator[str]:
 
 
 def bind(manifest: Manifest) -> MultiNet:
-    """With each tensor's place in the data file."""
+    """The manifest's nets, with each tensor's index replaced by its offset in the data file."""
     nets = MultiNet.FromString(manifest.graph)
     for net in nets.net_def:
         net.data_offset = net.data_size = 0

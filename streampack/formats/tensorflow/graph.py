@@ -11,7 +11,7 @@ from streampack.formats.tensorflow import graphdef, graphdef_pb2
 from streampack.graph.onnx_graph import onnx_graph
 
 if TYPE_CHECKING:
-    from streampack.formats.tensorflow.translation.flatten import Flat
+    from streampack.formats.tensorflow.translation.flatten import FlatNode
 
 
 @dataclass
@@ -34,7 +34,10 @@ class TensorFlowGraph(Graph):
         return Outline(graphdef.op_counts(self.proto), inputs, outputs)
 
     def cut(self, model: Model, options: Options) -> Model:
-        """The graph stays whole, since its translation starts and ends at the same nodes."""
+        """Drop the tensors that the outputs do not need.
+
+        The nodes stay, as the translation cuts them itself.
+        """
         from streampack.formats.tensorflow.translation.ends import find_ends
 
         needed = {node.tensor for node in find_ends(self.proto, model, options).nodes if node.op == "Const"}
@@ -44,13 +47,14 @@ class TensorFlowGraph(Graph):
         from streampack.formats.tensorflow.translation import translate
 
         translated = translate(self.proto, model, options, file, translation)
-        # Only a lowering can still refuse an op, and this reference keeps the whole graph in memory.
+        # Only a lowering needs to trace ops back for its errors, and this reference keeps the graph in
+        # memory.
         if translation.is_lowered:
             onnx_graph(translated).source_node = self._source_node
         return translated
 
     @cached_property
-    def _nodes(self) -> "dict[str, Flat]":
+    def _nodes(self) -> "dict[str, FlatNode]":
         from streampack.formats.tensorflow.translation.flatten import flatten
 
         return flatten(self.proto)
@@ -61,7 +65,7 @@ class TensorFlowGraph(Graph):
         nodes = self._nodes
         if (node := nodes.get(label) or nodes.get(graphdef.split(label)[0])) is None:
             return None
-        # An output is often an Identity, and gets the last steps of the op before it.
+        # An output is often an Identity, whose name the last steps of the op before it get. Find that op.
         port = graphdef.split(label)[1] if label not in nodes else 0
         for _ in nodes:  # A damaged graph can have a cycle.
             if node.op not in PASSING or port >= len(node.inputs):

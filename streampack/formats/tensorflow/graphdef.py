@@ -6,7 +6,7 @@ from typing import Any
 from streampack.core import dtypes
 from streampack.formats.tensorflow.graphdef_pb2 import Attribute, Graph, Node, Shape, Type
 
-# Of TensorFlow's types, by number. Quantized ones are stored as the integers that they are.
+# The dtype for each of TensorFlow's type numbers. A quantized type maps to the integer that stores it.
 _DTYPES = {
     1: "float32",
     2: "float64",
@@ -33,12 +33,12 @@ _DTYPES = {
     26: "float8_e4m3fnuz",
     28: "float8_e5m2fnuz",
 }
-_REFERENCE = 100  # added to a type's number
-# Up to this producer, a placeholder's empty shape means an unknown one.
+_REFERENCE = 100  # added to a type's number to make its reference type
+# Up to this producer version, a placeholder's empty shape means an unknown one.
 _LAST_WITHOUT_SCALARS = 21
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
-# Nothing reads these, and yet they are no results.
+# Nodes of these ops are not outputs, even if nothing reads them.
 _NO_RESULTS = (*PLACEHOLDERS, "PlaceholderWithDefault", "Const", "NoOp", "Assert", "PrintV2")
 _NO_RESULT_FAMILIES = ("Assign", "Apply", "ResourceApply", "Save", "Restore", "VarIs")
 

@@ -25,7 +25,7 @@ from streampack.storage.wire import FIXED32, FIXED64, VARINT, Scanner, WireError
 
 MAX_TEXT = 64 << 20
 
-_TICKET = Tensor.DESCRIPTOR.fields_by_name["streampack_payload"].number
+_PAYLOAD_FIELD = Tensor.DESCRIPTOR.fields_by_name["streampack_payload"].number
 _SCHEMA = Schema(
     {
         "graph": {1: "node", 2: "library"},
@@ -37,7 +37,7 @@ _SCHEMA = Schema(
     },
     (4, 18),
     {5: FIXED32, 6: FIXED64, 9: FIXED32, 12: FIXED64, **dict.fromkeys((7, 10, 11, 13, 16, 17), VARINT)},
-    lambda index: varint(_TICKET << 3) + varint(index),
+    lambda index: varint(_PAYLOAD_FIELD << 3) + varint(index),
 )
 # Where a tensor's values are, if not in tensor_content. All narrower integers are in int_val.
 _VALUE_FIELDS = {
@@ -159,6 +159,6 @@ def _view(file: Blob, tensor: Tensor, dtype: DType, payload: Payload | None) -> 
 
 def _typed(tensor: Tensor, field: str, dtype: DType, parts: int) -> bytes:
     width = dtype.block_bytes // parts
-    if field in ("int_val", "half_val"):  # the second has bit patterns
+    if field in ("int_val", "half_val"):  # half_val holds bit patterns
         return np.array(getattr(tensor, field), np.int64).astype(f"u{width}").tobytes()
     return np.array(getattr(tensor, field), f"f{width}" if parts == 2 else dtype.numpy()).tobytes()

@@ -1,4 +1,4 @@
-"""Adding steps. Each value carries a pending order of axes, which is only made real when an op needs it."""
+"""Adding steps to an ONNX graph. A value's transpose is put off until an op needs it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,16 +19,16 @@ INT64 = dtypes.BY_NAME["int64"]
 Operand = Wire | Value | int | Sequence[int] | None
 
 
-def weight(view: Tensor, label: str) -> Wire:
-    return Wire(view.dtype, view.shape, label, view=view)
+def weight(tensor: Tensor, label: str) -> Wire:
+    return Wire(tensor.dtype, tensor.shape, label, tensor=tensor)
 
 
 class Builder:
     def __init__(self, *, keeps_limits: bool = False) -> None:
-        # For a target that quantizes: a fake quantization does not round, and gives a wire its limits.
+        # Set for a target that quantizes. A fake quantization then does not round, but sets `Wire.limits`.
         self.keeps_limits = keeps_limits
         self.steps: list[Step] = []
-        # Of the source's node that is being translated.
+        # The name and the origin of the source node that is being translated.
         self.label, self.origin = "", Origin()
         self._transposed: dict[tuple[Wire, Order], Wire] = {}
         self._inferences = folding.Inferences()
@@ -37,6 +37,7 @@ class Builder:
         return self.several(op, 1, *inputs, **attributes)[0]
 
     def several(self, op: str, count: int, *inputs: Operand, **attributes: Any) -> list[Wire]:
+        """Add an op that has `count` results."""
         step = Step(
             op, self.label, [None if given is None else self.wire(given) for given in inputs], attributes
         )
@@ -49,7 +50,7 @@ class Builder:
         return step.outputs
 
     def release(self) -> None:
-        """Undo the steps' cycles, so that their memory is free before the next pass needs it."""
+        """Break the reference cycles between steps and wires, to free their memory before the next pass."""
         for step in self.steps:
             step.inputs.clear()
             step.outputs.clear()
@@ -57,7 +58,7 @@ class Builder:
         self._transposed.clear()
 
     def limited(self, wire: Wire, low: float, high: float) -> Wire:
-        """A fake quantization. It clips an activation, and only notes a weight's limits."""
+        """Apply a fake quantization: clip an activation, but only record the limits of a weight."""
         bounds = (self.constant(bound, wire.dtype) for bound in (low, high))
         result = replace(wire) if wire.is_constant else self("Clip", wire, *bounds)
         result.limits = low, high
@@ -91,10 +92,10 @@ class Builder:
 
     def _transpose(self, wire: Wire, order: Order) -> Wire:
         sizes = [(wire.shape or ())[axis] for axis in order]
-        if wire.view and not is_small(wire.shape) and (view := weights.transposed(wire.view, order)):
-            return weight(view, wire.label)
-        long_axes = [axis for axis, size in zip(order, sizes, strict=True) if size != 1]
-        if long_axes == sorted(long_axes) and sizes.count(None) <= 1 and 0 not in sizes:
+        if wire.tensor and not is_small(wire.shape) and (tensor := weights.transposed(wire.tensor, order)):
+            return weight(tensor, wire.label)
+        non_unit_axes = [axis for axis, size in zip(order, sizes, strict=True) if size != 1]
+        if non_unit_axes == sorted(non_unit_axes) and sizes.count(None) <= 1 and 0 not in sizes:
             return self.reshape(wire, [-1 if size is None else size for size in sizes])
         return self("Transpose", wire, perm=order)
 
@@ -103,19 +104,19 @@ class Builder:
         numbers = self.known(sizes)
         if numbers is not None and numbers.count(None) == 1 and -1 not in numbers and 0 not in numbers:
             sizes = self.constant([-1 if size is None else size for size in numbers])
-        if wire.view and not is_small(wire.shape) and sizes.array is not None:
-            rest = wire.view.count // max(1, abs(prod(sizes.array.tolist())))
-            if view := weights.reshaped(
-                wire.view, tuple(rest if size < 0 else size for size in sizes.array.tolist())
+        if wire.tensor and not is_small(wire.shape) and sizes.array is not None:
+            rest = wire.tensor.count // max(1, abs(prod(sizes.array.tolist())))
+            if tensor := weights.reshaped(
+                wire.tensor, tuple(rest if size < 0 else size for size in sizes.array.tolist())
             ):
-                return replace(weight(view, wire.label), limits=wire.limits)
-        # Only a zero that is meant as one needs the attribute, which not every runtime has.
+                return replace(weight(tensor, wire.label), limits=wire.limits)
+        # Not every runtime has allowzero, so it is only set where a size may really be 0.
         may_be_zero = sizes.array is None or 0 in sizes.array
         result = self("Reshape", wire, sizes, **({"allowzero": 1} if may_be_zero else {}))
         return self.shaped(result, sizes)
 
     def shaped(self, wire: Wire, sizes: Wire) -> Wire:
-        """Note what is known of the sizes that a wire was given."""
+        """Fill the gaps in the shape of `wire` with the numbers that are known of the vector `sizes`."""
         if (numbers := self.known(sizes)) is not None and not wire.is_constant:
             inferred = (
                 wire.shape if wire.shape and len(wire.shape) == len(numbers) else (None,) * len(numbers)
@@ -127,7 +128,7 @@ class Builder:
         return wire
 
     def known(self, vector: Wire) -> list[int | None] | None:
-        """Its numbers, as far as they are known. None if not even their count is."""
+        """The numbers of a vector, with None for each unknown one. None if its length is unknown or large."""
         if not is_small(vector.shape):
             return None
         return [None if number == UNKNOWN else number for number in folding.hint_of(vector).ravel().tolist()]
@@ -145,7 +146,7 @@ class Builder:
         return wire if wire.dtype == dtype else self("Cast", wire, to=TO_ONNX[dtype])
 
     def indexes(self, given: Operand) -> Wire:
-        """As the int64 vector that ONNX wants for shapes and axes."""
+        """The operand as the int64 vector that ONNX wants for shapes and axes."""
         wire = self.cast(given, INT64)
         return wire if wire.shape and len(wire.shape) == 1 else self("Reshape", wire, [-1])
 
@@ -153,7 +154,10 @@ class Builder:
         return self("Concat", *map(self.indexes, parts), axis=0)
 
     def aligned(self, values: Sequence[Value]) -> tuple[list[Wire], Order | None]:
-        """Wires that broadcast as the values do, in the order that the first pending one has."""
+        """The values as wires that broadcast against each other, and the order of axes that they are in.
+
+        Where the ranks allow, that is the pending order of the first non-constant value that has one.
+        """
         order = next((value.order for value in values if value.order and not value.wire.is_constant), None)
         if order is None or any(value.shape is None or value.rank > len(order) for value in values):
             return [self.wire(value) for value in values], None

@@ -1,4 +1,4 @@
-"""What the functions that replace an ONNX op are given besides its step."""
+"""The context for the functions that replace an ONNX op by a constant or by simpler ops."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -29,5 +29,6 @@ class Context:
         return Wire(FROM_ONNX[tensor.data_type], numbers.shape, label, numbers=numbers)
 
 
-# It takes a context, a step and the step's inputs. It returns the op's results, or None if the step stays.
+# A replacement takes a context, a step and the step's inputs. It returns the op's results, or None to keep
+# the step as it is.
 Replacement = Callable[..., Wire | list[Wire] | None]

@@ -1,7 +1,8 @@
 """Computing one ONNX op on small constants.
 
-ONNX's reference evaluator is wrong for some ops and fails for others. So only the ops in FOLDED are computed,
-and tests/test_folding.py compares each of them with ONNX Runtime. Any other op stays in the graph.
+ONNX's reference evaluator ("the evaluator" below) is wrong for some ops and fails for others. So only the ops
+in FOLDED are computed, and tests/graph/test_folding.py compares each of them with ONNX Runtime. Any other op
+stays in the graph.
 """
 
 import math
@@ -79,7 +80,7 @@ def _text(step: Step, name: str, default: str) -> str:
 
 
 def _mean(step: Step, x: Array, given: Array | None = None) -> Any:
-    """The evaluator's sum of integers overflows, and its sum of floats does not."""
+    """Compute ReduceMean without the overflow that the evaluator has when it sums integers."""
     axes = _axes(step, given)
     if not axes and step.attributes.get("noop_with_empty_axes"):
         return x
@@ -122,8 +123,8 @@ def _max_pool(step: Step, x: Array) -> Any:
     return x
 
 
-# These stand in for the evaluator, unless they return None. Most small weights are only transposed or
-# reshaped, and so spare a build the time that the evaluator takes to import.
+# These functions replace the evaluator, unless they return None. Most small weights are only transposed or
+# reshaped, so doing that here spares a build the slow import of the evaluator.
 _KERNELS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("Flatten", "Reshape"), lambda step, x, *_: x.reshape(_shape(step))),
     "Squeeze": lambda step, x, axes=None: x.squeeze(_axes(step, axes) or None),
@@ -181,7 +182,7 @@ def _has_simple_groups(step: Step, x: Array, kernel: Array, bias: Array | None =
     return bool(groups == 1 or (bias is None and x.shape[:2] == (1, kernel.shape[1] * groups)))
 
 
-# The inputs for which these ops may be computed.
+# Each of these ops is only computed if its function accepts the inputs.
 _CONDITIONS: dict[str, Callable[..., bool]] = {
     **dict.fromkeys(("Div", "Mod"), lambda step, x, y: step.outputs[0].dtype.is_float or y.all()),
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), _is_new_softmax),
@@ -193,7 +194,7 @@ _CONDITIONS: dict[str, Callable[..., bool]] = {
     ),
     "AveragePool": _has_plain_windows,
     "ConvTranspose": _has_simple_groups,
-    # numpy takes a power of 0.5 as a root, which minus infinity has not.
+    # numpy computes a power of 0.5 as a square root, which is NaN for minus infinity.
     "Pow": lambda step, x, y: not ((x == -np.inf) & (y == 0.5)).any(),
     "PRelu": lambda step, x, slope: np.isfinite(slope).all(),
     "Shrink": lambda step, x: step.outputs[0].dtype.is_float,

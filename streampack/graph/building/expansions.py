@@ -1,4 +1,4 @@
-"""The ONNX ops that are spelled with simpler ones, wherever a runtime's own op would not do."""
+"""Expanding ONNX ops into simpler ones, where a runtime lacks the op or cannot run it with these inputs."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ def _sizes(wire: Wire) -> list[int]:
 
 
 def _start_parts(build: Builder, step: Step) -> None:
-    """Only the result may have the node's name, since --ranges goes by that."""
+    """Label the next steps as parts. --ranges looks values up by name, so only the result gets the node's."""
     build.label = f"{step.label}/part"
 
 
@@ -46,7 +46,10 @@ def _layer_norm(context: Context, step: Step, x: Wire, scale: Wire, *offset: Wir
 
 
 def _along_channels(build: Builder, step: Step, x: Wire, vectors: Sequence[Wire]) -> list[Wire]:
-    """In f32, and shaped to broadcast against x. Before opset 9, each pixel could have its own numbers."""
+    """Cast the vectors to f32, and shape them to broadcast against x.
+
+    Before opset 9, `spatial=0` gave each pixel its own numbers.
+    """
     sizes = _sizes(x)[1:] or [1]
     shape = [sizes[0], *[1] * len(sizes[1:])] if step.attributes.get("spatial", 1) else sizes
     return [build.reshape(build.cast(vector, F32), shape) for vector in vectors]
@@ -77,7 +80,7 @@ def _batch_norm(context: Context, step: Step, x: Wire, *vectors: Wire) -> Wire |
 
 
 def _constant_batch_norm(build: Builder, step: Step, x: Wire, vectors: Sequence[Wire]) -> Wire:
-    """Folded, or else left as a step of its own with a factor and an offset."""
+    """Fold a batch norm into the op before it, or else keep it as a step with a factor and an offset."""
     scale, offset, mean, variance = (np.asarray(vector.array, np.float64) for vector in vectors)
     with np.errstate(all="ignore"):
         factors = scale / np.sqrt(variance + step.attributes.get("epsilon", 1e-5))
@@ -93,7 +96,7 @@ def _constant_batch_norm(build: Builder, step: Step, x: Wire, vectors: Sequence[
 
 
 def _training_batch_norm(build: Builder, step: Step, x: Wire, vectors: Sequence[Wire]) -> list[Wire]:
-    """It uses the statistics of the batch. Its other results are the running mean and variance."""
+    """Normalize with the batch's statistics. The other results are the running mean and variance."""
     _start_parts(build, step)
     scale, offset = _along_channels(build, step, x, vectors[:2])
     axes = [0, *range(2, len(_sizes(x)))] if step.attributes.get("spatial", 1) else [0]
@@ -108,7 +111,10 @@ def _training_batch_norm(build: Builder, step: Step, x: Wire, vectors: Sequence[
 
 
 def _product(context: Context, step: Step, left: Wire, right: Wire) -> Wire | None:
-    """A vector becomes a matrix. Two matrices make a Gemm, so that what follows can be folded into it."""
+    """Turn a MatMul's vector operand into a matrix, or a MatMul of two float matrices into a Gemm.
+
+    Later factors and offsets can be folded into a Gemm.
+    """
     build, ranks = context.build, [len(_sizes(wire)) for wire in (left, right)]
     if ranks == [2, 2] and left.dtype.is_float and right.dtype.is_float:
         return build("Gemm", left, right)
@@ -130,7 +136,7 @@ def _gemm(context: Context, step: Step, *inputs: Wire) -> None:
 
 
 def _clip(context: Context, step: Step, x: Wire, *bounds: Wire) -> Wire | None:
-    """The runtimes' own clips only have constant bounds."""
+    """Expand a Clip with computed bounds into Max and Min, as the runtimes only clip to constants."""
     if all(bound.is_constant for bound in bounds):
         return None
     _start_parts(context.build, step)
@@ -140,7 +146,7 @@ def _clip(context: Context, step: Step, x: Wire, *bounds: Wire) -> Wire | None:
 
 
 def _pad(context: Context, step: Step, x: Wire, *_: Wire) -> Wire | None:
-    """The runtimes' own ops only pad with a constant, so any other value is repeated and joined to x."""
+    """Expand a Pad with a computed fill value into Expand and Concat, as the runtimes need a constant."""
     build, (pads, value, axes) = context.build, (*step.inputs, None, None, None)[1:4]
     if axes and axes.is_constant:  # ONNX allows them in int32, but then infers no shape.
         step.inputs[3] = build.cast(axes, INT64)

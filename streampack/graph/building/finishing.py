@@ -20,13 +20,13 @@ _IR_VERSION = 8
 _LONGEST_INLINE = 128  # integers
 
 
-def view_of(wire: Wire, file: Blob) -> Tensor:
-    """Of a constant. One that is in memory counts as part of `file`."""
-    if wire.view:
-        return wire.view
+def tensor_of(wire: Wire, file: Blob) -> Tensor:
+    """The Tensor of a constant wire. A constant in memory becomes a literal that counts as part of `file`."""
+    if wire.tensor:
+        return wire.tensor
     assert wire.numbers is not None
     content = wire.numbers.tobytes()
-    # So that the bytes are in memory only once.
+    # The array now shares `content`, so that the bytes are in memory only once.
     wire.numbers = np.ndarray(wire.numbers.shape, wire.numbers.dtype, content)
     return View(wire.dtype, wire.numbers.shape, file, 0, Literal(content))
 
@@ -51,9 +51,11 @@ class _Namer(Names):
                 self._inline[key] = self.fresh(f"constant_{len(self._inline)}")
                 self._body.initializer.append(numpy_helper.from_array(array, self._inline[key]))
             return self._inline[key]
-        view = view_of(wire, self._file)
-        self.tensors[name := self.fresh(wire.label)] = view
-        placeholder = self._body.initializer.add(name=name, data_type=TO_ONNX[view.dtype], dims=view.shape)
+        tensor = tensor_of(wire, self._file)
+        self.tensors[name := self.fresh(wire.label)] = tensor
+        placeholder = self._body.initializer.add(
+            name=name, data_type=TO_ONNX[tensor.dtype], dims=tensor.shape
+        )
         walk.set_external(placeholder, location=name)
         return name
 
@@ -77,10 +79,10 @@ def finish(build: Builder, inputs: Mapping[str, Wire], outputs: Mapping[str, Wir
     )
     body = model.graph
     name_of = _Namer(body, names, file)
-    # The source's own weights first, so that they keep their names.
+    # The source's own weights are named first, so that they keep their names.
     for wire in sorted(
         (wire for step in steps for wire in step.inputs if wire and wire.is_constant),
-        key=lambda wire: not wire.view,
+        key=lambda wire: not wire.tensor,
     ):
         name_of(wire)
     origins = {}

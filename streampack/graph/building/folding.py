@@ -1,4 +1,4 @@
-"""What is known about a step's results: their shapes from ONNX's inference, and small values."""
+"""Shape inference and constant folding for one step."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -23,7 +23,7 @@ from streampack.graph.building.wires import (
 from streampack.graph.element_types import FROM_ONNX, TO_ONNX
 
 _RESIZING = ("Resize", "Upsample")
-# These keep unknown numbers apart from known ones, so a size survives beside an unknown batch.
+# These ops only move numbers, so a known size stays known beside an unknown batch size.
 _MOVING = walk.op_set("Cast Concat Gather Reshape Slice Split Squeeze Unsqueeze")
 _ELEMENTWISE = walk.op_set("Add Div Max Min Mod Mul Sub")
 _LONGEST_SHAPE = 64
@@ -33,10 +33,10 @@ _MOST_DESCRIBED = 5
 
 
 class Inferences:
-    """A large graph repeats a few layers, and ONNX takes long for each question."""
+    """A cache for ONNX's shape inference, which is slow. A large graph repeats a few kinds of layer."""
 
     def __init__(self) -> None:
-        self._answers: dict[object, list[_Type]] = {}
+        self._cache: dict[object, list[_Type]] = {}
 
     def result_types(self, step: Step, count: int) -> list[_Type]:
         numbers = [wire.array if wire and _may_decide_a_shape(step, wire) else None for wire in step.inputs]
@@ -45,20 +45,20 @@ class Inferences:
             and (TO_ONNX[wire.dtype], wire.shape, None if array is None else (array.shape, array.tobytes()))
             for wire, array in zip(step.inputs, numbers, strict=True)
         )
-        question = step.op, step.opset, count, operands, _spelled(step.attributes)
-        if (answer := self._answers.get(question)) is None:
-            if len(self._answers) == _MOST_REMEMBERED:
-                self._answers.clear()
-            answer = self._answers[question] = _infer(step, count, numbers)
-        return answer
+        key = step.op, step.opset, count, operands, _as_key(step.attributes)
+        if (types := self._cache.get(key)) is None:
+            if len(self._cache) == _MOST_REMEMBERED:
+                self._cache.clear()
+            types = self._cache[key] = _infer(step, count, numbers)
+        return types
 
 
-def _spelled(value: object) -> object:
-    """As a key in which 1 and 1.0 differ, as they do for ONNX."""
+def _as_key(value: object) -> object:
+    """Attributes as a cache key in which 1 and 1.0 differ, as they do for ONNX."""
     if isinstance(value, dict):
-        return tuple((name, _spelled(item)) for name, item in value.items())
+        return tuple((name, _as_key(item)) for name, item in value.items())
     if isinstance(value, list | tuple):
-        return tuple(map(_spelled, value))
+        return tuple(map(_as_key, value))
     # A key that equals no other, for tensors and the like.
     return (type(value), value) if isinstance(value, int | float | str | bytes) else object()
 
@@ -68,7 +68,7 @@ def _may_decide_a_shape(step: Step, wire: Wire) -> bool:
 
 
 def described(operands: Iterable[Wire | Value]) -> str:
-    """Types and shapes, for a refusal."""
+    """The operands' types and shapes, as text for an error message."""
 
     def spelled(operand: Wire | Value) -> str:
         sizes = ", ".join("?" if size is None else str(size) for size in operand.shape or ())
@@ -154,7 +154,7 @@ def _fold(step: Step, inputs: list[Wire]) -> None:
 
 
 def _pass_hints(step: Step, inputs: list[Wire]) -> None:
-    """For arithmetic on a shape of which some sizes are known."""
+    """Compute the known part of a step's results, when its inputs are partly known shapes."""
     if step.op not in _MOVING | _ELEMENTWISE or not all(
         _is_shape_like(wire) and wire.dtype.name in ("int32", "int64") for wire in (*inputs, *step.outputs)
     ):
@@ -172,7 +172,7 @@ def _pass_hints(step: Step, inputs: list[Wire]) -> None:
 
 
 def hint_of(wire: Wire) -> Array:
-    """For a short wire of known shape."""
+    """The numbers of a short wire of known shape, with UNKNOWN for those that are not known."""
     known = wire.array if wire.is_constant else wire.hint
     return (
         np.full([size or 0 for size in wire.shape or ()], UNKNOWN, wire.dtype.numpy())
@@ -182,6 +182,7 @@ def hint_of(wire: Wire) -> Array:
 
 
 def learn(wire: Wire, numbers: Array) -> None:
+    """Record numbers for a wire: as a constant if all of them are known, and otherwise as its hint."""
     if (numbers == UNKNOWN).any():
         wire.hint = numbers.astype(wire.dtype.numpy())
     else:

@@ -12,7 +12,10 @@ _LARGEST_FACTOR = 2.0**60
 
 
 def per_channel(value: Value, constant: Value, channel_axis: int | None = None) -> Array | None:
-    """The constant's numbers, if it has one for each channel of a result that can take them in."""
+    """The numbers of `constant`, if they can be folded into the op that makes `value`. Otherwise None.
+
+    That needs one finite number for each channel, and an f32 convolution or Gemm that has no other reader.
+    """
     step, shape = value.wire.maker, constant.shape
     if (
         not step
@@ -45,7 +48,10 @@ def per_channel(value: Value, constant: Value, channel_axis: int | None = None) 
 
 
 def fold_offset(build: Builder, value: Value, offsets: Array, source: Wire | None = None) -> Value:
-    """`source` has those numbers, and stands for them as it is where it can."""
+    """Add `offsets` to the bias of the op that makes `value`.
+
+    `source` is the wire that holds the offsets. If the op has no bias yet, that wire is reused where it fits.
+    """
     step = value.wire.maker
     assert step
     if step.inputs[2:]:
@@ -62,6 +68,10 @@ def fold_offset(build: Builder, value: Value, offsets: Array, source: Wire | Non
 
 
 def fold_factor(build: Builder, value: Value, factors: Array) -> Value | None:
+    """Multiply the kernel and bias of the op that makes `value` by `factors`.
+
+    None if that is not possible.
+    """
     step = value.wire.maker
     kernel = step and step.inputs[1]
     assert step and kernel
@@ -70,8 +80,12 @@ def fold_factor(build: Builder, value: Value, factors: Array) -> Value | None:
         return None
     if np.abs(factors).max(initial=0) > _LARGEST_FACTOR:
         return None
-    if kernel.view and not is_small(kernel.shape) and (view := weights.scaled(kernel.view, axis, factors)):
-        step.inputs[1] = weight(view, kernel.label)
+    if (
+        kernel.tensor
+        and not is_small(kernel.shape)
+        and (tensor := weights.scaled(kernel.tensor, axis, factors))
+    ):
+        step.inputs[1] = weight(tensor, kernel.label)
     elif kernel.array is not None:
         along_axis = factors.astype(np.float32).reshape(-1, *[1] * (len(kernel.shape) - axis - 1))
         step.inputs[1] = _renamed(build.constant(kernel.array * along_axis, F32), kernel.label)

@@ -1,4 +1,7 @@
-"""An ONNX graph as steps with fixed shapes, its constants and batch norms folded. Lowerings start there."""
+"""Rebuilding an ONNX graph as steps with fixed shapes, and with its constants and batch norms folded.
+
+Every lowering starts from these steps.
+"""
 
 from collections import Counter
 from collections.abc import Collection
@@ -21,14 +24,15 @@ from streampack.graph.element_types import FROM_ONNX, TO_ONNX
 from streampack.graph.onnx_graph import onnx_graph
 
 NO_LOWERING = "streampack has no lowering of it for this runtime"
-# These go wrong at some inputs that ONNX's checks let pass. Their texts would mean nothing to a user.
+# A lowering can raise these errors for inputs that ONNX's checks let pass. Their texts would mean nothing to
+# a user, so NOT_THESE_INPUTS is shown instead.
 UNFORESEEN = IndexError, KeyError, TypeError, ValueError, ArithmeticError
 NOT_THESE_INPUTS = "streampack cannot lower it with these inputs and attributes"
 
 _REPLACEMENTS = SHORTCUTS | EXPANSIONS
-# With fixed shapes, these usually leave nothing to run.
+# With fixed shapes, these ops usually fold into constants.
 _OF_SHAPES = walk.op_set("Equal Floor Mod Range Where")
-# Why these ops are still there, which no target lowers.
+# These ops are usually folded away. For one that is left and is not lowered, the text tells the user why.
 _LEFT_OVER = {
     "ConstantOfShape": "its shape is not constant",
     "DequantizeLinear": "it is only lowered for weights without blocks or packing, and for a net in uint8",
@@ -82,7 +86,7 @@ class _Replay:
         self._opset = walk.default_opset(proto) or OPSET
         self._known = {*context.supported, *_REPLACEMENTS, "CastLike"}
         self._wires: dict[str, Wire] = {}
-        # The inputs and initializers that get no wire, each with the reason.
+        # The graph's inputs and initializers that cannot be used, each with the reason.
         self._unusable = {tensor.values.name: "it is sparse" for tensor in self._body.sparse_initializer}
         self._readers = Counter(info.name for info in self._body.output)
         self._nodes = []
@@ -125,7 +129,7 @@ class _Replay:
         )
 
     def _start(self) -> dict[str, Wire]:
-        """Makes the wires of the initializers and inputs, and returns the latter."""
+        """Make the wires of the initializers and the inputs, and return those of the inputs."""
         for tensor in (tensor for tensor in self._body.initializer if tensor.name in self._readers):
             try:
                 self._keep(tensor.name, self._context.constant(tensor, tensor.name))
@@ -192,7 +196,7 @@ class _Replay:
             x, like = filter(None, inputs)
             op, inputs, attributes = "Cast", [x], attributes | {"to": TO_ONNX[like.dtype]}
         if op == "BatchNormalization" and self._opset < 14 and any(node.output[1:]):
-            attributes["training_mode"] = 1  # Before it had this attribute, its outputs said so.
+            attributes["training_mode"] = 1  # Before opset 14, extra outputs meant training.
         return Step(
             op, self._build.label, inputs, attributes, opset=max(self._opset, _INFERRED_FROM.get(op, 0))
         )

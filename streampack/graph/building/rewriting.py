@@ -12,13 +12,13 @@ def numbers_of(wire: Wire, purpose: str) -> Array:
     """All of a constant. `purpose` completes "it would have to be", in the refusal of a large one."""
     if wire.array is not None:
         return wire.array
-    assert wire.view
-    if wire.view.count > LARGEST_REWRITTEN:
+    assert wire.tensor
+    if wire.tensor.count > LARGEST_REWRITTEN:
         raise UnsupportedError(
-            f"{wire.label!r} would have to be {purpose} in memory, and has {wire.view.count:,} elements; "
+            f"{wire.label!r} would have to be {purpose} in memory, and has {wire.tensor.count:,} elements; "
             f"the limit is {LARGEST_REWRITTEN:,}"
         )
-    return read_array(wire.label, wire.view)
+    return read_array(wire.label, wire.tensor)
 
 
 def rewritten(build: Builder, wire: Wire, purpose: str, rewrite: Callable[[Array], Array]) -> Wire:

@@ -21,8 +21,11 @@ _LONGEST_CHAIN = 8  # casts
 
 
 def _large(wire: Wire) -> Tensor | None:
-    """The engine cannot rearrange or scale the types that are packed into bytes."""
-    return None if is_small(wire.shape) or wire.dtype.is_packed else wire.view
+    """The tensor of a large weight, or None.
+
+    Also None for packed types, which the engine cannot rearrange.
+    """
+    return None if is_small(wire.shape) or wire.dtype.is_packed else wire.tensor
 
 
 def _dropout(context: Context, step: Step, x: Wire, *_: Wire) -> Wire:
@@ -39,7 +42,7 @@ def _constant(context: Context, step: Step) -> Wire | None:
 
 
 def _filled(context: Context, step: Step, *inputs: Wire) -> Wire | None:
-    """ConstantOfShape, or Expand of one number."""
+    """Make a constant of a ConstantOfShape, or of an Expand of one number, without storing every element."""
     if step.op == "Expand":
         number = inputs[0]
     else:
@@ -63,11 +66,11 @@ def _moved(context: Context, step: Step, x: Wire, *_: Wire) -> Wire | None:
             x, tuple(step.attributes.get("perm") or range(len(x.shape or ()))[::-1])
         )
     (result,) = context.build.add(step, 1)
-    view = _large(x)
-    view = view and weights.reshaped(view, tuple(size or 0 for size in result.shape or ()))
+    tensor = _large(x)
+    tensor = tensor and weights.reshaped(tensor, tuple(size or 0 for size in result.shape or ()))
     return (
-        replace(weight(view, x.label) if view else result, limits=x.limits)
-        if view or result.is_constant
+        replace(weight(tensor, x.label) if tensor else result, limits=x.limits)
+        if tensor or result.is_constant
         else result
     )
 
@@ -100,15 +103,15 @@ def _cast(context: Context, step: Step, x: Wire) -> Wire | None:
     if (
         dtype == F32
         and is_exact
-        and (view := _large(source))
-        and (view := weights.scaled(view, 0, np.ones(1)))
+        and (tensor := _large(source))
+        and (tensor := weights.scaled(tensor, 0, np.ones(1)))
     ):
-        return weight(view, source.label)
+        return weight(tensor, source.label)
     # A cast to 8 bits or fewer can saturate, which numpy's does not.
     is_plain = all(new.bits >= 16 or new.name in ("bool", "int8", "uint8") for new in types)
     is_packed = source.dtype.is_packed
-    if source.view and is_plain and (is_packed or (dtype.is_float and not is_exact)):
-        if source.view.count > LARGEST_REWRITTEN and not is_packed:
+    if source.tensor and is_plain and (is_packed or (dtype.is_float and not is_exact)):
+        if source.tensor.count > LARGEST_REWRITTEN and not is_packed:
             return None
         numbers = numbers_of(source, "unpacked")
         with np.errstate(all="ignore"):
@@ -119,7 +122,7 @@ def _cast(context: Context, step: Step, x: Wire) -> Wire | None:
 
 
 def _quantize(context: Context, step: Step, x: Wire, scale: Wire, zero: Wire | None = None) -> Wire | None:
-    """With the DequantizeLinear that follows, it is a fake quantization."""
+    """Treat a QuantizeLinear, with the DequantizeLinear that follows it, as a fake quantization."""
     if not context.build.keeps_limits or x.array is not None or scale.array is None:
         return None
     if (zero and zero.array is None) or (scale.array.size > 1 and not x.is_constant):
@@ -133,18 +136,18 @@ def _quantize(context: Context, step: Step, x: Wire, scale: Wire, zero: Wire | N
 def _dequantize(context: Context, step: Step, x: Wire, scale: Wire, zero: Wire | None = None) -> Wire | None:
     if x.limits and x.dtype.is_float:
         return x
-    view, middle = _large(x), zero.array if zero else 0
+    tensor, middle = _large(x), zero.array if zero else 0
     if (
-        not view
+        not tensor
         or step.attributes.get("block_size")
         or scale.array is None
         or middle is None
         or scale.array.ndim > 1
     ):
         return None
-    factors, axis = scale.array.astype(np.float32).ravel(), step.attributes.get("axis", 1) % len(view.shape)
-    view = weights.scaled(view, axis, factors, -factors * np.ravel(middle).astype(np.float32))
-    return weight(view, x.label) if view else None
+    factors, axis = scale.array.astype(np.float32).ravel(), step.attributes.get("axis", 1) % len(tensor.shape)
+    tensor = weights.scaled(tensor, axis, factors, -factors * np.ravel(middle).astype(np.float32))
+    return weight(tensor, x.label) if tensor else None
 
 
 def _arithmetic(context: Context, step: Step, first: Wire, second: Wire) -> Wire | None:
@@ -158,22 +161,22 @@ def _arithmetic(context: Context, step: Step, first: Wire, second: Wire) -> Wire
             ).wire
         if numbers is not None and step.op == "Mul" and linear.fold_factor(build, Value(x), numbers):
             return x
-        view = _large(x)
+        tensor = _large(x)
         if (
             step.op == "Mul"
-            and view
+            and tensor
             and x.dtype == F32
             and not x.limits
             and (factors := other.array) is not None
         ):
-            sizes = (1,) * (len(view.shape) - factors.ndim) + factors.shape
+            sizes = (1,) * (len(tensor.shape) - factors.ndim) + factors.shape
             axis = int(np.argmax(sizes))
-            is_along_axis = len(sizes) == len(view.shape) and factors.size == sizes[axis] in (
+            is_along_axis = len(sizes) == len(tensor.shape) and factors.size == sizes[axis] in (
                 1,
-                view.shape[axis],
+                tensor.shape[axis],
             )
-            if is_along_axis and (view := weights.scaled(view, axis, factors.ravel())):
-                return weight(view, x.label)
+            if is_along_axis and (tensor := weights.scaled(tensor, axis, factors.ravel())):
+                return weight(tensor, x.label)
     return None
 
 

@@ -1,4 +1,7 @@
-"""Recipes for large weights: each gives another tensor, or None if the graph has to do the work."""
+"""Recipes that change a large weight as it streams.
+
+Each function returns the derived tensor, or None if no recipe can make the change.
+"""
 
 from dataclasses import replace
 from math import prod
@@ -56,7 +59,7 @@ def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Derived | None:
 
 
 def rows(tensor: Tensor, start: int, stop: int) -> Derived | None:
-    """Part of its first axis."""
+    """The part of the tensor from `start` to `stop` along its first axis."""
     if not (recipe := _as_derived(tensor)):
         return None
     view, shape = recipe.rearranged, (stop - start, *tensor.shape[1:])
@@ -71,7 +74,7 @@ def rows(tensor: Tensor, start: int, stop: int) -> Derived | None:
 
 
 def scaled(tensor: Tensor, axis: int, factors: Array, offsets: Array | None = None) -> Derived | None:
-    """As f32. There is one factor, or one for each index of the axis."""
+    """The tensor times `factors` plus `offsets`, as f32. There is one factor, or one per index of `axis`."""
     if not (recipe := _as_derived(tensor)):
         return None
     if recipe.factors:

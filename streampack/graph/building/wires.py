@@ -1,4 +1,4 @@
-"""The values of a graph that is being built."""
+"""The parts of an ONNX graph that is being built (Wire, Step, Value), and the faults found on the way."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -19,11 +19,11 @@ Array = NDArray[Any]
 Sizes = tuple[int | None, ...]
 Order = tuple[int, ...]
 
-# In a hint, a number that is only known when the model runs.
+# Stands in `Wire.hint` for a number that is only known when the model runs.
 UNKNOWN = -(2**31) + 7
 OPSET = 18
 _SMALL, _LONGEST_VECTOR = 1024, 1 << 18
-# In characters, of a list of faults and its parts.
+# Limits in characters for an error message: the list of faults, one part of an entry, and one name.
 _LONGEST_LIST, _LONGEST_PART, _LONGEST_NAME = 1000, 300, 90
 
 
@@ -32,14 +32,14 @@ class UnsupportedError(Exception):
 
 
 class Origin(NamedTuple):
-    """The node of the source's graph that a step is part of. Refusals name it, and not the step."""
+    """The node of the source graph that a step comes from. Error messages name this node, not the step."""
 
     op: str = ""
     node: str = ""
 
 
 class Faults(dict[tuple[str, str], list[str]]):
-    """The nodes that failed, by op and cause, so that one message has them all."""
+    """The names of the nodes that failed, grouped by (op, cause), so that one message can list them all."""
 
     def __init__(self, known: Iterable[tuple[tuple[str, str], list[str]]] = ()) -> None:
         super().__init__(known)
@@ -67,22 +67,25 @@ class Faults(dict[tuple[str, str], list[str]]):
 
 
 def _clipped(text: str, length: int = _LONGEST_NAME) -> str:
-    """Without its middle, since the names in a graph tend to differ at their ends."""
+    """Shorten a text by cutting out its middle, since the names in a graph tend to differ at their ends."""
     half = (length - 3) // 2
     return text if len(text) <= length else f"{text[:half]}...{text[-half:]}"
 
 
-def read_array(name: str, view: Tensor) -> Array:
-    """The whole tensor, so the caller has to bound its size."""
-    content = read_whole(name, view)
-    if view.dtype.is_packed:  # Several of these share a byte.
-        packed = TensorProto(data_type=TO_ONNX[view.dtype], dims=view.shape, raw_data=bytes(content))
+def read_array(name: str, tensor: Tensor) -> Array:
+    """Read a whole tensor into memory. The caller has to bound its size."""
+    content = read_whole(name, tensor)
+    if tensor.dtype.is_packed:  # Several elements share a byte.
+        packed = TensorProto(data_type=TO_ONNX[tensor.dtype], dims=tensor.shape, raw_data=bytes(content))
         return numpy_helper.to_array(packed)
-    return np.frombuffer(content, view.dtype.numpy()).reshape(view.shape)
+    return np.frombuffer(content, tensor.dtype.numpy()).reshape(tensor.shape)
 
 
 def is_small(shape: Sizes | None) -> bool:
-    """Small enough to be read and computed with. Vectors are, since normalizations are made of them."""
+    """Whether a tensor of this shape may be read into memory and computed with.
+
+    Vectors may be much longer than other tensors, so that the parameters of normalizations can be folded.
+    """
     if shape is None or None in shape:
         return False
     count = prod([size or 0 for size in shape])
@@ -91,39 +94,42 @@ def is_small(shape: Sizes | None) -> bool:
 
 @dataclass(eq=False, slots=True)
 class Wire:
-    """A value as the ONNX graph has it."""
+    """A tensor of the ONNX graph that is being built: an input, a constant, or a result of a Step."""
 
     dtype: DType
     shape: Sizes | None
     label: str
     maker: "Step | None" = None
-    view: Tensor | None = None  # if it is a weight
-    numbers: Array | None = None  # if it is a constant in memory
-    hint: Array | None = None  # if it is part of a shape, and some of its numbers are known
+    tensor: Tensor | None = None  # set for a weight, whose bytes are read on demand
+    numbers: Array | None = None  # set for a constant that is in memory
+    hint: Array | None = None  # set for a partly known shape, with UNKNOWN in the gaps
     # Whether more than one op of the source reads it, so that nothing may be folded into its maker.
     is_shared: bool = False
-    # The least and the largest value that a fake quantization leaves it.
+    # The range to which a fake quantization limits its values.
     limits: tuple[float, float] | None = None
 
     @property
     def array(self) -> Array | None:
-        if self.numbers is None and self.view and is_small(self.shape):
-            self.numbers = read_array(self.label, self.view)
+        if self.numbers is None and self.tensor and is_small(self.shape):
+            self.numbers = read_array(self.label, self.tensor)
         return self.numbers
 
     def forget_numbers(self) -> None:
-        """If they can be read again. Thousands of small weights add up; shapes and scalars do not."""
-        if self.view and self.view.nbytes > _SMALL:
+        """Free the numbers of a weight, which can be read again.
+
+        Thousands of small weights add up to much memory. Shapes and scalars do not, so they are kept.
+        """
+        if self.tensor and self.tensor.nbytes > _SMALL:
             self.numbers = None
 
     @property
     def is_constant(self) -> bool:
-        return self.view is not None or self.numbers is not None
+        return self.tensor is not None or self.numbers is not None
 
 
 @dataclass(eq=False, slots=True)
 class Step:
-    """An ONNX node. Its inputs can still change, since nothing has a name yet."""
+    """A node of the ONNX graph that is being built. Its inputs can still change, as nothing is named yet."""
 
     op: str
     label: str
@@ -135,7 +141,10 @@ class Step:
 
 
 class Value(NamedTuple):
-    """A value as the source has it: the wire holds it transposed by `order`."""
+    """A tensor in the source's order of axes. `wire` holds it transposed by `order`, if that is set.
+
+    Such an order is called pending: the transpose back is only added when an op needs it.
+    """
 
     wire: Wire
     order: Order | None = None
@@ -163,13 +172,13 @@ class Value(NamedTuple):
         return len(self.sizes)
 
     def of_rank(self, rank: int) -> "Value":
-        """For an op that takes no other rank, and so tells it where it was unknown."""
+        """Set the rank if it is unknown, and return the value. For ops that accept only this rank."""
         if self.wire.shape is None:
             self.wire.shape = (None,) * rank
         return self
 
     def axis(self, axis: int) -> int:
-        """Where one of its axes is in the wire."""
+        """The position in the wire of one of the value's axes."""
         return self.order.index(range(len(self.order))[axis]) if self.order else axis
 
 

@@ -1,1 +1,1 @@
-"""What the lowerings to other runtimes' ops share. Those keep an image's channels last."""
+"""Code shared by the lowerings from ONNX's ops to another runtime's. They keep images channels-last."""

@@ -8,7 +8,10 @@ from streampack.graph.lowering.net import Node
 
 
 def check_rounding(node: Node[Any]) -> None:
-    """A net can do without rounding to 16 bits, and says so. Rounding to fewer changes too much."""
+    """Check a Cast to a narrower float, which the lowered net leaves out.
+
+    A cast to 16 bits is recorded for a warning. One to fewer bits is refused, as it changes values too much.
+    """
     old, new = node.x.dtype, node.result.dtype
     if not new.is_float or new.bits > 16 or keeps_values(old, new):
         return

@@ -1,4 +1,4 @@
-"""The ops that only move values, and bringing operands into one order."""
+"""Lowering the ops that only move values, and bringing operands into one order of axes."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -18,7 +18,7 @@ from streampack.graph.lowering.net import (
     Placed,
     Shape,
     Table,
-    long_axes,
+    non_unit_axes,
     plain,
     shape_of,
 )
@@ -27,14 +27,17 @@ MOVING: Table[Any] = Table()
 
 
 def scalar(wire: Wire, node: Node[Any]) -> float | None:
-    """Unless it adds axes."""
+    """The number in a constant operand of one element. None for other operands, or if it would add axes."""
     is_scalar = wire.array is not None and wire.array.size == 1
     keeps_rank = all(shape_of(other) == shape_of(node.result) for other in node.inputs if other is not wire)
     return float(wire.array.item()) if wire.array is not None and is_scalar and keeps_rank else None
 
 
 def operands(node: Node[Any]) -> tuple[list[Edge], tuple[int, ...]]:
-    """All with the result's rank, in an order that one of them has already."""
+    """The node's inputs with the result's rank, and their common order of axes.
+
+    The order is one that an input already has, to save a transpose.
+    """
     net, rank = node.net, len(shape_of(node.result))
     order, edges = net.order_of(node.inputs, rank), []
     for wire in node.inputs:
@@ -54,17 +57,20 @@ def as_any_image(node: Node[Any]) -> Placed:
 
 
 def with_shape(net: Net, wire: Wire | None, x: Placed, shape: Shape) -> Placed:
-    """A reshape. `wire` is the value, unless only axes of length 1 come and go."""
+    """Reshape x, without adding an op where possible.
+
+    `wire` is the ONNX value that x holds. It may be None if only axes of length 1 come and go.
+    """
     old, plain_order = tuple(x.shape[axis] for axis in inverse(x.order)), tuple(range(len(shape)))
     held, before, after = (
-        long_axes(old, x.order),
-        long_axes(old, range(len(old))),
-        long_axes(shape, plain_order),
+        non_unit_axes(old, x.order),
+        non_unit_axes(old, range(len(old))),
+        non_unit_axes(shape, plain_order),
     )
     if old == shape:
         return x
     if held == before:
-        # As an image with its channels last, if it could be one.
+        # If the edge already holds the result as a channels-last image, it stays one.
         is_image = (
             len(shape) == 4
             and tuple(shape[axis] for axis in CHANNELS_LAST) == x.edge.shape
@@ -104,7 +110,7 @@ def concatenate(node: Node[Any]) -> Placed:
 
 
 def gathered(net: Net, x: Edge, picks: Sequence[Sequence[int]]) -> Edge:
-    """With these indexes along each axis."""
+    """The elements of x at the indexes `picks`, which has one list for each axis."""
     for axis, numbers in enumerate(picks):
         if numbers != range(x.shape[axis]) and list(numbers) != list(range(x.shape[axis])):
             x = net.picked(x, net.numbers("indexes", numbers, INT32), axis)
@@ -172,7 +178,7 @@ def gather(node: Node[Any]) -> Placed:
 
 
 def padding_of(node: Node[Any], x: Placed) -> tuple[dict[int, tuple[int, int]], float]:
-    """For a Pad: what it adds before and after each axis of x that it changes, and its constant."""
+    """A Pad's margins before and after each axis of x that it changes, and its fill value."""
     pads, axes = node.setting("pads", 1), enumerate(node.setting("axes", 3, range(node.rank)))
     if min(pads) < 0:
         raise UnsupportedError("it has negative pads")

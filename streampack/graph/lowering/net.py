@@ -1,4 +1,4 @@
-"""A net while it is being made. Transposes and reshapes wait until an op needs them."""
+"""The net of a runtime's ops that a lowering builds. Transposes and reshapes wait until an op needs them."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -32,18 +32,19 @@ INT32 = BY_NAME["int32"]
 
 @dataclass(eq=False, slots=True)
 class Edge:
-    """A tensor of the net. With four axes, it is taken for NHWC."""
+    """A tensor of the lowered net: an input, a weight, or an Op's result. Four axes are taken for NHWC."""
 
     name: str
     shape: Shape
     maker: "Op | None" = None
     weight: Wire | None = None
     is_integer: bool = False
-    is_shared: bool = False  # then nothing may be fused into its maker
+    is_shared: bool = False  # it may have several readers, so nothing may be fused into its maker
     limits: Limits | None = None
-    whole: "Edge | None" = None  # the one that it is a group of, and whose limits it shares
-    # In a quantized net: its grid in uint8, and a weight's integers.
-    grid: AffineParameters | None = None
+    # for one group of a grouped convolution: the joined result, whose limits it shares
+    whole: "Edge | None" = None
+    # In a quantized net: the scale and zero point, and for a weight its quantized tensor.
+    quantization: AffineParameters | None = None
     stored: AffineQuantized | None = None
 
 
@@ -53,7 +54,7 @@ class Op:
     inputs: list[Edge]
     output: Edge
     arguments: dict[str, Any] = field(default_factory=dict)
-    # Of a clipping activation that it has taken in.
+    # The bounds of a clipping activation that has been fused into the op.
     bounds: Limits | None = None
     is_copy: bool = False  # it only gives an output a buffer of its own
     is_fake: bool = False  # it is the clipping of a fake quantization
@@ -62,17 +63,23 @@ class Op:
 
 
 class Placed(NamedTuple):
-    """An ONNX value: the edge has its elements, transposed by `order` and so in `shape`."""
+    """Where an ONNX value is in the net, and in what layout.
+
+    `edge` has the value's elements, transposed by `order`. `shape` is the shape after that transpose. The
+    edge's own shape differs from it while a reshape is pending.
+    """
 
     edge: Edge
     shape: Shape
     order: Order
 
     def axis(self, axis: int) -> int:
+        """The position in `shape` of one of the ONNX value's axes."""
         return self.order.index(range(len(self.order))[axis])
 
 
 def plain(edge: Edge, order: Order | None = None) -> Placed:
+    """A value that `edge` holds with no reshape pending."""
     return Placed(edge, edge.shape, order or tuple(range(len(edge.shape))))
 
 
@@ -81,7 +88,8 @@ def shape_of(wire: Wire, order: Order | None = None) -> Shape:
     return tuple([sizes[axis] or 0 for axis in order] if order else [size or 0 for size in sizes])
 
 
-def long_axes(shape: Shape, order: Sequence[int]) -> list[int]:
+def non_unit_axes(shape: Shape, order: Sequence[int]) -> list[int]:
+    """The axes in `order` whose length is not 1. Only their order decides where the elements lie."""
     return [axis for axis in order if shape[axis] != 1]
 
 
@@ -109,20 +117,22 @@ class Net(ABC):
 
     @abstractmethod
     def transposed(self, edge: Edge, shape: Shape, moves: Order) -> Edge:
-        """The edge, taken to have that shape."""
+        """Transpose the edge by `moves`, after reshaping it to `shape`."""
 
     @abstractmethod
     def strided(self, x: Edge, ranges: Sequence[range]) -> Edge | None:
-        """None if the runtime would not get it right."""
+        """Slice x to one range for each axis. None if the runtime's op would not get that right."""
 
     @abstractmethod
-    def picked(self, x: Edge, indexes: Edge, axis: int) -> Edge: ...
+    def picked(self, x: Edge, indexes: Edge, axis: int) -> Edge:
+        """Gather the elements of x at `indexes` along an axis."""
 
     @abstractmethod
-    def joined(self, edges: Sequence[Edge], shape: Shape, axis: int) -> Edge: ...
+    def joined(self, edges: Sequence[Edge], shape: Shape, axis: int) -> Edge:
+        """Concatenate the edges along an axis, to a result of `shape`."""
 
     def flattened(self, wire: Wire, shape: Shape) -> Edge | None:
-        """For a runtime that can reshape the value without transposing it first."""
+        """Reshape a value without transposing it first. None if the runtime cannot do that."""
         return None
 
     def op(self, kind: str, inputs: Sequence[Edge], shape: Shape, **arguments: Any) -> Edge:
@@ -132,7 +142,7 @@ class Net(ABC):
         return edge
 
     def release_steps(self) -> None:
-        """Once the ops are made, the memory of what they were made from is better spent on writing them."""
+        """Free the ONNX steps once the ops are made, so that writing the net has their memory."""
         self.values.clear()
         self._made.clear()
         self._rewritten.clear()
@@ -150,7 +160,7 @@ class Net(ABC):
 
     def rewritten(self, wire: Wire, purpose: str, how: object, rewrite: Callable[[Array], Array]) -> Wire:
         """A constant that is changed in memory. Ops that ask for the same `how` get the same copy."""
-        key = wire.view or wire, wire.label, purpose, how
+        key = wire.tensor or wire, wire.label, purpose, how
         if key not in self._rewritten:
             self._rewritten[key] = rewritten(self.build, wire, purpose, rewrite)
             self._rewritten[key].limits = wire.limits
@@ -211,7 +221,7 @@ class Net(ABC):
         edge, held, current = self.values[wire]
         back = inverse(current)
         moves = tuple(back[axis] for axis in order or range(len(back)))
-        if long_axes(held, moves) != long_axes(held, sorted(moves)):
+        if non_unit_axes(held, moves) != non_unit_axes(held, sorted(moves)):
             source = edge
             edge = self._once((edge, held, moves), lambda: self.transposed(source, held, moves))
         return self.reshaped(edge, shape_of(wire, order) if shape is None else shape)
@@ -228,7 +238,7 @@ class Net(ABC):
         return result
 
     def order_of(self, wires: Sequence[Wire], rank: int) -> Order:
-        """The one that the first of them with that rank is in already."""
+        """The order of axes of the first non-constant wire of this rank, or else the natural order."""
         orders = (self.values[wire].order for wire in wires if not wire.is_constant)
         return next((order for order in orders if len(order) == rank), tuple(range(rank)))
 
@@ -253,7 +263,7 @@ class Node(Generic[N]):
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def setting(self, name: str, index: int, default: Any = None) -> Any:
-        """What older opsets have as an attribute, and newer ones as an input."""
+        """A parameter that older opsets have as the attribute `name`, and newer ones as input `index`."""
         if name in self.step.attributes or (wire := self.input(index)) is None:
             return self.attribute(name, default)
         if wire.array is None:
@@ -265,7 +275,7 @@ Lowering = Callable[[Node[N]], Placed | list[Placed]]
 
 
 class Table(dict[str, Lowering[N]]):
-    """One function for each ONNX op."""
+    """The lowering function for each ONNX op."""
 
     def lowers(self, names: str | Mapping[str, object]) -> Callable[[Lowering[N]], Lowering[N]]:
         def register(function: Lowering[N]) -> Lowering[N]:
@@ -283,7 +293,10 @@ class Table(dict[str, Lowering[N]]):
         before: Callable[[Step], None],
         after: Callable[[Wire], None] = lambda wire: None,
     ) -> None:
-        """`before` may change or refuse each step, and `after` sees each result."""
+        """Lower the steps into `net`, and collect what fails in `faults`.
+
+        `before` may change or refuse each step, and `after` sees each result.
+        """
         readers = Counter([*(wire for step in steps for wire in step.inputs), *outputs])
         for wire, value in net.values.items():
             value.edge.is_shared |= readers[wire] > 1
@@ -297,7 +310,7 @@ class Table(dict[str, Lowering[N]]):
                     after(wire)
             except UnsupportedError as cause:
                 faults.add(*step.origin, cause)
-                # Stand-ins, so that the faults of later ops show too.
+                # The results get placeholder edges, so that the faults of later ops are found too.
                 known = [wire for wire in step.inputs if wire and wire in net.values]
                 for wire in step.outputs:
                     order = net.order_of(known, len(shape_of(wire)))

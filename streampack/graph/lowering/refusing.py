@@ -7,7 +7,10 @@ from streampack.graph.onnx_graph import onnx_graph
 
 
 def refuse(faults: Faults, runtime: str, model: Model | None = None) -> None:
-    """With `model`, the faults name the nodes of its ONNX graph. Without, they are the user's already."""
+    """Raise one error that lists all the faults, if there are any.
+
+    If `model` was translated to ONNX's ops, the faults' nodes are first traced back to those of the source.
+    """
     if not faults:
         return
     if model and (graph := onnx_graph(model)).source_node:
@@ -22,6 +25,6 @@ def refuse(faults: Faults, runtime: str, model: Model | None = None) -> None:
 
 
 def rounding_notes(casts: list[str]) -> list[str]:
-    """For the casts to a float of 16 bits."""
+    """The warning for the casts to a 16-bit float that the net leaves out, if there are any."""
     text = "the net computes in one type of float, so it does not round to 16 bits at"
     return [f"warning: {text} {name_some(list(dict.fromkeys(casts)))}"] if casts else []

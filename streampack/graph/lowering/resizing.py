@@ -11,9 +11,9 @@ _MODES = ("asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel")
 
 
 class Resizing(NamedTuple):
-    order: Order  # in which the two middle axes are those that change
+    order: Order  # the order of axes that puts the two resized ones in the middle
     mode: str
-    rounding: str | None  # None if it is linear
+    rounding: str | None  # None for linear interpolation
 
     def positions(self, old: int, new: int) -> Array:
         """Where each new pixel lies among the old ones. Whole numbers, unless it is linear."""
@@ -41,7 +41,7 @@ def resizing_of(node: Node[Any]) -> Resizing:
     scales, axes = node.setting("scales", 1 if is_old else 2), node.attribute("axes", range(node.rank))
     changed = {axis for axis in range(node.rank) if old[axis] != new[axis]}
     order = CHANNELS_LAST if changed <= {2, 3} else (0, 1, 2, 3)
-    # Otherwise the coordinates follow the scale, and not the sizes.
+    # If a scale gives no whole size, ONNX's coordinates follow the scale, but `positions` uses the sizes.
     is_exact = all(
         np.isclose(old[axis] * scale, new[axis], 1e-6)
         for axis, scale in zip(axes, scales or (), strict=False)

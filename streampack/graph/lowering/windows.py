@@ -12,7 +12,7 @@ from streampack.graph.lowering.net import Edge, Net, Node, Shape, shape_of
 
 
 class Window(NamedTuple):
-    """Always in two dimensions: one alone is the width."""
+    """The window of a convolution or pooling, as (height, width) pairs. A 1-D window has a height of 1."""
 
     kernel: Shape
     strides: Shape
@@ -65,7 +65,7 @@ def same_padding(window: Window, large: Shape, small: Shape) -> tuple[Shape, Sha
 
 
 def filter_of(node: Node[Any]) -> Wire:
-    """With four axes."""
+    """A convolution's constant filter, with four axes. A 1-D filter gets a height of 1."""
     net: Net = node.net
     if (given := net.constant(node.inputs[1])) is None:
         raise UnsupportedError("its filter is computed as the model runs, and must be constant")
@@ -76,8 +76,8 @@ def filter_of(node: Node[Any]) -> Wire:
 def rows_of(net: Net, given: Wire, start: int, stop: int) -> Wire:
     if (wire := net.constant(given)) is None:
         raise UnsupportedError("its weights must be constant")
-    if wire.array is None and (view := wire.view and weights.rows(wire.view, start, stop)):
-        part = weight(view, "")
+    if wire.array is None and (tensor := wire.tensor and weights.rows(wire.tensor, start, stop)):
+        part = weight(tensor, "")
     else:
         whole = wire if wire.array is not None else net.rewritten(wire, "cut", None, np.asarray)
         part = net.build.constant(numbers_of(whole, "cut")[start:stop], wire.dtype)
@@ -86,7 +86,7 @@ def rows_of(net: Net, given: Wire, start: int, stop: int) -> Wire:
 
 
 def whole_size(node: Node[Any], window: Window, x: Shape) -> Shape:
-    """Of a transposed convolution, before its padding is cut off."""
+    """The height and width of a transposed convolution's result, before its padding is cut off."""
     is_same = node.attribute("auto_pad", "").startswith("SAME")
     if node.attribute("output_shape") or (is_same and any(node.attribute("output_padding", []))):
         raise UnsupportedError("its padding follows from an output shape, and must be given instead")

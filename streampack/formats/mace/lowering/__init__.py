@@ -19,23 +19,25 @@ from streampack.graph.lowering.net import (
     Limits,
     Placed,
     Shape,
-    long_axes,
     needed,
+    non_unit_axes,
     plain,
     shape_of,
 )
 from streampack.graph.lowering.refusing import refuse, rounding_notes
 from streampack.graph.onnx_graph import onnx_graph
 
-# Importing them fills the table.
+# Importing these modules registers their functions in TABLE.
 _FAMILIES = elementwise, images, padding, products, windows
 _ON_INTEGERS = ("Cast", "Flatten", "Reshape", "Squeeze", "Unsqueeze")
 
 
 class End(NamedTuple):
+    """An input or an output of the net."""
+
     name: str
     edge: Edge
-    shape: Shape  # the edge's may differ by a reshape that changes nothing
+    shape: Shape  # as declared; the edge may hold the same bytes in another shape
 
 
 class Lowered(NamedTuple):
@@ -54,7 +56,7 @@ def lower(model: Model, options: Options, file: Blob, ranges: Mapping[str, Limit
         model.notes.append(f"{name_some(free)} will take a batch of 1; --input-node sets another")
     net = Net(build, options, is_tensorflow=graph.is_channels_last)
 
-    def order_at_ends(wire: Wire) -> Order | None:
+    def boundary_order(wire: Wire) -> Order | None:
         return CHANNELS_LAST if len(shape_of(wire)) == 4 and not graph.is_channels_last else None
 
     def note_limits(wire: Wire) -> None:
@@ -65,8 +67,8 @@ def lower(model: Model, options: Options, file: Blob, ranges: Mapping[str, Limit
 
     starts = []
     for name, wire in inputs.items():
-        edge = Edge(name, shape_of(wire, order_at_ends(wire)) or (1,), is_integer=not wire.dtype.is_float)
-        net.values[wire] = plain(edge, order_at_ends(wire)) if wire.shape else Placed(edge, (), ())
+        edge = Edge(name, shape_of(wire, boundary_order(wire)) or (1,), is_integer=not wire.dtype.is_float)
+        net.values[wire] = plain(edge, boundary_order(wire)) if wire.shape else Placed(edge, (), ())
         note_limits(wire)
         starts.append(End(name, edge, edge.shape))
     TABLE.run(net, steps, outputs.values(), faults, _check_types, note_limits)
@@ -77,11 +79,11 @@ def lower(model: Model, options: Options, file: Blob, ranges: Mapping[str, Limit
         try:
             if name in inputs:
                 raise UnsupportedError("it is an input too")
-            ends.append(_output(net, name, wire, order_at_ends(wire)))
+            ends.append(_output(net, name, wire, boundary_order(wire)))
         except UnsupportedError as cause:
             faults.add(*origins[name], cause)
     for name, wire in inputs.items():
-        if not faults and not _is_held(wire):
+        if not faults and not _has_supported_type(wire):
             faults.add("the input", name, f"it is {wire.dtype.name}")
     refuse(faults, runtime, model)
     model.notes += rounding_notes(net.unrounded) + net.notes[:1]
@@ -94,8 +96,8 @@ def lower(model: Model, options: Options, file: Blob, ranges: Mapping[str, Limit
     return Lowered(net, starts, ends, model)
 
 
-def _is_held(wire: Wire) -> bool:
-    """A net has one type of float, and one of integer."""
+def _has_supported_type(wire: Wire) -> bool:
+    """Whether a MACE net can hold the wire. A net has one type of float, and one of integer."""
     return wire.dtype.is_float or wire.dtype.name in ("int32", "int64")
 
 
@@ -103,7 +105,7 @@ def _check_types(step: Step) -> None:
     if odd := [
         wire.dtype.name
         for wire in step.inputs
-        if wire and not (wire.is_constant or wire.maker or _is_held(wire))
+        if wire and not (wire.is_constant or wire.maker or _has_supported_type(wire))
     ]:
         raise UnsupportedError(f"it reads an input of {odd[0]}, and MACE only takes floats and int32")
     if step.op in _ON_INTEGERS:
@@ -123,8 +125,10 @@ def _output(net: Net, name: str, wire: Wire, order: Order | None) -> End:
         return End(name, net.edge(wire, order, shape), shape)
     held = value.edge.shape
     # The caller only gets bytes, so a last reshape can go unless the layout of an image depends on it.
-    has_no_layout = len(held) != 4 or long_axes(held, (0, 3, 1, 2)) == long_axes(held, range(4))
-    is_in_order = long_axes(shape_of(wire), value.order) == long_axes(shape_of(wire), sorted(value.order))
+    has_no_layout = len(held) != 4 or non_unit_axes(held, (0, 3, 1, 2)) == non_unit_axes(held, range(4))
+    is_in_order = non_unit_axes(shape_of(wire), value.order) == non_unit_axes(
+        shape_of(wire), sorted(value.order)
+    )
     return End(
         name,
         value.edge if len(shape) != 4 and has_no_layout and is_in_order else net.edge(wire, order, shape),
@@ -133,7 +137,10 @@ def _output(net: Net, name: str, wire: Wire, order: Order | None) -> End:
 
 
 def _with_own_buffer(net: Net, end: End, uses: Counter[Edge], is_alone: bool) -> End:
-    """Later ops overwrite a value that an op has read, and a Reshape only shares its input's buffer."""
+    """Add a copy of an output if its buffer could be overwritten.
+
+    MACE reuses the buffer of a value once an op has read it, and a Reshape only shares its input's buffer.
+    """
     edge = end.edge
     while is_alone and edge.maker and edge.maker.type == "Reshape":
         edge = edge.maker.inputs[0]

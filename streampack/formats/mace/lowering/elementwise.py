@@ -44,13 +44,13 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def _each(net: Net, kind: str, x: Placed, **arguments: Any) -> Placed:
-    """An op on single elements, which any pending reshape or transpose can wait for."""
+    """Add an elementwise op. A pending reshape or transpose of x stays pending."""
     edge = _for_eltwise(net, x.edge) if kind == "Eltwise" else x.edge
     return x._replace(edge=net.neutral_op(kind, [edge], edge.shape, **arguments))
 
 
 def _for_eltwise(net: Net, edge: Edge) -> Edge:
-    """The gpu's kernel is only known to be right on images."""
+    """Give an operand four axes on the gpu, whose Eltwise is only known to be right on images."""
     if net.runtime != "gpu":
         return edge
     return net.reshaped(edge, (prod(edge.shape[:-3]), *(1, 1, 1, *edge.shape)[-3:]))
@@ -71,7 +71,7 @@ def root(net: Net, x: Placed) -> Placed:
 
 
 def copied(net: Net, edge: Edge) -> Edge:
-    """Only an image keeps its shape."""
+    """Copy an edge into a buffer of its own. On the gpu, only an edge of four axes keeps its shape."""
     if net.runtime == "gpu" and len(edge.shape) != 4:
         return net.picked(net.reshaped(edge, (1, prod(edge.shape))), net.numbers("row", [0], INT32), 0)
     copy = _with_scalar(net, PROD, plain(edge), 1).edge
@@ -80,7 +80,7 @@ def copied(net: Net, edge: Edge) -> Edge:
 
 
 def _fusing(net: Net, x: Placed) -> Op | None:
-    """The op that made it, if an activation may become part of that."""
+    """The op that makes x, if an activation may be fused into it."""
     op = None if x.edge.is_shared else x.edge.maker
     return op if op and (op.bounds or "activation" not in op.arguments) else None
 
@@ -122,7 +122,7 @@ def clip(net: Net, x: Placed, low: float, high: float, *, is_fake: bool = False)
 
 
 def is_plain_sum(op: Op) -> bool:
-    """The only arithmetic that the cpu has in uint8."""
+    """Whether the op adds or subtracts two activations of one shape: the cpu's only arithmetic in uint8."""
     are_alike = len(op.inputs) == 2 and all(
         edge.shape == op.output.shape and not (edge.weight or edge.is_integer) for edge in op.inputs
     )
@@ -284,14 +284,17 @@ def batch_norm(node: Node) -> Placed:
 
 @lowers("Cast")
 def cast(node: Node) -> Placed:
-    """A net has one type of float, and one of integer. Only a weight can go from any type to those."""
+    """Convert a weight, or drop a cast between two floats or between two integers.
+
+    A net has one type of float and one of integer, so no other cast can run.
+    """
     net, x, old, new = node.net, node.net.placed(node.x), node.x.dtype, node.result.dtype
     check_rounding(node)
     stored, is_index = x.edge.weight, new.name in ("int32", "int64")
-    if stored and stored.view and new.is_float and not stored.dtype.is_float:
-        view = weights.scaled(stored.view, 0, np.ones(1))
-        assert view
-        return x._replace(edge=net.weight(weight(view, stored.label), None, x.edge.shape))
+    if stored and stored.tensor and new.is_float and not stored.dtype.is_float:
+        tensor = weights.scaled(stored.tensor, 0, np.ones(1))
+        assert tensor
+        return x._replace(edge=net.weight(weight(tensor, stored.label), None, x.edge.shape))
     if stored and (is_index or new.is_float) and stored.dtype.is_float != new.is_float:
         converted = net.build.constant(numbers_of(stored, f"made {new.name}"), new)
         converted.label = stored.label

@@ -27,7 +27,7 @@ def shuffle_depth(node: Node) -> Placed:
     if has_kernel:
         arguments = {"block_size": size, **({} if mode == "DCR" else {"mode": mode})}
         return plain(net.image_op(node.op, [x], shape, **arguments), CHANNELS_LAST)
-    # The small image's axes, and where they stand in the large one.
+    # `parts` splits the channels of the smaller image, and `moves` takes its six axes to the larger one's.
     parts, moves = (
         ((size, size, few), (0, 1, 3, 2, 4, 5)) if mode == "DCR" else ((few, size, size), (0, 1, 4, 2, 5, 3))
     )

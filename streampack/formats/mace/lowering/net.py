@@ -1,4 +1,4 @@
-"""A MACE net while it is being made."""
+"""The net of MACE ops that the lowering builds."""
 
 from collections.abc import Sequence
 from math import prod
@@ -10,15 +10,15 @@ from streampack.graph.building.builder import Builder
 from streampack.graph.building.wires import Order, UnsupportedError, Wire
 from streampack.graph.lowering import net as shared
 from streampack.graph.lowering.moving import MOVING
-from streampack.graph.lowering.net import CHANNELS_LAST, INT32, Edge, Shape, long_axes
+from streampack.graph.lowering.net import CHANNELS_LAST, INT32, Edge, Shape, non_unit_axes
 
-# Values of the argument data_format. An op with the first sees its inputs as they are declared. One with
-# the last gets them in the runtime's own layout.
+# Values of the argument data_format. An op with LITERAL sees its inputs as they are declared. One with
+# AUTOMATIC gets them in the runtime's own layout.
 LITERAL, CHANNELS_FIRST, AUTOMATIC = 1, 2, 1000
 TENSORFLOW, ONNX = 0, 2
 # Values of Eltwise's argument type.
 SUM, SUB, PROD, DIV, MIN, MAX, NEG, ABS, POW, FLOOR_DIV, CLIP = 0, 1, 2, 3, 4, 5, 6, 7, 9, 11, 12
-_LARGEST_WHOLE = 1 << 24  # up to which a float argument has every integer
+_LARGEST_EXACT_INTEGER = 1 << 24  # a float argument holds every integer up to this one
 
 
 class Net(shared.Net):
@@ -39,7 +39,7 @@ class Net(shared.Net):
         return self.op(kind, inputs, shape, data_format=AUTOMATIC, **arguments)
 
     def neutral_op(self, kind: str, inputs: Sequence[Edge], shape: Shape, **arguments: Any) -> Edge:
-        """One that works in any layout, and so need not make the runtime transpose an image."""
+        """Add an op that works in any layout, so that the runtime need not transpose an image for it."""
         if len(inputs[0].shape) != 4:
             return self.op(kind, inputs, shape, **arguments)
         return self.image_op(kind, inputs, shape, **arguments, has_data_format=1)
@@ -53,9 +53,9 @@ class Net(shared.Net):
             )
             result.is_shared = True
             return result
-        # The runtime stops at four axes, so one axis at a time goes to its place.
-        axes = long_axes(shape, range(len(shape)))
-        for place, axis in enumerate(long_axes(shape, moves)):
+        # MACE transposes at most four axes, so the axes are moved to their places one at a time.
+        axes = non_unit_axes(shape, range(len(shape)))
+        for place, axis in enumerate(non_unit_axes(shape, moves)):
             if (found := axes.index(axis)) != place:
                 parts = axes[:place], axes[place:found], [axis], axes[found + 1 :]
                 edge = self.transposed(
@@ -90,8 +90,9 @@ class Net(shared.Net):
 
     def _wrapped(self, indexes: Edge, size: int) -> Edge:
         """In ONNX a negative index counts from the end. MACE would read before the start of the table."""
-        if self.runtime != "cpu" or size > _LARGEST_WHOLE:
-            # The gpu would take the arithmetic on integers for one on floats.
+        if self.runtime != "cpu" or size > _LARGEST_EXACT_INTEGER:
+            # The gpu would do this integer arithmetic in floats, and a float argument may round a larger
+            # size.
             self.notes.append(f"warning: the indexes of {self.build.origin.node!r} must not be negative")
             return indexes
 

@@ -45,7 +45,7 @@ def product(node: Node) -> Placed:
     batches = [shape_of(wire)[:-2] for wire in (left, right)]
     if any(batch != shape[:-2] and prod(batch) != 1 for batch in batches):
         raise UnsupportedError("MACE cannot broadcast its batches")
-    # The cpu is fastest with a row for each output.
+    # The cpu is fastest if the matrix has a row for each output.
     turns = is_matrix and net.runtime == "cpu" and not flip_right
     a, b = (
         net.edge(wire, order, shape_of(wire, order)[0 if batch == shape[:-2] else -2 :])
@@ -59,7 +59,10 @@ def product(node: Node) -> Placed:
 
 
 def _as_convolution(node: Node, left: Wire, right: Wire, bias: list[Edge], is_flipped: bool) -> Edge:
-    """In uint8 only that takes a bias. A flattened image needs no reshape: the filter covers it."""
+    """Lower a matrix product to a Conv2D, the only product that takes a bias in uint8.
+
+    A flattened image needs no reshape, because the filter is shaped to cover all of it.
+    """
     net, (*rows, depth), columns = node.net, shape_of(left), shape_of(node.result)[-1]
     held = net.values[left].edge.shape
     if len(held) == 4 and held[3] == depth:
@@ -98,7 +101,7 @@ def _reduced(node: Node, x: Placed) -> Placed:
     if node.rank > 4:
         edge = _reduced_in_steps(net, kind, x, axes)
         return with_shape(net, None, Placed(edge, kept, x.order), shape_of(node.result))
-    # Any other axes of an image would leave the rest in the runtime's own order.
+    # Only the height and width may be dropped: dropping others would leave the rest in the runtime's order.
     drops = node.rank == 4 and axes == [1, 2] and len(shape_of(node.result)) == 2 and not net.quantizes
     shape = (kept[0], kept[3]) if drops else kept
     edge = net.reshaped(x.edge, x.shape)
@@ -108,7 +111,8 @@ def _reduced(node: Node, x: Placed) -> Placed:
             "Pooling", [edge], kept, pooling_type=AVERAGE, padding=VALID, strides=(1, 1), kernels=x.shape[1:3]
         )
     elif net.runtime == "gpu" and node.rank == 4 and 3 in axes and x.shape[3] % 4:
-        # The gpu would count what fills the channels up to four. Without keepdims, the cpu does it.
+        # The gpu pads the channels to a multiple of four, and would include that padding. Without keepdims,
+        # MACE runs the op on the cpu.
         rest = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
         edge = net.op("Reduce", [edge], rest or (1,), reduce_type=kind, axis=axes, keepdims=0)
     else:
@@ -117,7 +121,7 @@ def _reduced(node: Node, x: Placed) -> Placed:
 
 
 def _reduced_in_steps(net: Net, kind: int, x: Placed, axes: list[int]) -> Edge:
-    """The runtime stops at four axes, so each run of neighbouring axes becomes the middle one of three."""
+    """Reduce more than MACE's four axes: each run of neighbouring axes becomes the middle one of three."""
     edge, before, start = x.edge, 1, 0
     for is_reduced, run in groupby(range(len(x.shape)), axes.__contains__):
         stop = start + len(list(run))
@@ -131,9 +135,10 @@ def _reduced_in_steps(net: Net, kind: int, x: Placed, axes: list[int]) -> Edge:
 
 
 def _log_softmax(net: Net, x: Edge) -> Edge:
-    """MACE takes the logarithm of a probability, which underflows below -87. The largest one never does.
+    """LogSoftmax without underflow.
 
-    The results differ from the inputs by the same amount for all classes, so the largest gives the others.
+    MACE takes the logarithm of each probability, which underflows for results below -87. The largest result
+    never does. All results differ from their inputs by the same amount, so the largest gives the others.
     """
     logarithms = net.neutral_op("Softmax", [x], x.shape, use_log=1)
     if x.shape[-1] == 1:
@@ -154,7 +159,7 @@ def softmax(node: Node) -> Placed:
     axis = range(node.rank)[node.attribute("axis", -1 if node.step.opset >= 13 else 1)]
     x, classes = net.placed(node.x), sizes[axis]
     order = (*(other for other in x.order if other != axis), axis)
-    if node.step.opset < 13 and prod(sizes[axis:]) != classes:  # it takes all later axes as one
+    if node.step.opset < 13 and prod(sizes[axis:]) != classes:  # the old op flattens all later axes
         order, classes = tuple(range(node.rank)), prod(sizes[axis:])
     shape = shape_of(node.x, order)
     # A pending reshape that keeps the classes together can go on waiting.

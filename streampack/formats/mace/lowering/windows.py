@@ -35,7 +35,7 @@ def _window(node: Node, kernel: Shape, large: Shape, small: Shape) -> Window:
 
 
 def _padding(net: Net, window: Window, x: Shape, result: Shape, *, pools: bool) -> dict[str, Any] | None:
-    """None if no arguments give that padding."""
+    """The MACE arguments that give the window's padding, or None if there are none."""
     sizes, wanted, before = np.array(x[1:3]), np.array(result[1:3]), np.array(window.before)
     keeps_size = (wanted == -(-sizes // window.strides)).all()
     if net.is_tensorflow or net.runtime == "dsp":
@@ -70,7 +70,10 @@ def _with_padding(
     pools: bool = False,
     forced: bool = False,
 ) -> tuple[Edge, dict[str, Any]]:
-    """`fill` is what a Pad op may stand in for the padding with."""
+    """The input and the arguments for a window, with a Pad op added if arguments cannot give its padding.
+
+    `fill` is the value to pad with, or None if a Pad would change the result. `forced` always adds the Pad.
+    """
     arguments = None if forced else _padding(net, window, x.shape, result, pools=pools)
     if arguments is None and fill is not None:
         x = padded(
@@ -83,7 +86,7 @@ def _with_padding(
 
 
 def filter_order(net: Net) -> Order:
-    """From ONNX's OIHW."""
+    """The transpose from ONNX's OIHW to the filter layout that the runtime wants."""
     return (2, 3, 1, 0) if net.runtime == "dsp" else (0, 2, 3, 1) if net.quantizes else (0, 1, 2, 3)
 
 
@@ -136,7 +139,7 @@ def _depthwise(net: Net, filters: Wire, channels: int) -> Edge:
 def _grouped(
     net: Net, x: Edge, given: list[Wire], shape: Shape, groups: int, arguments: dict[str, Any]
 ) -> Edge:
-    """MACE ignores groups, so each is a convolution of its own."""
+    """Lower each group to a convolution of its own, because MACE ignores groups."""
     parts, inputs, outputs = [], x.shape[3] // groups, shape[3]
     for group in range(groups):
         channels = sliced(net, x, {3: slice(group * inputs, (group + 1) * inputs)})
@@ -181,7 +184,7 @@ def transposed_convolution(node: Node) -> Placed:
 def pool(node: Node) -> Placed:
     net, (x, shape, order), is_max = node.net, image_of(node), node.op == "MaxPool"
     window = _window(node, node.attribute("kernel_shape"), x.shape, shape)
-    # MACE never counts the padding.
+    # MACE's average never counts the padding, so a Pad op has to add zeros that count.
     counts_padding = bool(node.attribute("count_include_pad")) and any(window.before + window.after)
     fill = LOWEST if is_max else 0.0 if counts_padding else None
     x, arguments = _with_padding(net, window, x, shape, fill, pools=True, forced=counts_padding)

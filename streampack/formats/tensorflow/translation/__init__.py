@@ -28,7 +28,7 @@ from streampack.formats.tensorflow.translation import (
 )
 from streampack.formats.tensorflow.translation.call import TABLE, Call
 from streampack.formats.tensorflow.translation.ends import FIXED, Ends, find_ends
-from streampack.formats.tensorflow.translation.flatten import SWITCHES, Flat, Port
+from streampack.formats.tensorflow.translation.flatten import SWITCHES, FlatNode, Port
 from streampack.formats.tensorflow.translation.widening import INT32, WideningBuilder
 from streampack.formats.unread import FREEZING
 from streampack.graph.building.builder import weight
@@ -37,7 +37,7 @@ from streampack.graph.building.folding import described
 from streampack.graph.building.wires import Faults, UnsupportedError, Value, Wire
 from streampack.graph.onnx_graph import onnx_graph
 
-# Importing them fills the table.
+# Importing these modules registers their functions in TABLE.
 _FAMILIES = (
     *(arrays, convolutions, einsum, elementwise, fused, generating, images, layouts),
     *(normalization, pooling, quantization, reductions, slicing),
@@ -77,7 +77,7 @@ class _Translator:
         # The outputs of a branch that a constant condition never takes.
         self._dead: set[Port] = set()
         self._dead_nodes: set[str] = set()
-        # What depends on a node that failed is only looked up in the table.
+        # A node that depends on a failed one is not translated. Only its op is looked up in TABLE.
         self._faults = Faults()
 
     def run(self) -> dict[str, Wire]:
@@ -112,7 +112,7 @@ class _Translator:
     def _is_dead(self, port: Port) -> bool:
         return port in self._dead or port[0] in self._dead_nodes
 
-    def _translate(self, node: Flat) -> None:
+    def _translate(self, node: FlatNode) -> None:
         ports = [port for port in node.inputs if not self._is_dead(port)]
         if node.inputs and (not ports if node.op in _MERGES else len(ports) < len(node.inputs)):
             self._dead_nodes.add(node.name)
@@ -146,7 +146,7 @@ class _Translator:
         node, first = call.node, len(self.build.steps)
         results = self._results(call)
         self._calls[node.name] = call
-        # Only a result may have the node's name, since --ranges goes by that.
+        # --ranges looks values up by name, so only a result may have the node's name.
         made = {wire for step in self.build.steps[first:] for wire in step.outputs if not wire.is_constant}
         for wire in made:
             wire.label = f"{node.name}/{wire.maker and wire.maker.op}"
@@ -158,7 +158,10 @@ class _Translator:
             self._values.setdefault((node.name, index), value)
 
     def _results(self, call: Call) -> list[Value]:
-        """A node that TensorFlow would reject can make its translating function fail anywhere."""
+        """Run the node's translating function.
+
+        It can fail anywhere on a node that TensorFlow would reject.
+        """
         op = call.node.op
         with (
             suppress(LookupError, TypeError, ValueError, AttributeError, ArithmeticError),
@@ -176,7 +179,7 @@ class _Translator:
         )
 
     def _branch(self, call: Call) -> list[Value]:
-        """A frozen is_training flag leaves conditions that are constant."""
+        """Resolve a Switch or a Merge whose condition is constant, as a frozen is_training flag leaves it."""
         if call.node.op in _MERGES:
             if len(call.inputs) > 1:
                 raise UnsupportedError(_NOT_CONSTANT)

@@ -45,14 +45,14 @@ def reshape(call: Call) -> Result:
     if target.array is not None and x.shape == tuple(target.array.tolist()):
         return x
     if target.array is not None and 0 in target.array and -1 in target.array:
-        # ONNX has no such shape. TensorFlow infers the missing size from those that are not 0.
+        # ONNX allows no -1 beside a 0. TensorFlow infers the missing size from those that are not 0.
         build = call.build
         count = build("ReduceProd", build("Max", build.shape(x), 1))
         missing = build("Div", count, int(np.maximum(target.array, 1).prod()))
         target = build("Where", build("Equal", target, -1), missing, target)
     if x.order and x.shape:
-        long_axes = [axis for axis in x.order if x.shape[axis] != 1]
-        x = Value(x.wire) if long_axes == sorted(long_axes) else x
+        non_unit_axes = [axis for axis in x.order if x.shape[axis] != 1]
+        x = Value(x.wire) if non_unit_axes == sorted(non_unit_axes) else x
     return call.build.reshape(x, target)
 
 
@@ -90,8 +90,10 @@ def expand(call: Call) -> Result:
     (axis,) = given.array.tolist()
     if x.shape is not None and not -x.rank - 1 <= axis <= x.rank:
         raise UnsupportedError(f"its result has rank {x.rank + 1}, and so no axis {axis}")
-    if x.wire.view and not is_small(x.shape):
-        return call.build.reshape(x, list(np.expand_dims(np.broadcast_to(0, x.wire.view.shape), axis).shape))
+    if x.wire.tensor and not is_small(x.shape):
+        return call.build.reshape(
+            x, list(np.expand_dims(np.broadcast_to(0, x.wire.tensor.shape), axis).shape)
+        )
     if x.order is None:
         return call.build("Unsqueeze", x, [axis])
     # Keras makes a 1-D convolution a 2-D one in this way, so the channels stay where they are.
@@ -194,7 +196,7 @@ def broadcast_shape(call: Call) -> Result:
         build.join(filled(build, build.constant(1), build("Sub", longest, length)), sizes)
         for sizes, length in zip(shapes, lengths, strict=True)
     )
-    # Not the larger of the two: 1 broadcasts to 0.
+    # The result is not the larger of the two sizes, because 1 broadcasts to 0.
     return build.cast(build("Where", build("Equal", left, 1), right, left), call[0].dtype)
 
 

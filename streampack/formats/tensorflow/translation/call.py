@@ -8,7 +8,7 @@ import numpy as np
 
 from streampack.core.dtypes import DType
 from streampack.formats.tensorflow import graphdef
-from streampack.formats.tensorflow.translation.flatten import Flat
+from streampack.formats.tensorflow.translation.flatten import FlatNode
 from streampack.graph.building.builder import Builder, Operand
 from streampack.graph.building.wires import Order, UnsupportedError, Value, Wire
 
@@ -19,9 +19,9 @@ TF_INT32, TF_INT64 = 3, 9
 @dataclass
 class Call:
     build: Builder
-    node: Flat
+    node: FlatNode
     inputs: list[Value]
-    # The call that made one of the inputs, for the few patterns that span several nodes.
+    # Finds the call that made the input with a given index, for the few patterns that span several nodes.
     maker: "Callable[[int], Call | None]"
 
     def __getitem__(self, index: int) -> Value:
@@ -80,7 +80,7 @@ def translates(names: str) -> Callable[[Translator], Translator]:
 
 
 def distinct_axes(axes: Sequence[int], x: Value) -> list[int]:
-    """Without those that name an axis of x again."""
+    """Check that x has these axes, and drop those that repeat an earlier one."""
     distinct: dict[int, int] = {}
     for axis in axes:
         if x.shape is not None and not -x.rank <= axis < x.rank:
@@ -90,11 +90,12 @@ def distinct_axes(axes: Sequence[int], x: Value) -> list[int]:
 
 
 def pending(wire: Wire, order: Order) -> Value:
+    """The value that `wire` holds transposed by `order`. The transpose back waits until an op needs it."""
     return Value(wire, None if order == tuple(range(len(order))) else order)
 
 
 def keeping_other_sizes(result: Wire, x: Wire, axes: Sequence[int]) -> Wire:
-    """ONNX's inference forgets all sizes when one is not constant."""
+    """Give `result` the sizes of x outside `axes`. ONNX's inference loses all if one is not constant."""
     if x.shape is not None and (result.shape is None or not any(result.shape)):
         changed = {axis % len(x.shape) for axis in axes}
         result.shape = tuple(None if axis in changed else size for axis, size in enumerate(x.shape))
@@ -104,7 +105,7 @@ def keeping_other_sizes(result: Wire, x: Wire, axes: Sequence[int]) -> Wire:
 def padded(
     build: Builder, x: Wire, pads: Operand, start: int, count: int, number: Wire | None = None
 ) -> Wire:
-    """`pads` has what comes before `count` axes from `start` on, and then what comes after them."""
+    """Pad `count` axes from `start` on. `pads` has all the leading margins, and then the trailing ones."""
     axes = list(range(start, start + count))
     if x.shape is None:
         return build("Pad", x, pads, number, axes)

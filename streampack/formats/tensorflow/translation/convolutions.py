@@ -13,7 +13,7 @@ from streampack.formats.tensorflow.translation.call import (
     pending,
     translates,
 )
-from streampack.formats.tensorflow.translation.windows import Window, first
+from streampack.formats.tensorflow.translation.windows import Window, to_channels_first
 from streampack.graph.building.builder import Builder
 from streampack.graph.building.wires import UnsupportedError, Value, Wire
 
@@ -33,7 +33,7 @@ def _kernel_sizes(kernel: Value) -> list[int]:
 @translates(" ".join(_CONVOLUTIONS))
 def convolve(call: Call) -> Result:
     *lengths, inputs, outputs = _kernel_sizes(call[1])
-    x, order, _ = first(call, call[0], len(lengths) + 2)
+    x, order, _ = to_channels_first(call, call[0], len(lengths) + 2)
     window = Window.of(call, order, lengths, call.attribute("strides", []), call.attribute("dilations", []))
     channels = inputs * outputs if call.node.op.startswith("Depthwise") else outputs
     if empty := window.empty_result(call.build, x, channels):
@@ -57,7 +57,10 @@ def _convolve(call: Call, x: Wire, **attributes: Any) -> Wire:
 
 
 def dilated_convolution(call: Call) -> Value | None:
-    """For a BatchToSpaceND: the one op that it, a convolution and a SpaceToBatchND spell out."""
+    """Translate SpaceToBatchND, a convolution and BatchToSpaceND to one dilated Conv.
+
+    `call` is the BatchToSpaceND. Returns None if the nodes before it do not match.
+    """
     conv = call.maker(0)
     split = conv and conv.node.op in _CONVOLUTIONS and conv.maker(0)
     if not conv or not split or split.node.op != "SpaceToBatchND" or conv.attribute("padding") != "VALID":
@@ -69,7 +72,7 @@ def dilated_convolution(call: Call) -> Value | None:
         return None
     if conv.attribute("data_format", "").startswith("NC"):
         return None
-    x, order, _ = first(conv, split[0], rank)
+    x, order, _ = to_channels_first(conv, split[0], rank)
     pads, crops = (build.indexes(build.wire(given, (1, 0))) for given in (split[2], call[2]))
     if pads.array is not None and crops.array is not None and (pads.array >= crops.array).all():
         return pending(_convolve(conv, x, dilations=blocks, pads=(pads.array - crops.array).tolist()), order)
@@ -79,7 +82,7 @@ def dilated_convolution(call: Call) -> Value | None:
 
 
 def cropped(build: Builder, x: Wire, crops: Wire, axes: list[int]) -> Wire:
-    """`crops` has what goes from the start of each axis, and then what goes from its end."""
+    """Crop x. `crops` has the amounts to cut from the start of each axis, and then those from its end."""
     starts, ends = build.several("Split", 2, crops, num_outputs=2)
     sizes = build("Gather", build.shape(Value(x)), axes)
     return keeping_other_sizes(build("Slice", x, starts, build("Sub", sizes, ends), axes), x, axes)
@@ -90,7 +93,7 @@ def transposed_convolution(call: Call) -> Result:
     build, kernel = call.build, call[1]
     *lengths, inputs, outputs = _kernel_sizes(kernel)
     rank, is_depthwise = len(lengths) + 2, call.node.op.startswith("Depthwise")
-    x, order, sizes = first(call, call[2], rank)
+    x, order, sizes = to_channels_first(call, call[2], rank)
     window = Window.of(call, order, lengths, call.attribute("strides", []), call.attribute("dilations", []))
     wanted = build.indexes(call[0])
     channels: int | None
@@ -113,7 +116,8 @@ def transposed_convolution(call: Call) -> Result:
     filters = build.wire(kernel, (rank - 1, rank - 2, *range(rank - 2)))
     result = _transposed(build, x, filters, window, wanted, groups)
     if channels is None:
-        # One group is only a guess then. If it is wrong, this fails instead of giving too few channels.
+        # With unknown channels, one group is a guess. If it is wrong, this Reshape fails at run time, which
+        # is better than a result with too few channels.
         result = keeping_other_sizes(build.reshape(result, shape), result, [])
     return pending(result, order)
 

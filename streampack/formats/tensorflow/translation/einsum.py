@@ -47,7 +47,10 @@ def _einsum(build: Builder, wires: list[Wire], terms: list[str], made: str) -> W
 
 
 def _shape(wires: list[Wire], terms: list[str], made: str) -> Sizes | None:
-    """ONNX's inference gives some equations no sizes, and does not broadcast an ellipsis of unknown sizes."""
+    """The result's shape.
+
+    ONNX infers none for some equations, nor broadcasts an ellipsis of unknown sizes.
+    """
     sizes: dict[str, int] = {}
     rests = []
     for wire, term in zip(wires, terms, strict=True):
@@ -71,7 +74,7 @@ def _shape(wires: list[Wire], terms: list[str], made: str) -> Sizes | None:
 
 
 def _summed(build: Builder, x: Wire, term: str, others: str) -> tuple[Wire, str]:
-    """Without the axes that no other term has, since ONNX Runtime would sum those integers in f64."""
+    """Sum out the axes that no other term has, since ONNX Runtime's Einsum would sum integers in f64."""
     labels = dict.fromkeys(term)
     kept = "".join(label for label in labels if label in others or label == _REST)
     if not (own := "".join(label for label in labels if label not in kept)):

@@ -82,7 +82,7 @@ def _expm1(b: Builder, x: Wire) -> Wire:
 
 
 def _log1p(b: Builder, x: Wire) -> Wire:
-    """With the rounding of 1 + x divided out, so that small values keep their digits."""
+    """log(1 + x), with the rounding error of 1 + x divided out so that small values keep their digits."""
     one = _like(b, x, 1)
     shifted = b("Add", x, one)
     ratio = b("Div", x, b("Sub", shifted, one))
@@ -213,7 +213,7 @@ def divide(call: Call) -> Result:
 
 
 def along_channels(call: Call, vector: Value, x: Value) -> Value:
-    """So that it broadcasts along the channels that data_format names."""
+    """Shape a vector so that it broadcasts along the axis of x that data_format names as the channels."""
     if not call.attribute("data_format", "").startswith("NC") or x.rank <= 2:
         return vector
     return Value(call.build("Unsqueeze", vector, list(range(1, x.rank - 1))))
@@ -235,7 +235,7 @@ def leaky_relu(call: Call) -> Result:
 
 @translates("Select")
 def select(call: Call) -> Result:
-    """Unlike SelectV2, it applies a vector of conditions to the first axis."""
+    """Unlike SelectV2, Select applies a vector of conditions to the first axis."""
     condition, x, y = call.inputs
     if condition.rank == 1 and x.rank > 1:
         condition = Value(call.build("Unsqueeze", condition, list(range(1, x.rank))))

@@ -10,7 +10,7 @@ from streampack.core.options import Options
 from streampack.core.spelling import suggestion
 from streampack.formats.tensorflow import graphdef
 from streampack.formats.tensorflow.graphdef_pb2 import Graph
-from streampack.formats.tensorflow.translation.flatten import Flat, Port, between, flatten
+from streampack.formats.tensorflow.translation.flatten import FlatNode, Port, between, flatten
 from streampack.graph.building.wires import Sizes, Wire
 
 # The attributes that give a result's type, the most specific first.
@@ -39,9 +39,11 @@ class Input(NamedTuple):
 
 
 class Ends(NamedTuple):
+    """A graph's inputs and outputs, and the nodes between them."""
+
     inputs: dict[Port, Input]
     outputs: dict[str, Port]
-    nodes: list[Flat]
+    nodes: list[FlatNode]
     # Placeholders that cannot be inputs, with the cause.
     unusable: dict[str, str]
     notes: list[str]
@@ -72,7 +74,7 @@ def find_ends(graph: Graph, model: Model, options: Options) -> Ends:
         if name not in options.fixed_inputs:
             inputs[port] = Input(name, wire)
         elif port[0] in declared and not old:
-            nodes[port[0]] = Flat(
+            nodes[port[0]] = FlatNode(
                 port[0], FIXED, [], {"numbers": options.fixed_inputs[name], "dtype": wire.dtype}
             )
         else:
@@ -97,7 +99,7 @@ def find_ends(graph: Graph, model: Model, options: Options) -> Ends:
     return Ends(inputs, dict(zip(names, ends, strict=True)), ordered, unusable, notes)
 
 
-def _port(option: str, name: str, nodes: Mapping[str, Flat]) -> Port:
+def _port(option: str, name: str, nodes: Mapping[str, FlatNode]) -> Port:
     port = graphdef.split(name)
     if port[0] not in nodes:
         hint = suggestion(port[0], nodes) or "; 'streampack inspect' shows the likely ones"
@@ -105,7 +107,7 @@ def _port(option: str, name: str, nodes: Mapping[str, Flat]) -> Port:
     return port
 
 
-def _likely_outputs(graph: Graph, nodes: Mapping[str, Flat]) -> list[str]:
+def _likely_outputs(graph: Graph, nodes: Mapping[str, FlatNode]) -> list[str]:
     names = []
     for node in (nodes[sink.name] for sink in graphdef.likely_outputs(graph)):
         counts = {"TopKV2": 2, "IdentityN": len(node.inputs), "Unpack": node.attributes.get("num")}
@@ -116,15 +118,15 @@ def _likely_outputs(graph: Graph, nodes: Mapping[str, Flat]) -> list[str]:
     return names
 
 
-def _type_as_read(nodes: Mapping[str, Flat], port: Port) -> int:
-    """For an op that has no attribute for it, such as DecodeJpeg."""
+def _type_as_read(nodes: Mapping[str, FlatNode], port: Port) -> int:
+    """The type that a port's readers expect, for an op that has no type attribute, such as DecodeJpeg."""
     readers = (node.attributes for node in nodes.values() if node.inputs[:1] == [port])
     return next(
         (attributes[name] for attributes in readers for name in ("SrcT", "T") if name in attributes), _FLOAT
     )
 
 
-def _input(nodes: Mapping[str, Flat], port: Port, shape: Sizes | None) -> Wire | None:
+def _input(nodes: Mapping[str, FlatNode], port: Port, shape: Sizes | None) -> Wire | None:
     node, index = nodes[port[0]], port[1]
     attributes = node.attributes
     number = next((attributes[name] for name in _TYPE_ATTRIBUTES if name in attributes), None)

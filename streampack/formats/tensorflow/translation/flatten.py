@@ -1,4 +1,4 @@
-"""A TensorFlow graph as the list of nodes between its ends, with calls inlined and Identity chains gone."""
+"""A TensorFlow graph as the nodes between its inputs and outputs, with calls inlined and Identities gone."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ _MAX_CALL_DEPTH = 100
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _CONDITIONS = ("If", "StatelessIf")
 SWITCHES = ("Switch", "RefSwitch")
-# Their output number n is their input number n.
+# These ops pass their inputs through: output n is input n.
 PASSING = (
     *("Identity", "IdentityN", "StopGradient", "PreventGradient", "PlaceholderWithDefault", "Snapshot"),
     *(
@@ -26,7 +26,7 @@ PASSING = (
         "DeepCopy",
     ),
 )
-# Inside a function, an output goes by name. Any other name is an op's first.
+# Inside a function, outputs are referred to by name. These names are not an op's first output.
 _LATER_OUTPUTS = {
     "indices": 1,
     "output_true": 1,
@@ -40,7 +40,9 @@ Port = tuple[str, int]
 
 
 @dataclass(eq=False, slots=True)
-class Flat:
+class FlatNode:
+    """A node of the flattened graph, with its inputs as ports and its attributes as Python values."""
+
     name: str
     op: str
     inputs: list[Port]
@@ -51,13 +53,13 @@ class Flat:
     pivots: list[Port] = field(default_factory=list)
 
 
-def flatten(graph: Graph) -> dict[str, Flat]:
+def flatten(graph: Graph) -> dict[str, FlatNode]:
     functions = {function.signature.name: function for function in graph.library.function}
     nodes = {
         node.name: _flat(node, node.name, node.name, map(graphdef.split, _data_inputs(node)), {})
         for node in graph.node
     }
-    # A constant in a branch hangs on its Switch by a control input.
+    # A constant in a branch depends on the branch's Switch through a control input.
     for node in (node for node in graph.node if node.op == "Const"):
         pivots = (nodes.get(reference[1:]) for reference in node.input if reference.startswith("^"))
         nodes[node.name].inputs = [(pivot.name, 0) for pivot in pivots if pivot and _is_pivot(pivot, nodes)]
@@ -82,19 +84,19 @@ def flatten(graph: Graph) -> dict[str, Flat]:
     return nodes
 
 
-def _is_pivot(node: Flat, nodes: Mapping[str, Flat]) -> bool:
+def _is_pivot(node: FlatNode, nodes: Mapping[str, FlatNode]) -> bool:
     sources = (nodes.get(name) for name, _ in node.inputs)
     return node.op == "Identity" and any(source and source.op in SWITCHES for source in sources)
 
 
-def _as_switches(call: Flat, nodes: dict[str, Flat]) -> list[Flat]:
+def _as_switches(call: FlatNode, nodes: dict[str, FlatNode]) -> list[FlatNode]:
     """Rewrites an If as TensorFlow 1 spells it. Returns the calls of its two branches."""
 
-    def added(label: str, op: str, inputs: list[Port], **fields: Any) -> Flat:
+    def added(label: str, op: str, inputs: list[Port], **fields: Any) -> FlatNode:
         name = f"{call.name}/{label}"
         while name in nodes:
             name += "_"
-        nodes[name] = Flat(name, op, inputs, **fields)
+        nodes[name] = FlatNode(name, op, inputs, **fields)
         return nodes[name]
 
     condition = call.inputs[0]
@@ -123,21 +125,21 @@ def _data_inputs(node: Node) -> list[str]:
     return [reference for reference in node.input if not reference.startswith("^")]
 
 
-def _flat(node: Node, name: str, tensor: str, inputs: Iterable[Port], given: Mapping[str, Any]) -> Flat:
+def _flat(node: Node, name: str, tensor: str, inputs: Iterable[Port], given: Mapping[str, Any]) -> FlatNode:
     attributes = {
         key: given.get(item.placeholder) if item.HasField("placeholder") else graphdef.value_of(item)
         for key, item in node.attr.items()
     }
-    return Flat(name, node.op, list(inputs), attributes, tensor)
+    return FlatNode(name, node.op, list(inputs), attributes, tensor)
 
 
 def _inline(
-    call: Flat,
+    call: FlatNode,
     function: Function,
     given: Mapping[str, Any],
     functions: Mapping[str, Function],
-    nodes: dict[str, Flat],
-) -> list[Flat]:
+    nodes: dict[str, FlatNode],
+) -> list[FlatNode]:
     signature = function.signature
     arguments = dict(zip((argument.name for argument in signature.input_arg), call.inputs, strict=False))
     ops = {node.name: node.op for node in function.node_def}
@@ -175,9 +177,12 @@ def _inline(
 
 
 def between(
-    nodes: Mapping[str, Flat], inputs: Collection[Port], outputs: list[Port]
-) -> tuple[list[Flat], list[Port]]:
-    """The nodes that the outputs need, in order unless they form a loop; and where the outputs arise."""
+    nodes: Mapping[str, FlatNode], inputs: Collection[Port], outputs: list[Port]
+) -> tuple[list[FlatNode], list[Port]]:
+    """The nodes that the outputs need, and the outputs' ports with pass-through ops skipped.
+
+    The nodes are in topological order, unless they form a loop.
+    """
     origins: dict[Port, Port] = {}
 
     def origin(port: Port) -> Port:
@@ -192,9 +197,9 @@ def between(
 
     ends = list(map(origin, outputs))
     ordered, seen = [], set()
-    pending: list[Port | Flat] = [*reversed(ends)]
+    pending: list[Port | FlatNode] = [*reversed(ends)]
     while pending:
-        if isinstance(item := pending.pop(), Flat):
+        if isinstance(item := pending.pop(), FlatNode):
             ordered.append(item)
         elif item not in inputs and item[0] not in seen:
             seen.add(item[0])
@@ -204,7 +209,7 @@ def between(
     return ordered, ends
 
 
-def _node(nodes: Mapping[str, Flat], port: Port) -> Flat:
+def _node(nodes: Mapping[str, FlatNode], port: Port) -> FlatNode:
     if port[0] not in nodes:
         raise ConversionError(f"the graph is damaged: it reads {port[0]!r}, which it does not have")
     return nodes[port[0]]

@@ -1,4 +1,4 @@
-"""The ops that optimize_for_inference makes of several, which are translated as those."""
+"""The ops that optimize_for_inference fuses from several. Each is translated as its original ops."""
 
 from dataclasses import replace
 from typing import Any

@@ -9,13 +9,13 @@ from streampack.graph.building.builder import INT64, Builder
 from streampack.graph.building.wires import Array, UnsupportedError, Value, Wire
 from streampack.graph.element_types import TO_ONNX
 
-# As TensorFlow's: adding 1 to a uniform number must not round to 2, which dropout counts on.
+# The upper ends of uniform numbers, as in TensorFlow. Dropout needs 1 plus such a number not to round to 2.
 _BELOW_ONE = {"bfloat16": 1 - 2**-7, "float16": 1 - 2**-10}
 _BELOW_ONE_IN_F32 = 1 - 2**-23
 
 
 def _scalar(build: Builder, value: Value) -> Wire:
-    """TensorFlow also takes a vector of one."""
+    """The value as a scalar. TensorFlow also accepts a vector of one element for it."""
     return build("Squeeze", value) if value.shape else build.wire(value)
 
 
@@ -70,7 +70,10 @@ def evenly_spaced(call: Call) -> Result:
 
 
 def _as_stored(call: Call, exact: Wire, stored: Array | None) -> Wire:
-    """Existing output folders hold `stored`, so that is kept where it differs only by rounding."""
+    """Prefer the numbers `stored` to a constant `exact` where the two differ only by rounding.
+
+    Existing output folders hold `stored`, so this keeps their bytes the same.
+    """
     if exact.array is None:
         return exact
     if stored is not None and stored.shape == exact.shape and exact.dtype.bits > 16:
@@ -101,7 +104,7 @@ def count_up(call: Call) -> Result:
 
 @translates("OneHot")
 def one_hot(call: Call) -> Result:
-    """Not ONNX's OneHot, which counts negative indexes from the end."""
+    """Compare with a range of classes. ONNX's OneHot would count negative indexes from the end."""
     build, (indexes, depth, on, off), axis = call.build, call.inputs, call.attribute("axis", -1)
     if depth.wire.array is not None and depth.wire.array < 0:
         raise UnsupportedError(f"its depth of {depth.wire.array} is negative")

@@ -6,7 +6,7 @@ from streampack.core.dtypes import F32
 from streampack.formats.tensorflow.translation.call import Call, Result, padded, pending, translates
 from streampack.formats.tensorflow.translation.convolutions import cropped, dilated_convolution
 from streampack.formats.tensorflow.translation.widening import is_for_onnxruntime, is_integer
-from streampack.formats.tensorflow.translation.windows import first
+from streampack.formats.tensorflow.translation.windows import to_channels_first
 from streampack.graph.building.builder import INT64, Builder
 from streampack.graph.building.wires import Array, UnsupportedError, Value, Wire
 
@@ -43,7 +43,7 @@ def _resize(build: Builder, x: Wire, sizes: Wire, **attributes: str) -> Wire:
 
 @translates("ResizeBilinear")
 def resize_linear(call: Call) -> Result:
-    build, (x, order, _) = call.build, first(call, call[0], 4)
+    build, (x, order, _) = call.build, to_channels_first(call, call[0], 4)
     resized = _resize(
         build,
         build.cast(x, F32),
@@ -70,7 +70,7 @@ def _positions(build: Builder, mode: str, old: Wire, new: Wire) -> Wire:
 def resize_nearest(call: Call) -> Result:
     build, (x, order, _), mode, sizes = (
         call.build,
-        first(call, call[0], 4),
+        to_channels_first(call, call[0], 4),
         _mode(call),
         _new_sizes(call),
     )
@@ -97,7 +97,7 @@ def resize_nearest(call: Call) -> Result:
 
 @translates("ResizeBicubic")
 def resize_cubic(call: Call) -> Result:
-    build, (x, order, _), mode = call.build, first(call, call[0], 4), _mode(call)
+    build, (x, order, _), mode = call.build, to_channels_first(call, call[0], 4), _mode(call)
     x, sizes, is_centred = build.cast(x, F32), _new_sizes(call), mode == "half_pixel"
     for axis in (2, 3):
         old, new = build("Gather", build.shape(Value(x)), axis), build("Gather", sizes, axis - 2)
@@ -117,7 +117,7 @@ def resize_cubic(call: Call) -> Result:
 
 
 def _cubic_weights(steps: Array, *, is_centred: bool) -> Array:
-    """Of the four pixels around each position, which lies this many steps after the second one."""
+    """The weights of the four pixels around each position, which is `steps` table steps past the second."""
     distances = np.abs(steps[:, None] / _CUBIC_STEPS - np.arange(-1, 3))
     slope = -0.5 if is_centred else -0.75
     near = ((slope + 2) * distances - slope - 3) * distances**2 + 1
@@ -137,7 +137,7 @@ def _cubic_taps(positions: Array, old: int, *, is_centred: bool) -> tuple[Array,
 
 
 def _computed_taps(build: Builder, positions: Wire, old: Wire, *, is_centred: bool) -> tuple[Wire, Wire]:
-    """The same as ops, for sizes that are only known when the model runs."""
+    """`_cubic_taps` as ONNX ops, for sizes that are only known when the model runs."""
     if is_centred:
         positions = build("Sub", positions, build.constant(0.5, F32))
     below = build("Floor", positions)
@@ -154,7 +154,11 @@ def _computed_taps(build: Builder, positions: Wire, old: Wire, *, is_centred: bo
 
 @translates("DepthToSpace SpaceToDepth")
 def shuffle_depth(call: Call) -> Result:
-    build, (x, order, known), block = call.build, first(call, call[0], 4), call.attribute("block_size")
+    build, (x, order, known), block = (
+        call.build,
+        to_channels_first(call, call[0], 4),
+        call.attribute("block_size"),
+    )
     is_to_space = call.node.op == "DepthToSpace"
     divisors = (block * block, 1, 1) if is_to_space else (1, block, block)
     if any((size or 0) % divisor for size, divisor in zip(known[1:], divisors, strict=True)):

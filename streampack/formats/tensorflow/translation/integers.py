@@ -32,7 +32,7 @@ def divide(build: Builder, x: Wire, y: Wire) -> Wire:
         return build("Mul", y, build.cast(build("Equal", build("Abs", y), x), y.dtype))
     if y.dtype != INT64 or (y.array is not None and not (y.array == -1).any()):
         return build("Div", x, y)
-    # The CPU ends the process that divides the least int64 by -1.
+    # Dividing the least int64 by -1 would crash the process, so the divisor's sign is applied afterwards.
     sign = build("Where", build("Equal", y, -1), -1, 1)
     return build("Mul", build("Div", x, build("Mul", y, sign)), sign)
 
@@ -47,7 +47,7 @@ def floor_divide(build: Builder, x: Wire, y: Wire) -> Wire:
 
 
 def power(build: Builder, x: Wire, y: Wire) -> Wire:
-    """By repeated squaring, with one round for each bit that the exponent can have."""
+    """Raise x to y by repeated squaring, with one round for each bit that the exponent can have."""
     known = y.array
     if known is not None and (known < 0).any():
         raise UnsupportedError("it raises an integer to a negative power")
@@ -64,7 +64,7 @@ def power(build: Builder, x: Wire, y: Wire) -> Wire:
 
 
 def reduce(build: Builder, op: str, x: Wire, axes: Wire, **attributes: Any) -> Wire:
-    """Any of ONNX's reductions."""
+    """Apply any of ONNX's reductions to integers."""
     if op in ("ReduceMax", "ReduceMin") or not is_for_onnxruntime(build):
         return build(op, x, axes, **attributes)
     if op == "ReduceProd":
@@ -82,7 +82,7 @@ def reduce(build: Builder, op: str, x: Wire, axes: Wire, **attributes: Any) -> W
 
 
 def _sum(build: Builder, x: Wire, axes: Wire, **attributes: Any) -> Wire:
-    """As int64. Long integers are summed digit by digit."""
+    """Sum as int64. Integers of 32 bits or more are split into digits of _BASE, to keep each sum exact."""
     rest, digits = build.cast(x, INT64), []
     for _ in range(x.dtype.bits // 32):
         higher = build("Div", rest, _BASE)

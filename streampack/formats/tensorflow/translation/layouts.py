@@ -13,7 +13,7 @@ def _formats(call: Call) -> tuple[str, str]:
 
 @translates("DataFormatVecPermute")
 def permute_sizes(call: Call) -> Result:
-    """Its input has a number, or a pair of them, for every axis or only for the spatial ones."""
+    """Reorder a vector that has a number, or a pair, for every axis or only for the spatial ones."""
     build, x, (old, new) = call.build, call[0], _formats(call)
     whole = [old.index(letter) for letter in new]
     spatial = [letter for letter in old if letter in ("HW" if len(old) == 4 else "DHW")]

@@ -4,7 +4,7 @@ from functools import partial, reduce
 
 from streampack.formats.tensorflow.translation.call import Call, Result, padded, pending, translates
 from streampack.formats.tensorflow.translation.elementwise import along_channels, apply
-from streampack.formats.tensorflow.translation.windows import first
+from streampack.formats.tensorflow.translation.windows import to_channels_first
 from streampack.graph.building import linear
 from streampack.graph.building.wires import Value, Wire
 
@@ -13,7 +13,7 @@ _SMALL_ALPHA = 2e-3
 
 @translates("LRN")
 def local_response(call: Call) -> Result:
-    build, (x, order, sizes) = call.build, first(call, call[0], 4)
+    build, (x, order, sizes) = call.build, to_channels_first(call, call[0], 4)
     radius = call.attribute("depth_radius", 5)
     alpha, beta, bias = (float(call.attribute(*pair)) for pair in (("alpha", 1), ("beta", 0.5), ("bias", 1)))
     # ONNX Runtime's LRN takes only positive settings. It also keeps a running sum, in which one large square
@@ -37,7 +37,7 @@ def batch_norm(call: Call) -> Result:
     epsilon = call.attribute("epsilon", 1e-4)
     if not call.attribute("is_training", True):
         return _normalize(call, x, scale, offset, mean, variance, epsilon), mean, variance
-    # The batch's own statistics. Keras spells a layer norm this way.
+    # In training, the op uses the batch's own statistics. Keras spells a layer norm this way.
     channel = 1 if call.attribute("data_format", "").startswith("NC") else x.rank - 1
     axes = [x.axis(axis) for axis in range(x.rank) if axis != channel]
     wide = build.cast(x.wire, scale.dtype)
@@ -52,7 +52,7 @@ def batch_norm(call: Call) -> Result:
         apply(build, "Mul", result, along_channels(call, scale, x)),
         along_channels(call, offset, x),
     )
-    # The variance that it reports is the unbiased one.
+    # TensorFlow returns the unbiased variance.
     count = build("ReduceProd", build("Gather", build.shape(Value(wide)), axes), keepdims=0)
     terms = (build.cast(term, scale.dtype) for term in (count, build("Max", build("Sub", count, 1), 1)))
     unbiased = build("Mul", squares, build("Div", *terms))

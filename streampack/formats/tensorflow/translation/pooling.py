@@ -6,14 +6,17 @@ import numpy as np
 
 from streampack.formats.tensorflow.translation.call import Call, Result, filled, pending, translates
 from streampack.formats.tensorflow.translation.widening import is_integer
-from streampack.formats.tensorflow.translation.windows import Window, first, spatial
+from streampack.formats.tensorflow.translation.windows import Window, spatial, to_channels_first
 from streampack.graph.building.builder import Builder
 from streampack.graph.building.wires import UnsupportedError, Value, Wire
 
 
 @translates("MaxPool MaxPoolV2 MaxPool3D AvgPool AvgPool3D")
 def pool(call: Call) -> Result:
-    build, (x, order, _) = call.build, first(call, call[0], 5 if call.node.op.endswith("3D") else 4)
+    build, (x, order, _) = (
+        call.build,
+        to_channels_first(call, call[0], 5 if call.node.op.endswith("3D") else 4),
+    )
     given = [call.numbers(index, "window") for index in (1, 2)] if call.inputs[1:] else []
     lengths, strides = given or map(call.attribute, ("ksize", "strides"))
     is_max = call.node.op.startswith("Max")
@@ -49,7 +52,7 @@ def _over_channels(build: Builder, x: Wire, length: int) -> Wire:
 
 @translates("ExtractImagePatches")
 def patches(call: Call) -> Result:
-    build, (x, order, _) = call.build, first(call, call[0], 4)
+    build, (x, order, _) = call.build, to_channels_first(call, call[0], 4)
     lengths = spatial(call.attribute("ksizes"), order)
     window = Window.of(call, order, lengths, call.attribute("strides"), call.attribute("rates"))
     return pending(build("Concat", *window.slices(build, window.padded(build, x)), axis=1), order)

@@ -1,4 +1,4 @@
-"""Dequantize, and the fake quantizations that training for integers leaves."""
+"""Dequantize, and the fake quantizations that quantization-aware training leaves in a graph."""
 
 from typing import Any, NamedTuple
 
@@ -37,11 +37,11 @@ def dequantize(call: Call) -> Result:
     factors, offsets = _dequantizing(call, np.iinfo(stored.dtype.numpy()), low, high)
     axis = max(axis, 0)
     if (
-        stored.view
+        stored.tensor
         and not is_small(stored.shape)
-        and (view := weights.scaled(stored.view, axis, factors, offsets))
+        and (tensor := weights.scaled(stored.tensor, axis, factors, offsets))
     ):
-        return build.cast(weight(view, stored.label), call.dtype("dtype", 1))
+        return build.cast(weight(tensor, stored.label), call.dtype("dtype", 1))
     shape = (-1, *[1] * (call[0].rank - axis - 1)) if len(factors) > 1 else ()
     factor, offset = (build.constant(numbers.reshape(shape), F32) for numbers in (factors, offsets))
     return build.cast(
@@ -79,7 +79,8 @@ def fake_quantize(call: Call) -> Result:
         level = b("Floor", b("Add", b("Sub", steps, zero), call.like(0.5)))
         if x.array is None:
             return b("Mul", level, step)
-        # This differs only by rounding, and gives a weight the bytes that existing output folders hold.
+        # This formula differs only by rounding, and gives a weight the bytes that existing output folders
+        # hold.
         return b("Add", b("Mul", b("Add", level, zero), step), low)
 
     scale = nudged.divisor if divides else nudged.inverse
@@ -116,12 +117,15 @@ def _nudge(call: Call) -> _Nudged:
 
 
 def _limited(call: Call, nudged: _Nudged) -> Value | None:
-    """For a target that quantizes, and so does the rounding itself."""
+    """Only record the range, for a target that quantizes and so rounds itself.
+
+    None if that is not possible.
+    """
     x, low, high = call[0].wire, nudged.low.array, nudged.high.array
     if low is None or high is None or (low.ndim and not x.is_constant) or not (high > low).any():
         return None
-    if x.view and not (is_live := high > low).all():
-        if not (view := weights.scaled(x.view, len(x.view.shape) - 1, is_live.astype(np.float32))):
+    if x.tensor and not (is_live := high > low).all():
+        if not (tensor := weights.scaled(x.tensor, len(x.tensor.shape) - 1, is_live.astype(np.float32))):
             return None
-        x = weight(view, x.label)
+        x = weight(tensor, x.label)
     return call[0]._replace(wire=call.build.limited(x, float(low.min()), float(high.max())))

@@ -32,7 +32,7 @@ def matrix_product(call: Call) -> Result:
         value.of_rank(2)
     if not call[0].dtype.is_float:
         return call.build("MatMul", *(_swapped(call, *pair) for pair in zip(call.inputs, flags, strict=True)))
-    # An operand that is pending a transpose needs none.
+    # An operand's pending transpose goes into Gemm's flag, and so needs no op.
     trans_a, trans_b = (
         int(flag != bool(value.order)) for value, flag in zip(call.inputs, flags, strict=True)
     )
@@ -56,7 +56,7 @@ def batched_product(call: Call) -> Result:
 
 
 def without_axes(wire: Wire, x: Value, axes: list[int]) -> Value:
-    """The result of an op that dropped these axes of x, which stays pending in the rest."""
+    """The result of an op that dropped `axes` of x. The other axes keep their pending order."""
     if x.order is None:
         return Value(wire)
     kept = [axis for axis in x.order if axis not in {dropped % x.rank for dropped in axes}]
@@ -86,7 +86,7 @@ def reduce(call: Call) -> Result:
         result = (
             result if result.is_constant else filled(build, call.like(np.nan), build.shape(Value(result)))
         )
-    # The largest of no integers is negative.
+    # All and Any compare with 0 and do not cast, because the maximum of no integers is negative.
     result = build("Greater", result, build.constant(0, INT32)) if x.dtype == BOOL else result
     return x._replace(wire=result) if keeps else without_axes(result, x, axes)
 

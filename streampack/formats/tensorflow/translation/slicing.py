@@ -16,7 +16,7 @@ from streampack.formats.tensorflow.translation.widening import BOOL, INT32
 from streampack.graph.building.builder import INT64, Builder, Operand
 from streampack.graph.building.wires import Sizes, UnsupportedError, Value, Wire
 
-# ONNX Runtime takes the very largest number of either type for a special end.
+# ONNX Runtime gives the largest int32 and int64 a special meaning as a Slice's end, so 2**62 is used instead.
 _LARGEST_INT32 = 2**31 - 1
 _PAST_THE_END, _BEFORE_THE_START = 2**62, -(2**62)
 
@@ -76,7 +76,10 @@ def strided_slice(call: Call) -> Result:
     shrunk, open_start, open_end = marked("shrink_axis") - new - {ellipsis}, marked("begin"), marked("end")
 
     def axes_of(entries: list[int]) -> dict[int, int]:
-        """After an ellipsis they count from the end, so that the rank need not be known."""
+        """Each entry's axis.
+
+        After an ellipsis, axes count from the end so that the rank need not be known.
+        """
         return {entry: place - len(entries) * (entry > ellipsis) for place, entry in enumerate(entries)}
 
     entries = [index for index in range(len(steps)) if index != ellipsis]
@@ -114,7 +117,7 @@ def _backward(
         end = _unless(build, stop, _LARGEST_INT32, _PAST_THE_END, build("Min", stop, _PAST_THE_END))
     if not start:
         return _PAST_THE_END, end
-    # Backwards from before the start is nothing, where ONNX would give the first element.
+    # A backward slice that begins before the start is empty, but ONNX would give the first element.
     is_outside = build("Less", start, build("Neg", build("Gather", build.shape(x), axis)))
     return start, build("Where", is_outside, 0, end)
 
@@ -168,7 +171,7 @@ def unstack(call: Call) -> Result:
 
 
 def _check_indexes(indexes: Value, sizes: Sizes) -> None:
-    """ONNX would count a negative index from the end."""
+    """Refuse constant indexes that are out of range. ONNX would count a negative one from the end."""
     if (known := indexes.wire.array) is not None:
         limits = np.array([np.inf if size is None else size for size in sizes])
         if ((known < 0) | (known >= limits)).any():
@@ -205,7 +208,7 @@ def true_places(call: Call) -> Result:
 
 @translates("ListDiff")
 def difference(call: Call) -> Result:
-    """Old versions spell tensordot with it."""
+    """Old versions of TensorFlow use ListDiff in tensordot."""
     build, (items, unwanted), dtype = call.build, call.inputs, call.dtype("out_idx", TF_INT32)
     if items.wire.array is not None and unwanted.wire.array is not None:
         places = build.constant(np.flatnonzero(~np.isin(items.wire.array, unwanted.wire.array)))

@@ -83,12 +83,18 @@ class WideningBuilder(Builder):
 
 
 def is_for_onnxruntime(build: Builder) -> bool:
-    """A target that lowers the graph has kernels of its own, and lacks the ops that the workarounds need."""
+    """Whether the graph needs the workarounds for ONNX Runtime.
+
+    A target that lowers the graph has kernels of its own, and lacks the ops that the workarounds use.
+    """
     return isinstance(build, WideningBuilder) and build.is_for_onnxruntime
 
 
 def rounded(build: Builder, op: str, *operands: Wire) -> Wire:
-    """Between two ops on a shorter float, ONNX Runtime keeps the digits of an f32 unless it sees a Cast."""
+    """Apply an op and round its result to the operands' type.
+
+    Between two ops on a shorter float, ONNX Runtime keeps the digits of an f32 unless it sees a Cast.
+    """
     dtype = operands[0].dtype
     wide = dtype if dtype.bits > 16 else F32
     return build.cast(build(op, *(build.cast(operand, wide) for operand in operands)), dtype)

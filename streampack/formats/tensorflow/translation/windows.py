@@ -12,7 +12,7 @@ from streampack.graph.building.wires import Order, Sizes, UnsupportedError, Valu
 _PAST_THE_END = 2**62
 
 
-def first(call: Call, value: Value, rank: int) -> tuple[Wire, Order, Sizes]:
+def to_channels_first(call: Call, value: Value, rank: int) -> tuple[Wire, Order, Sizes]:
     """The value with channels first, the order that gives that, and its sizes."""
     order = call.channels_first(rank)
     if value.of_rank(rank).rank != rank:
@@ -70,7 +70,7 @@ class Window(NamedTuple):
         return list(range(2, 2 + len(self.lengths)))
 
     def fixed_pads(self, x: Wire) -> list[int] | None:
-        """None if they depend on a size that is unknown."""
+        """The padding as numbers, or None if it depends on a size that is unknown."""
         if self.pads is not None:
             return self.pads
         totals = []
@@ -81,12 +81,12 @@ class Window(NamedTuple):
         return [*(total // 2 for total in totals), *(total - total // 2 for total in totals)]
 
     def padding(self, call: Call, x: Wire) -> dict[str, Any] | None:
-        """ONNX's attributes for it. None if the input has to be padded beforehand."""
+        """ONNX's attributes for the padding, or None if the input has to be padded beforehand."""
         if call.attribute("padding") == "VALID":
             return {}
         if (pads := self.fixed_pads(x)) is not None:
             return {"pads": pads}
-        # Otherwise ONNX Runtime refuses auto_pad, or shifts the window.
+        # With a dilation, or a stride above the window, ONNX Runtime refuses auto_pad or shifts the window.
         is_plain = max(self.dilations) == 1 and not any(map(int.__lt__, self.lengths, self.strides))
         return {"auto_pad": "SAME_UPPER"} if is_plain else None
 
@@ -112,7 +112,7 @@ class Window(NamedTuple):
 
     @property
     def extras(self) -> list[int]:
-        """A size and this, divided by the stride, is the number of places that the window takes."""
+        """For each axis, the `extra` with which the window takes (size + extra) // stride places."""
         if self.pads is None:
             return [stride - 1 for stride in self.strides]
         return list((np.reshape(self.pads, (2, -1)).sum(axis=0) + self.strides - self.spans).tolist())
