@@ -1,1 +1,1 @@
-"""Passes over ONNX graphs, whose ops are the vocabulary that every translation goes through."""
+"""Passes over ONNX graphs. Graphs of other formats are translated to ONNX's ops first."""

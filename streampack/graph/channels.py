@@ -13,7 +13,10 @@ _PASSED_ON = ("Identity", "Cast", "CastLike", "Slice", "Split")
 
 
 def channel_axes(model: ModelProto, tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """Where readers disagree, most of them win. Any axis restores the values; this one does it best."""
+    """The channel axis of each tensor, by a majority vote of the ops that read it.
+
+    Scales along any axis are valid, but those along the output channels give the smallest error.
+    """
     axes, main = {}, dataflow.resolve(model)
     for value in main.all_values():
         if (name := walk.placeholder_name(value.constant)) and name in tensors:

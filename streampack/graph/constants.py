@@ -18,14 +18,15 @@ from streampack.graph.element_types import FROM_ONNX
 
 Tensors = Mapping[str, Tensor]
 
-# Of a larger constant that a layer multiplies with, only the start is read: the engine finds its overflows.
-LARGEST_SMALL = 4096
+# Of a layer's weight with more elements than this, usually only the start is read here. The engine finds its
+# overflows while it converts it.
+MAX_SMALL_CONSTANT = 4096
 _F16 = np.finfo(np.float16)
 SMALLEST_NORMAL = float(_F16.smallest_normal)
 
 
 class Need(IntEnum):
-    """Why a value cannot be f16. See half/ranges.py for how far each one reaches."""
+    """Why a value cannot be f16. graph/half/ranges.py follows each need through the graph."""
 
     NONE = 0
     PRECISION = 1  # it is tiny, nearly 1, or counts something
@@ -38,38 +39,44 @@ def need_of(parts: Iterable[NDArray[Any]]) -> Need:
         largest, count = max(largest, _largest(part)), count + part.size
     if largest > float(_F16.max):
         return Need.RANGE
-    # Such as the limit that keeps a probability from 1.
+    # A scalar such as 1 - 1e-7, which keeps a probability below 1, would round to 1.
     is_nearly_one = count == 1 and largest != 1 and np.float16(largest) == 1
     return Need.PRECISION if is_nearly_one or 0 < largest < SMALLEST_NORMAL else Need.NONE
 
 
-def lone_number(value: Value | None, tensors: Tensors) -> float | None:
+def scalar_value(value: Value | None, tensors: Tensors) -> float | None:
     if not (value and value.constant and prod(value.constant.dims) == 1):
         return None
     return next((float(part[0]) for part in numbers_of(value.constant, tensors)), None)
 
 
 def numbers_of(constant: TensorProto, tensors: Tensors) -> Iterator[NDArray[Any]]:
-    """In parts. There are none unless it holds plain real numbers."""
+    """Yields the constant's values in chunks.
+
+    Yields nothing unless they are real and at least 16 bits wide.
+    """
     dtype = FROM_ONNX.get(constant.data_type)
     if dtype is None or dtype.bits < 16 or dtype.name.startswith("complex"):
         return
     if (name := walk.placeholder_name(constant)) is not None:
         yield from (part.copy() for part in parts_of(tensors[name].source))
     else:
-        with suppress(ValueError, TypeError):  # malformed, which is for the runtime to say
+        with suppress(ValueError, TypeError):  # the runtime will report a malformed constant
             yield numpy_helper.to_array(constant).ravel()
 
 
 def parts_of(tensor: Tensor, limit: int | None = None) -> Iterator[NDArray[Any]]:
-    """Each is valid until the next."""
+    """The tensor's values in chunks. Each chunk is only valid until the next one is read."""
     return (np.frombuffer(chunk, tensor.dtype.numpy()) for chunk in computed_chunks("", tensor, limit))
 
 
 def is_tiny(tensor: Tensor) -> bool:
-    """Whether f16 would lose all of a large weight. Nearly always its first values say no."""
+    """Whether a weight is nonzero, but all below f16's normal range.
+
+    Its first values nearly always show that it is not, so they are checked first.
+    """
     leaf = tensor.leaves[0]
-    parts = (part for limit in (LARGEST_SMALL, None) for part in parts_of(leaf, limit))
+    parts = (part for limit in (MAX_SMALL_CONSTANT, None) for part in parts_of(leaf, limit))
     return all(_largest(part) < SMALLEST_NORMAL for part in parts) and bool(need_of(parts_of(leaf)))
 
 

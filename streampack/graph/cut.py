@@ -20,7 +20,7 @@ from streampack.storage.skeleton import SMALL_TENSOR
 def cut(
     source: ModelProto, tensors: Mapping[str, Tensor], options: Options
 ) -> tuple[ModelProto, dict[str, Tensor], list[str]]:
-    """The graph between those nodes, the tensors that it needs, and notes."""
+    """Returns the graph between the chosen nodes, the tensors that it needs, and notes for the user."""
     if options.fixed_inputs:
         raise UsageError(
             "--input-node NAME=VALUE cannot fix an input of an ONNX graph, which only takes a shape"
@@ -29,7 +29,7 @@ def cut(
         raise ConversionError(f"--input-node and --output-node cannot cut this graph: {cause}")
     result = ModelProto()
     result.CopyFrom(source)
-    walk.leave_ir_3(result)
+    walk.upgrade_to_ir_4(result)
     body, main = result.graph, dataflow.resolve(result)
     made_by = {op.node.name: op.node.output[0] for op in reversed(main.ops) if op.node.output}
     starts = {_value_of("--input-node", name, main, made_by): shape for name, shape in options.inputs.items()}
@@ -90,7 +90,7 @@ def _inferred(model: ModelProto, tensors: Mapping[str, Tensor], names: set[str])
         for item in body.initializer
         if item.name in names
     }
-    # Copies, since a part would keep the whole model in memory.
+    # These are copied, since a reference to a submessage would keep the whole model in memory.
     infos = chain(body.value_info, body.input, body.output)
     return known | {info.name: deepcopy(info) for info in infos if info.name in names}
 
@@ -110,7 +110,7 @@ def _declared(
 
 
 def _infer_outputs_again(model: ModelProto, tensors: Mapping[str, Tensor]) -> None:
-    """Their old sizes may contradict the new inputs. Only their ranks stay."""
+    """Infer the outputs' sizes again, since the old ones may contradict the new inputs. Ranks stay."""
     for info in model.graph.output:
         for axis in info.type.tensor_type.shape.dim:
             axis.Clear()

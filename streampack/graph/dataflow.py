@@ -26,7 +26,7 @@ class Value:
     constant: TensorProto | None = None  # also an input's default
     maker: "Op | None" = None
     readers: "list[tuple[Op, int]]" = field(default_factory=list)
-    # An input or an output of its graph, whose type is promised.
+    # True for an input or an output of its graph, whose type must not change.
     is_exposed: bool = False
 
 
@@ -65,7 +65,7 @@ class Scope:
     body: GraphProto
     outer: "Scope | None"
     values: dict[str, Value] = field(default_factory=dict)
-    ops: list[Op] = field(default_factory=list)  # each after those that it reads from
+    ops: list[Op] = field(default_factory=list)  # in topological order
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
 
@@ -88,7 +88,7 @@ class Scope:
         return (value for scope in self.all_scopes() for value in scope.values.values())
 
     def release(self) -> None:
-        """Undo the cycles, so that a large graph's memory is free before the next pass needs it."""
+        """Break the reference cycles, so that a large graph is freed before the next pass needs memory."""
         for scope in list(self.all_scopes()):
             for value in scope.values.values():
                 value.readers.clear()
@@ -97,7 +97,7 @@ class Scope:
 
 
 def resolve(model: ModelProto) -> Scope:
-    """The main graph and its subgraphs. Calls of local functions are ops without a signature."""
+    """Resolve the main graph and its subgraphs. Calls of local functions are ops without a signature."""
     return _resolve(model.graph, None, walk.default_opset(model) or 0, [])
 
 
@@ -136,7 +136,7 @@ def _resolve(body: GraphProto, outer: Scope | None, opset: int, passed: list[Val
 
 
 def _in_order(body: GraphProto) -> list[NodeProto]:
-    """The format asks for this order, but runtimes do not."""
+    """The nodes in topological order. ONNX requires that order, but runtimes accept any."""
     nodes = list(body.node)
     makers = {name: index for index, node in enumerate(nodes) for name in node.output[:] if name}
     if all(
@@ -160,7 +160,7 @@ def _infer(op: Op, declared: dict[str, int]) -> None:
     if signature := op.signature:
         reads = [(signature.of_input(index), value) for index, value in enumerate(op.inputs) if value]
         bound = {name: value.type for name, value in reads if value.type and name not in signature.mixed}
-        # After an op that we do not know, the next one's other operands tell the type.
+        # An unknown op's result has no type yet. It takes that of an operand with the same type variable.
         for name, value in reads:
             value.type = value.type or bound.get(name, UNKNOWN)
     for index, made in enumerate(op.outputs):

@@ -1,4 +1,7 @@
-"""Making an ONNX graph fit its tensors as they are stored: small ones inline, narrow ones restored."""
+"""Making an ONNX graph fit its tensors as they are stored.
+
+Small tensors are put inline. A tensor that is stored in a new dtype gets ops that restore its old one.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -31,12 +34,12 @@ Converted = Cast | Quantized
 
 class _Restoring(NamedTuple):
     body: walk.Body
-    nodes: list[NodeProto]  # those that it had before
+    nodes: list[NodeProto]  # the body's nodes before any Cast was added
     casts: dict[str, list[NodeProto]]  # for each value, the nodes that restore it
 
 
 def lower(source: ModelProto, tensors: Mapping[str, Tensor], *, from_memory: bool = False) -> bytes:
-    """`from_memory` is for a runtime that gets the weights as buffers, not as a file."""
+    """Returns the serialized graph. `from_memory` is for a runtime that gets the weights as buffers."""
     model = ModelProto()
     model.CopyFrom(source)
     placeholders = walk.placeholders(model)
@@ -54,12 +57,12 @@ def lower(source: ModelProto, tensors: Mapping[str, Tensor], *, from_memory: boo
         if _allow_casts(model, casts):
             placeholders = walk.placeholders(model)
         _insert_casts(model, placeholders, casts)
-        # Only their Casts read these now, so nothing but its size keeps one in the graph.
+        # Only Casts read these tensors now, so none is a shape, and only the small ones must be inline.
         small = (name for name in casts if name in plain and plain[name].nbytes < SMALL_TENSOR)
         _inline(model, {name: plain[name] for name in small})
     del placeholders
     if from_memory:
-        walk.leave_ir_3(model)
+        walk.upgrade_to_ir_4(model)
         _inline(model, plain, also=hoist_weights(model))
     restore_late(model, tensors)
     return model.SerializeToString(deterministic=True)
@@ -94,8 +97,11 @@ def _inline(model: ModelProto, tensors: Mapping[str, Tensor], also: Collection[s
 
 
 def _allow_casts(model: ModelProto, casts: Mapping[str, Converted]) -> bool:
-    """Whether that replaced the graph's nodes and initializers."""
-    walk.leave_ir_3(model)
+    """Raise the IR version and the opset as far as the Casts need.
+
+    Returns whether the opset was raised, which replaces the graph's nodes and initializers.
+    """
+    walk.upgrade_to_ir_4(model)
     opset, dtype = max(map(_needed_opset, casts.values()))
     if is_too_old := (walk.default_opset(model) or 0) < opset:
         from streampack.graph.opset import raise_opset

@@ -9,7 +9,7 @@ from streampack.graph import walk
 
 
 def hoist_weights(model: ModelProto) -> set[str]:
-    """In place. Returns the names of the tensors that cannot move, such as those in functions."""
+    """Change the model in place. Returns the tensors that cannot move, such as those in functions."""
     main, hoister = model.graph, _Hoister(model)
     hoister.visit(main, [])
     return {
@@ -25,7 +25,7 @@ class _Hoister:
         counts = Counter(name for body in walk.bodies(model) for name in walk.defined_values(body))
         self._taken = set(counts)
         self._repeated = {name for name, count in counts.items() if count > 1}
-        # For the main graph. Each stays valid after its own graph has let go of it.
+        # These will be added to the main graph. A message stays valid after removal from its own graph.
         self._weights: list[TensorProto] = []
         self._restoring: list[NodeProto] = []
 
@@ -71,7 +71,11 @@ class _Hoister:
     def _without_restoring(
         self, nodes: list[NodeProto], renamed: dict[str, str], rename: Callable[[str], str]
     ) -> list[NodeProto]:
-        """ONNX Runtime 1.24 fuses a DequantizeLinear with its reader, and then misses an outer weight."""
+        """Move each DequantizeLinear of a hoisted weight to the main graph, and return the other nodes.
+
+        In a subgraph, ONNX Runtime 1.24 fuses the op with its reader, and then fails to find the outer
+        weight.
+        """
         staying = []
         for node in reversed(nodes):
             if walk.is_op(node, "DequantizeLinear") and node.output and renamed.keys() >= {*node.input}:

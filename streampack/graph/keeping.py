@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from streampack.core.dtypes import F16, INT8, DType
 from streampack.core.model import Model
 from streampack.core.statistics import ValueStatistics
+from streampack.graph.constants import SMALLEST_NORMAL
 from streampack.graph.purposes import Purpose
 from streampack.weights.keeping import Reasons
 from streampack.weights.screening import Screen
 
 # Above this many elements a tensor is a weight, even if a predicted length depends on it.
 _LARGEST_SHAPE = 64
-# A softmax cares for absolute errors, and from here on those of bf16 exceed 0.03.
+# A softmax is sensitive to absolute errors, and above this value those of bf16 exceed 0.03.
 _LARGEST_PLAIN_SCORE = 16
-_F16_SMALLEST_NORMAL = 2.0**-14
 
 
 def keep_by_purpose(
@@ -23,7 +23,7 @@ def keep_by_purpose(
     purposes: Mapping[str, list[Purpose]],
     screen: Screen,
 ) -> None:
-    """Only where the new dtype would do harm: a mask of 0 and 1 is as good in f16."""
+    """Add a reason for each tensor that its new dtype would harm. A mask of 0 and 1 is exact in f16."""
     doubtful = {}
     for name, dtype in wanted.items():
         if name not in purposes or name in reasons:
@@ -46,5 +46,5 @@ def is_harmed(purpose: Purpose, statistics: ValueStatistics, dtype: DType) -> bo
     if purpose == Purpose.MASK:
         return dtype.bits < 32 and max(-statistics.minimum, statistics.maximum) > _LARGEST_PLAIN_SCORE
     if purpose == Purpose.DIVISOR:
-        return dtype == F16 and max(statistics.minimum, -statistics.maximum) < _F16_SMALLEST_NORMAL
+        return dtype == F16 and max(statistics.minimum, -statistics.maximum) < SMALLEST_NORMAL
     return True

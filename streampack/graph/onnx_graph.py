@@ -14,7 +14,7 @@ from streampack.graph.element_types import FROM_ONNX
 if TYPE_CHECKING:
     from onnx import ModelProto, ValueInfoProto
 
-# Shorter lists in Constant nodes are shapes and axes, which nobody misses.
+# Shorter lists in Constant nodes are shapes and axes, so dropping them needs no note.
 _LONG_LIST = 128
 
 
@@ -22,15 +22,15 @@ _LONG_LIST = 128
 class OnnxGraph(Graph):
     TITLE = "ONNX"
 
-    # Each of the model's tensors stands in it as a placeholder: see walk.py.
+    # A placeholder stands in it for each of the model's tensors: see graph/walk.py.
     proto: "ModelProto"
-    # Of its 4-D inputs and outputs.
+    # Whether the graph's 4-D inputs and outputs are NHWC.
     is_channels_last: bool = False
-    # For some values, the least and the largest number that a fake quantization leaves them.
+    # The minimum and the maximum of each value that a fake quantization has clamped.
     limits: dict[str, tuple[float, float]] = field(default_factory=dict)
-    # For each value of a translated graph, the source's node that it was made for, unless it has that name.
+    # In a translated graph, the name of the source's node behind each value, where the two names differ.
     origins: dict[str, str] = field(default_factory=dict)
-    # Given the op and the name of such a node, those that the user knows from the source's graph.
+    # Maps such a node's op type and name to those that the user sees in the source's graph.
     source_node: Callable[[str, str], tuple[str, str] | None] | None = None
 
     @classmethod
@@ -81,7 +81,7 @@ class OnnxGraph(Graph):
 
 
 def onnx_graph(model: Model) -> OnnxGraph:
-    """Of a model that is known to be in ONNX's ops."""
+    """The graph of a model that is known to be in ONNX's ops."""
     assert isinstance(model.graph, OnnxGraph)
     return model.graph
 

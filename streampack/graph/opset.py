@@ -13,7 +13,7 @@ _OPERANDS_OPSET = 11
 
 
 def raise_opset(model: ModelProto, opset: int, purpose: str) -> None:
-    """In place. Small tensors must be inline already: the converter reads some of them."""
+    """Change the model in place. Small tensors must be inline already: the converter reads some of them."""
     current = walk.default_opset(model)
     if current is None:
         # Runtimes inline the functions, and then take their ops from the model's opset.
@@ -38,7 +38,8 @@ def raise_opset(model: ModelProto, opset: int, purpose: str) -> None:
         raise refusal(f"ONNX's version converter gives up ({said})") from None
     if cause := _fault_in_result(converted, model, current):
         raise refusal(cause)
-    # Taking only these keeps the declared inputs and outputs, and all that the converter drops.
+    # Only nodes and initializers are taken over, since the converter changes or drops other parts, such as
+    # the declared inputs and outputs.
     del model.graph.node[:], model.graph.initializer[:]
     model.graph.node.extend(converted.graph.node)
     model.graph.initializer.extend(converted.graph.initializer)
@@ -52,7 +53,7 @@ def raise_opset(model: ModelProto, opset: int, purpose: str) -> None:
 def _for_the_converter(model: ModelProto) -> ModelProto:
     copy = ModelProto()
     copy.CopyFrom(model)
-    # Runtimes put up with stale shapes. The converter would rewrite Softmax for the wrong rank.
+    # Runtimes tolerate stale shapes, but with them the converter rewrites Softmax for the wrong rank.
     for body in walk.bodies(copy):
         _forget_shapes([*body.value_info, *(body.output if isinstance(body, GraphProto) else ())])
     imported = {*walk.DEFAULT_DOMAINS, *(entry.domain for entry in copy.opset_import)}
@@ -68,7 +69,7 @@ def _forget_shapes(values: Iterable[ValueInfoProto]) -> None:
 
 
 def _known_fault(model: ModelProto, opset: int) -> str | None:
-    """What the converter would get wrong without saying so, or say badly."""
+    """Why the converter cannot be used, where it would fail silently or with an unclear message."""
     if model.functions:
         return "the converter leaves local functions at the old opset"
     if any(getattr(body, "sparse_initializer", None) for body in walk.bodies(model)):
@@ -92,7 +93,7 @@ def _known_fault(model: ModelProto, opset: int) -> str | None:
 
 
 def _constants(model: ModelProto) -> dict[str, list[TensorProto]]:
-    """The tensors of each name, unless a caller can override it."""
+    """The graph's tensors by name, except those that a caller can override as an input."""
     found: dict[str, list[TensorProto]] = {}
     for slot in walk.slots(model):
         found.setdefault(slot.name, []).append(slot.tensor)

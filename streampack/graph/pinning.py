@@ -50,7 +50,10 @@ def pinned(
 
 
 def real_inputs(model: ModelProto) -> set[str]:
-    """Before IR 4 every initializer is listed as an input, and none is a real one."""
+    """The inputs that a caller can feed to override an initializer.
+
+    Before IR 4 there are none: every initializer had to be listed as an input.
+    """
     return {value.name for value in model.graph.input} if model.ir_version >= 4 else set()
 
 

@@ -20,7 +20,7 @@ def advice_of(model: Model, *, keeps_graph: bool) -> GraphAdvice | None:
 
 @dataclass
 class _Advice:
-    """Its methods import the analyses, since a build that keeps every dtype needs none."""
+    """GraphAdvice for ONNX. The analyses are imported late: a build that keeps every dtype needs none."""
 
     source: Model
     keeps_graph: bool
@@ -39,7 +39,7 @@ class _Advice:
 
         graph = onnx_graph(model).proto
         reasons.binding |= pinned(graph, wanted, model.tensors, ruled)
-        # That a tensor is only added is a mere suspicion, which is not worth a warning against a rule.
+        # Being only added is weak evidence of a mask, and not worth a warning against a --rule.
         purposes = {
             name: found
             for name, found in purposes_of_tensors(graph, model.tensors, wanted).items()
@@ -47,12 +47,14 @@ class _Advice:
         }
         keep_by_purpose(reasons, model, wanted, purposes, screen)
 
-    def doubt(self, reasons: Reasons, lowered: Model, wanted: Mapping[str, DType], screen: Screen) -> None:
+    def check_lowered(
+        self, reasons: Reasons, lowered: Model, wanted: Mapping[str, DType], screen: Screen
+    ) -> None:
         from streampack.graph.keeping import keep_by_purpose
         from streampack.graph.purposes import purposes_of_tensors
 
         purposes = purposes_of_tensors(onnx_graph(self.source).proto, self.source.tensors, wanted)
-        # Lone numbers become arguments of ops, which stay f32.
+        # Scalars become arguments of the target's ops, and those stay f32.
         lists = {name: dtype for name, dtype in wanted.items() if lowered.tensors[name].count > 1}
         keep_by_purpose(reasons, lowered, lists, purposes, screen)
 
@@ -83,11 +85,11 @@ class _Advice:
 
         kept = {name for name, choice in ruled.items() if choice in ("keep", "f32", "bf16")}
         kept |= {name for name in reasons.flushed if name not in ruled}
-        spoken_for = {name: dtype for name, dtype in wanted.items() if dtype != F16}
+        requested = {name: dtype for name, dtype in wanted.items() if dtype != F16}
         unexplained = {
             name
             for name, tensor in model.tensors.items()
             if is_large(tensor) and tensor.dtype.bits > 16 and tensor.dtype.is_float
             if name not in wanted and name not in ruled and name not in reasons
         }
-        return narrow_arithmetic(model, options, kept, spoken_for, unexplained)
+        return narrow_arithmetic(model, options, kept, requested, unexplained)

@@ -15,7 +15,7 @@ from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
 
 from streampack.core.tensors import Tensor
 from streampack.graph import dataflow, walk
-from streampack.graph.constants import lone_number
+from streampack.graph.constants import scalar_value
 from streampack.graph.dataflow import Op, Scope, Value
 from streampack.recipes.cast import Cast
 from streampack.recipes.int8 import Quantized
@@ -36,7 +36,7 @@ class _Restored(NamedTuple):
 
 
 def restore_late(model: ModelProto, tensors: Mapping[str, Tensor]) -> None:
-    """In place, for a graph that restores its converted tensors with a Cast or a DequantizeLinear."""
+    """Change in place a graph that restores its converted tensors with a Cast or a DequantizeLinear."""
     narrow = {name for name, tensor in tensors.items() if isinstance(tensor, Cast | Quantized)}
     if not narrow or not any(node.op_type in ("Gather", "Slice") for node in walk.nodes(model)):
         return
@@ -109,7 +109,10 @@ class _Mover:
         return found
 
     def unshare_scales(self, model: ModelProto, main: Scope) -> None:
-        """The runtime fuses no scales that another op reads too. Two initializers can share their bytes."""
+        """Give each moved DequantizeLinear its own initializer of scales.
+
+        The runtime does not fuse the op if another reads its scales too. The copies point at the same bytes.
+        """
         nodes = walk.nodes(model) if self._before_products else ()
         readers = Counter(name for node in nodes for name in node.input[:])
         for node in self._before_products:
@@ -129,7 +132,8 @@ class _Mover:
         self._nodes.append(op.node)
         scale_axis = table.order.index(table.scale_axis)
         if table.scales and scale_axis != axis:
-            # The indexes' axes take the place of the one that they index, and their number may be unknown.
+            # The indexes' axes replace the gathered one. Their number may be unknown, so a later axis is
+            # counted from the end.
             scale_axis -= rank * (scale_axis > axis)
             rows = self._add("DequantizeLinear", [rows, table.scales], result, axis=scale_axis)
         elif table.scales:
@@ -144,8 +148,8 @@ class _Mover:
         return True
 
     def _slice_first(self, op: Op, table: _Restored) -> bool:
-        """For a table of positions, which is cut to the input's length along one axis."""
-        axis, result = lone_number(op.inputs[3], self._tensors), op.node.output[0]
+        """Slice before restoring, for a table of positions that is cut to the input's length."""
+        axis, result = scalar_value(op.inputs[3], self._tensors), op.node.output[0]
         if not table.scales or axis is None or all(value and value.constant for value in op.inputs[1:3]):
             return False
         scales, scale_axis = table.scales, table.order.index(table.scale_axis)
@@ -168,7 +172,7 @@ class _Mover:
         self.bypassing.add((op, 1))
 
     def _in_order(self, weight: _Restored) -> str:
-        """The runtime transposes a stored weight once, when it loads the model."""
+        """The name of the stored weight with its axes in `order`. The runtime transposes it once, on load."""
         name, key = weight.stored.name, (self._scope, weight.stored, weight.order)
         if weight.is_transposed and key not in self._transposed:
             self._transposed[key] = self._add("Transpose", [name], name)
@@ -191,7 +195,7 @@ class _Mover:
 
 
 def _after(op: Op, weight: _Restored) -> _Restored | None:
-    """None if the op does more than restore or transpose the weight."""
+    """Describe the op's result. None if the op does more than restore or transpose the weight."""
     if op.kind == "Identity":
         return weight
     if op.kind == "Cast":

@@ -19,7 +19,10 @@ def shape_inputs(op_type: str) -> slice | None:
 
 
 def shape_operands(model: ModelProto) -> set[str]:
-    """Runtimes need these at load time. They remove Identity first, so the need passes through it."""
+    """The names of the values that ops read as shapes, which runtimes need at load time.
+
+    The inputs of Identity ops that lead to them count too, since runtimes remove those ops first.
+    """
     operands: set[str] = set()
     origins: dict[str, list[str]] = {}
     functions = {(function.domain, function.name): function for function in model.functions}

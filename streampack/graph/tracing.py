@@ -7,7 +7,7 @@ from streampack.graph import walk
 from streampack.graph.dataflow import NOT_A_TENSOR, UNKNOWN, Op, Scope, Value
 from streampack.graph.element_types import TO_ONNX
 
-# Each element of their result is an element of an input.
+# Each element of these ops' results is an element of an input.
 RESHAPING = walk.op_set("""
     Cast CastLike Expand Flatten Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze
 """)
@@ -33,7 +33,7 @@ def may_be_float(value: Value) -> bool:
 
 
 def operands(op: Op) -> list[Value]:
-    """The floats that its results are made of, and not those that only give a type or a size."""
+    """The op's float inputs, except those that only give a type or a size."""
     inputs = op.inputs[:1] if op.kind in _FIRST_INPUT_ONLY else op.inputs
     return [value for value in inputs if value and value.type in _MAYBE_FLOAT]
 
@@ -45,7 +45,7 @@ class Tracer:
         self._copies: dict[Value, list[Value]] = {}
         for op in main.all_ops():
             self._by_kind.setdefault(op.kind, []).append(op)
-            for origin, copy in _handed_over(op) if op.subgraphs else ():
+            for origin, copy in _subgraph_bindings(op) if op.subgraphs else ():
                 if origin and copy:
                     self._origins.setdefault(copy, []).append(origin)
                     self._copies.setdefault(origin, []).append(copy)
@@ -105,7 +105,7 @@ def _reached(
     return found
 
 
-def _handed_over(op: Op) -> Iterator[tuple[Value | None, Value | None]]:
+def _subgraph_bindings(op: Op) -> Iterator[tuple[Value | None, Value | None]]:
     """Pairs of values that hold the same numbers on the two sides of a subgraph's boundary."""
     for scope in op.subgraphs:
         # Matched from the end, since a Loop's condition and an old Scan's lengths come first.
@@ -115,6 +115,7 @@ def _handed_over(op: Op) -> Iterator[tuple[Value | None, Value | None]]:
             scanned = op.attribute("num_scan_inputs", 0)
             states = scope.inputs[2:] if op.kind == "Loop" else scope.inputs
             states = states[: len(states) - (scanned if isinstance(scanned, int) else 0)]
-            # The next turn reads what this one yields, and a loop of no turns yields its first states.
+            # The next iteration reads this one's outputs, and a loop with no iterations returns its initial
+            # states.
             yield from zip(scope.outputs[op.kind == "Loop" :], states, strict=False)
             yield from zip(states, op.outputs, strict=False)

@@ -22,7 +22,7 @@ CONTRIB_DOMAINS = ("com.microsoft", "com.ms.")
 RUNTIME_DOMAINS = ("ai.onnx", *CONTRIB_DOMAINS)
 
 MAX_SUBGRAPHS = 10_000
-_MOST_UNDERSCORES = 4
+_MAX_UNDERSCORES = 4
 
 Body = GraphProto | FunctionProto
 
@@ -45,7 +45,10 @@ def bodies(model: ModelProto) -> Iterator[Body]:
 
 
 def too_many_subgraphs(model: ModelProto) -> str | None:
-    """For ONNX's shape inference and version converter, which copy all outer names for each subgraph."""
+    """Why the model is too large for ONNX's shape inference and version converter, or None.
+
+    Both copy all outer names for each subgraph.
+    """
     count = sum(isinstance(body, GraphProto) for body in bodies(model)) - 1
     if count > MAX_SUBGRAPHS:
         return f"it has {count:,} subgraphs, and the limit is {MAX_SUBGRAPHS:,}"
@@ -75,7 +78,7 @@ def subgraphs(attribute: AttributeProto) -> list[GraphProto]:
 
 
 def inner_graphs(body: Body) -> list[GraphProto]:
-    """The subgraphs of its own nodes."""
+    """The subgraphs of the body's own nodes, without those nested in them."""
     return [inner for node in body.node for attribute in node.attribute[:] for inner in subgraphs(attribute)]
 
 
@@ -101,7 +104,7 @@ def nodes(model: ModelProto) -> Iterator[NodeProto]:
 
 
 def inlined_size(model: ModelProto) -> float:
-    """How many nodes it has once its local functions are inlined. Infinite if one of them calls itself."""
+    """The number of nodes once local functions are inlined. Infinite if a function is recursive."""
 
     def kinds(body: Body) -> list[tuple[str, str]]:
         return [(node.domain, node.op_type) for inner, _ in _walk([body]) for node in inner.node]
@@ -161,7 +164,7 @@ def placeholders(model: ModelProto) -> Placeholders:
 
 
 def each_placeholder(model: ModelProto) -> Iterator[tuple[str, Slot]]:
-    """Takes less memory, for a caller that adds and removes nothing meanwhile."""
+    """Like `placeholders`, but lazy, so the caller must not add or remove any while it iterates."""
     for slot in slots(model):
         if slot.tensor.data_location == TensorProto.EXTERNAL:
             yield slot.tensor.external_data[0].value, slot
@@ -213,7 +216,7 @@ def placeholder_name(tensor: TensorProto | None) -> str | None:
 
 
 def fresh_name(name: str, taken: set[str]) -> str:
-    for _ in range(_MOST_UNDERSCORES):
+    for _ in range(_MAX_UNDERSCORES):
         if name in taken:
             name += "_"
     # Thousands of subgraphs may use one name, which must not grow with each of them.
@@ -224,7 +227,7 @@ def fresh_name(name: str, taken: set[str]) -> str:
 
 
 def add_node(body: Body, op_type: str, inputs: list[str], output: str, **integers: int) -> NodeProto:
-    """At the end. A node that is made on its own and copied in takes several times the memory."""
+    """Append a node. Building it in place takes a fraction of the memory of building and copying it."""
     node = body.node.add(op_type=op_type, input=inputs, output=[output])
     for name in sorted(integers):
         node.attribute.add(name=name, i=integers[name], type=AttributeProto.INT)
@@ -232,13 +235,13 @@ def add_node(body: Body, op_type: str, inputs: list[str], output: str, **integer
 
 
 def keep_only(field: Any, items: Sequence[Message]) -> None:
-    """Leave these of a repeated field's messages, in this order. None is copied, so each stays valid."""
+    """Reduce a repeated field to `items`, in that order. None is copied, so references stay valid."""
     places = {id(item): place for place, item in enumerate(items)}
     field.sort(key=lambda item: places.get(id(item), len(items)))
     del field[len(items) :]
 
 
-def leave_ir_3(model: ModelProto) -> None:
+def upgrade_to_ir_4(model: ModelProto) -> None:
     if model.ir_version < 4:
         # From IR 4 on, an initializer listed as an input becomes a real one.
         for body in bodies(model):

@@ -19,7 +19,7 @@ _DEFLATE_RATIO = 1032  # the most that the format can reach
 
 
 class _Bounded(io.BufferedReader):
-    """zipfile reads the whole directory in one call, of the size that the archive states."""
+    """Limits the size of a read, since zipfile reads as much directory as the archive claims to have."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size and size > MAX_DIRECTORY:
@@ -38,7 +38,7 @@ def members(file: Blob) -> dict[str, Member]:
     _check_coverage(file, listed, archive.start_dir)
     found: dict[str, Member] = {}
     for _, member in listed:
-        # macOS adds these when it compresses a folder.
+        # Skip folders, and the __MACOSX entries that macOS adds when it compresses a folder.
         if not member.name.endswith("/") and not member.name.startswith("__MACOSX/"):
             if member.name in found:
                 raise SourceError(f"{file.path}: the archive has {member.name!r} twice")
@@ -47,9 +47,9 @@ def members(file: Blob) -> dict[str, Member]:
 
 
 def _check_coverage(file: Blob, listed: list[tuple[zipfile.ZipInfo, Member]], directory: int) -> None:
-    """zipfile stops at a damaged record without a word, which leaves entries that the directory lacks."""
+    """Check that the entries cover the file: zipfile silently drops all after a damaged directory record."""
     spans = sorted((entry.header_offset, member.offset + member.stored) for entry, member in listed)
-    # zipfile would read only the last one.
+    # Of several concatenated archives, zipfile would read only the last one.
     if spans and spans[0][0] > 0:
         raise SourceError(f"{file.path} is damaged, or holds several zip archives, one after the other")
     for (_, end), (start, _) in pairwise([(0, 0), *spans, (directory, directory)]):
@@ -71,7 +71,7 @@ def _member(file: Blob, descriptor: int, entry: zipfile.ZipInfo) -> Member:
         raise fault(f"is compressed with method {entry.compress_type}; only deflate is read")
     if not 0 <= entry.header_offset <= file.size - _LOCAL_HEADER.size:
         raise fault("is damaged: it starts outside the file")
-    # The local header's extra field is not as long as the directory's.
+    # The local header must be read, since its extra field may differ in length from the directory's.
     header = file.read_at(descriptor, entry.header_offset, _LOCAL_HEADER.size)
     magic, flags, method, crc, stored, size, name_length, extra_length = _LOCAL_HEADER.unpack(header)
     offset = entry.header_offset + _LOCAL_HEADER.size + name_length + extra_length

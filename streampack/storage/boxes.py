@@ -50,7 +50,7 @@ def cells(box: Box, cell: Shape) -> Iterator[tuple[Shape, Box, Box]]:
 
 
 def slab_around(shape: Shape, grain: Shape) -> Shape:
-    """The smallest box of whole grains that is contiguous in C order."""
+    """The shape of the smallest box that is contiguous in C order and made of whole `grain` boxes."""
     axis = next((axis for axis, size in enumerate(grain) if size > 1), len(shape) - 1)
     return (*grain[: axis + 1], *shape[axis + 1 :])
 
@@ -66,7 +66,7 @@ def grown(shape: Shape, box: Shape, elements: int) -> Shape:
 
 
 def grain_of(shape: Shape, strides: Sequence[int], elements: int) -> Shape:
-    """The smallest box whose values lie in stretches of about this many elements."""
+    """The shape of the smallest box that can be read in runs of about this many stored elements."""
     grain = [1] * len(shape)
     for axis in sorted(range(len(shape)), key=strides.__getitem__):
         if strides[axis]:
@@ -77,7 +77,11 @@ def grain_of(shape: Shape, strides: Sequence[int], elements: int) -> Shape:
 
 
 def covers(shape: Shape, slab: Shape, start: int, stop: int) -> Iterator[tuple[Box, int, int]]:
-    """Contiguous boxes, each within a slab, and the part of each that lies between `start` and `stop`."""
+    """Cover the elements from `start` to `stop`, in C order, with contiguous boxes.
+
+    Each box lies within one cell of the shape `slab`, and comes with the start and the stop of its wanted
+    elements.
+    """
     strides = c_strides(shape)
     axis = max((axis for axis in range(len(shape)) if slab[axis] < shape[axis]), default=0)
     while start < stop:

@@ -39,7 +39,7 @@ class LocalFile(Blob):
         return content if len(content) == size else super().read_at(descriptor, offset, size)
 
     def map(self, descriptor: int, offset: int, size: int) -> memoryview:
-        """It is unmapped when the last slice of it is dropped."""
+        """Map these bytes. They are unmapped when the last slice of the view is dropped."""
         lead = offset % mmap.ALLOCATIONGRANULARITY
         try:
             window = mmap.mmap(descriptor, lead + size, access=mmap.ACCESS_READ, offset=offset - lead)
@@ -66,7 +66,7 @@ class ChunkFolder(Blob):
 
 
 def current_stamp(path: str | os.PathLike[str]) -> Stamp | None:
-    """Of a file, or of a folder of chunks."""
+    """The stamp of a file or of a folder of chunks, or None if it cannot be read."""
     try:
         status = os.stat(path)
         return joint_stamp(chunk_stamps(path)) if stat.S_ISDIR(status.st_mode) else Stamp.of(status)
@@ -75,7 +75,7 @@ def current_stamp(path: str | os.PathLike[str]) -> Stamp | None:
 
 
 def joint_stamp(chunks: dict[str, Stamp]) -> Stamp:
-    """It changes with the stamp of any chunk."""
+    """One stamp for all the chunks, which changes when that of any chunk does."""
     from hashlib import blake2b
 
     digest = blake2b(repr(sorted(chunks.items())).encode(), digest_size=16).digest()
@@ -89,7 +89,7 @@ def joint_stamp(chunks: dict[str, Stamp]) -> Stamp:
 
 
 def chunk_stamps(folder: str | os.PathLike[str]) -> dict[str, Stamp]:
-    """By each chunk's path within the folder."""
+    """The stamp of each chunk file, by its path within the folder."""
     chunks, pending, seen = {}, [""], set()
     while pending:
         prefix = pending.pop()

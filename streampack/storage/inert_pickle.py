@@ -36,12 +36,13 @@ class LongString:
 
     offset: int
     size: int
-    encoding: str | None = None  # unless each byte is one character
+    # None if the stored bytes are the value as they are.
+    encoding: str | None = None
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class Record:
-    """The result of a call, with all that was done to it."""
+    """A call that was not made, with the state, items and entries that the pickle gives its result."""
 
     maker: Any
     arguments: Any = ()
@@ -58,7 +59,7 @@ class Persistent:
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class OddKey:
+class OpaqueKey:
     """A dictionary's key that is not safe to hash."""
 
     value: Any
@@ -89,7 +90,7 @@ _NUMBERS = ("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "FLOAT", "BI
 
 
 def load(stream: IO[bytes], end: int, longest_text: int = _LONGEST_TEXT) -> Loaded:
-    """One pickle, from the stream's position up to `end` at most."""
+    """Parse one pickle, from the stream's position up to `end` at most."""
     try:
         return _Machine(stream, end, longest_text).run()
     except (IndexError, KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -239,4 +240,4 @@ def _entries(values: list[Any]) -> dict[Any, Any]:
 
 def safe_key(key: Any) -> Any:
     is_flat = isinstance(key, tuple) and len(key) <= 64 and all(isinstance(part, _SCALARS) for part in key)
-    return key if isinstance(key, _SCALARS) or is_flat else OddKey(key)
+    return key if isinstance(key, _SCALARS) or is_flat else OpaqueKey(key)

@@ -1,4 +1,4 @@
-"""What a file holds, as the JSON values that its memo keeps, and the Model that they stand for."""
+"""A file's list of tensors, as JSON values that can be cached between builds, and the Model made from it."""
 
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -10,7 +10,7 @@ from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.core.tensors import View
 
-# In place of a dtype's name, before the size in bytes: records whose type the file does not tell.
+# Stands for a dtype that the file does not tell, followed by the element's size in bytes: "raw2".
 RAW = "raw"
 
 
@@ -29,23 +29,26 @@ class Listing(TypedDict):
     refused: list[tuple[str | None, str]]
 
 
-def lone_name(path: str) -> str:
+def name_from_path(path: str) -> str:
     return Path(path).absolute().stem
 
 
 def to_model(file: Blob, listing: Listing, options: Options) -> Model:
     model = Model({}, skipped=dict(listing["skipped"]))
     for name, cause in listing["refused"]:
-        refuse(model, file.path, lone_name(file.path) if name is None else name, cause)
+        refuse(model, file.path, name_from_path(file.path) if name is None else name, cause)
     for entry in (Entry(*fields) for fields in listing["entries"]):
-        name = lone_name(file.path) if entry.name is None else entry.name
+        name = name_from_path(file.path) if entry.name is None else entry.name
         if dtype := resolve_dtype(model, file.path, name, entry.dtype, options):
             add(model, name, _view(file, entry, dtype))
     return model
 
 
 def add(model: Model, name: str, view: View) -> None:
-    """Some dictionary classes pickle each value twice, which is no collision."""
+    """Add a tensor, or refuse it if its name is taken.
+
+    The same view twice is no collision, since some dictionary classes pickle each value twice.
+    """
     if name in model.refused or model.tensors.setdefault(name, view) != view:
         refuse(model, view.file.path, name, "has the name of another, since nested names are joined with '.'")
 
@@ -56,7 +59,10 @@ def refuse(model: Model, path: str, name: str, cause: str) -> None:
 
 
 def resolve_dtype(model: Model, path: str, name: str, found: str, options: Options) -> dtypes.DType | None:
-    """None, after a refusal, for raw records that no --raw-dtype fits."""
+    """The dtype named `found`.
+
+    For raw elements that no --raw-dtype fits, refuses the tensor and returns None.
+    """
     if not found.startswith(RAW):
         return dtypes.BY_NAME[found]
     size = int(found.removeprefix(RAW))

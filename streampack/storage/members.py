@@ -12,7 +12,7 @@ _PIECE = 256 << 10
 
 
 def content(file: Blob, descriptor: int, member: Member, piece: int = _PIECE) -> Iterator[bytes]:
-    """Raises, at the latest in place of its last piece, if the member is damaged."""
+    """Yields the member's bytes in pieces. Damage raises an error before the last piece is yielded."""
 
     def damaged(cause: object) -> SourceError:
         holder = "pickle" if member.encoding else "archive"
@@ -38,7 +38,7 @@ def content(file: Blob, descriptor: int, member: Member, piece: int = _PIECE) ->
 
 
 def stretch(file: Blob, descriptor: int, member: Member, start: int, stop: int) -> Iterator[memoryview]:
-    """Bytes `start` to `stop`. The check is only made if they end with the member."""
+    """Yields the bytes from `start` to `stop`. The CRC-32 is only checked if the read reaches the end."""
     position = 0
     for part in content(file, descriptor, member, min(_PIECE, stop + 1024)):
         if position + len(part) > start:

@@ -3,7 +3,8 @@
 import json
 from binascii import crc32
 
-# What was learnt from one source file's bytes, by topic. As JSON text, which takes a fifth of the memory.
+# Cached results of reading one source file, by topic. They are kept as JSON text, which takes a fifth of the
+# memory of the parsed values.
 Memo = dict[str, str]
 
 

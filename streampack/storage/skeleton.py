@@ -18,13 +18,14 @@ _MAX_DEPTH = 90  # protobuf's parser stops at 100
 
 
 class Schema(NamedTuple):
-    # For each kind of message, the fields that lead towards the kind "tensor". The first is the file's.
+    # For each kind of message, the fields that lead towards the kind "tensor". The first kind is the root.
     children: Mapping[str, Mapping[int, str]]
     raw_fields: tuple[int, ...]
     # A tensor's repeated number fields, and the wire type of their entries.
     number_fields: Mapping[int, int]
-    # The field that carries a payload's index through the parser.
-    ticket: Callable[[int], bytes]
+    # Encodes a payload's index as a field. It is added to the tensor, so that the parsed tensor can be
+    # matched with its payload.
+    index_field: Callable[[int], bytes]
 
 
 @dataclass(slots=True)
@@ -39,7 +40,7 @@ class Payload:
 
 
 def layout_of(runs: list[Run]) -> Runs | None:
-    """None if they are plain bytes, as one packed field of floats is."""
+    """The layout of these runs, or None if they are plain bytes, as one packed field of floats is."""
     is_plain = all(run.width and not run.tagged for run in runs) and all(
         run.offset + run.length == following.offset for run, following in pairwise(runs)
     )
@@ -61,7 +62,7 @@ class Stripper:
         return self._scanner.bytes_at(start, end)
 
     def _message(self, kind: str, start: int, end: int, depth: int) -> bytes | None:
-        """None if it holds no tensor, and so stays as it is."""
+        """The message without its large values, or None if it holds no tensor and so stays as it is."""
         if kind == "tensor":
             return self._tensor(start, end)
         if depth > _MAX_DEPTH:
@@ -93,9 +94,9 @@ class Stripper:
             values_size += position - item.head
             kept = position
         parts.append(self._copy(kept, end))
-        # A little above the limit, which counts no tags.
+        # values_size includes a field's tag and length, which SMALL_TENSOR does not, hence the 4.
         payload.stripped = values_size >= SMALL_TENSOR + 4
         if not payload.stripped:
             parts = [self._scanner.bytes_at(start, end)]
         self.payloads.append(payload)
-        return b"".join(parts) + self._schema.ticket(len(self.payloads) - 1)
+        return b"".join(parts) + self._schema.index_field(len(self.payloads) - 1)

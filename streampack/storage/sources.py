@@ -1,4 +1,8 @@
-"""The files of one source: finding them, stamping them, and what is remembered about each."""
+"""The files of one source: opening them, and caching what was read from them between builds.
+
+A file's stamp is its size, times and inode. Its memo holds the cached results, which are valid as long as the
+stamp is unchanged.
+"""
 
 import ctypes
 import errno
@@ -22,7 +26,7 @@ _COARSE_TICK_NS = 2_100_000_000
 # Syncing a large file that was just saved takes longer than hashing it again next time.
 _RECENT_NS = 2_000_000_000
 _QUICK_TO_SYNC = 64 << 20
-# Seconds after which any unchanged file can be stamped.
+# After this many seconds without a change, a file of any size can be given a reliable stamp.
 RESTED_AFTER = max(_COARSE_TICK_NS, _RECENT_NS) / 1e9
 
 _SYNC_PIECE = 32 << 20
@@ -31,7 +35,10 @@ _WRITE_AND_WAIT = 7  # all three flags of sync_file_range
 
 class SourceFiles:
     def __init__(self, earlier: Mapping[str, tuple[Stamp, Memo]] | None = None) -> None:
-        """With `earlier`, the last build's memos, files are brought to rest so that they can be stamped."""
+        """`earlier` has the last build's memos.
+
+        With it, new files are synced to make their stamps reliable.
+        """
         self._earlier = earlier
         self._files: dict[str, Blob] = {}
         self._memos: dict[Blob, Memo] = {}
@@ -50,7 +57,7 @@ class SourceFiles:
         return self._files[key]
 
     def open_array(self, path: Path, *, compressed: bool) -> Blob:
-        """A folder of chunks. Nobody edits compressed chunks through a mapping, so they need no sync."""
+        """Open a folder of chunks. Compressed chunks need no sync, since nobody edits them through mmap."""
         key = str(path.absolute())
         self.sought[Path(key)] = None
         with os_errors_as(SourceError, f"cannot read {path}"):
@@ -61,7 +68,7 @@ class SourceFiles:
         return folder
 
     def _admit(self, key: str, file: Blob, mappable: Iterable[Blob]) -> bool:
-        """True if the last build saw the same bytes."""
+        """Register the file, and return whether its stamp is the one that the last build saw."""
         self._files[key], self.sought[Path(key)] = file, file.stamp
         stamp, memo = (self._earlier or {}).get(key, (None, {}))
         self._memos[file] = memo if stamp == file.stamp else {}
@@ -90,7 +97,7 @@ class SourceFiles:
         return self._memos[file]
 
     def remembered(self, file: Blob, topic: str, read: Callable[[Blob], T]) -> T:
-        """`read(file)`, which gives JSON values, unless an earlier build did that to the same bytes."""
+        """Return `read(file)`, from the memo if it is there. The result must consist of JSON values."""
         memo = self._memos[file]
         if topic in memo:
             return cast(T, json.loads(memo[topic]))
@@ -130,7 +137,7 @@ def _stamp_regular_file(path: Path, role: str) -> Stamp:
 
 
 def _bring_to_rest(stamp: Stamp, mappable: Iterable[Blob]) -> bool:
-    """True if any later write to the file will change its stamp."""
+    """Wait and sync, so that any later write changes the stamp. False if the file is too new for that."""
     age = time.time_ns() - stamp.ctime_ns
     tick = TICK_NS if stamp.ctime_ns % 10**9 else _COARSE_TICK_NS
     if 0 <= age < tick == TICK_NS:
@@ -142,7 +149,7 @@ def _bring_to_rest(stamp: Stamp, mappable: Iterable[Blob]) -> bool:
 
 
 def _sync(file: Blob) -> bool:
-    """A write through a mapping only updates the times if its page was clean."""
+    """Flush the file, since a write through mmap only updates the times if its page was clean."""
     with file.open() as descriptor:
         _write_back_in_pieces(descriptor, file.size)
         try:

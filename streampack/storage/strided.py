@@ -40,7 +40,10 @@ def _in_order(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def _gather(out: Array, file: Blob, descriptor: int, offset: int, strides: list[int]) -> None:
-    """The axes are in the file's order. The last ones are read in one run, for each index of the others."""
+    """Like `gather`, with the axes in the file's order and the strides in bytes.
+
+    The last axes are read in one run for each index of the others.
+    """
     outer, run = out.ndim, out.itemsize
     while outer and (out.shape[outer - 1] == 1 or strides[outer - 1] - run <= _GAP):
         outer -= 1
@@ -67,7 +70,7 @@ def _gather(out: Array, file: Blob, descriptor: int, offset: int, strides: list[
 
 
 def apply_flags(values: Array, dtype: DType, layout: Strided) -> None:
-    """In place, on contiguous values."""
+    """Apply the layout's byte order, conjugation and negation to contiguous values, in place."""
     parts = 2 if dtype.name.startswith("complex") else 1
     numbers = values.reshape(-1).view(f"u{values.itemsize // parts}")
     if layout.big_endian:

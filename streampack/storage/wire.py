@@ -70,9 +70,9 @@ class Scanner:
             start = field.end
 
     def delimited(self, start: int, end: int, numbers: Container[int]) -> Iterator[tuple[int, int, int, int]]:
-        """The number, head, start and end of these fields, if they have a length. It checks as `fields` does.
+        """Yields the number, head, start and end of the length-delimited fields that have these numbers.
 
-        Nearly all fields of a graph are short, and this passes them without a call.
+        It makes the same checks as `fields`, but is faster: it skips short fields without a function call.
         """
         base, block = self._base, self._block
         safe = base + len(block) - 1 if start >= base else 0

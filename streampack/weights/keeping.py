@@ -8,7 +8,7 @@ from streampack.core.model import Model
 from streampack.weights.quantized import codes_and_scales
 from streampack.weights.screening import Screen
 
-# Weights are far smaller, but codes fill their type's range, which reaches 240 at least.
+# Real weights are far below this. Quantized float8 values fill their range, which is at least 240.
 _LARGEST_PLAIN_WEIGHT = 32
 TOO_WIDE = "int8 cannot span the range, and most values would become zero"
 
@@ -20,7 +20,7 @@ class Reasons:
         self.binding: dict[str, str] = {}
         # A --rule overrides these.
         self.advisory: dict[str, str] = {}
-        # Those whose values are too small, whichever reason they have.
+        # The tensors whose values would underflow, even if another reason was found for them first.
         self.flushed: list[str] = []
 
     def __contains__(self, name: str) -> bool:
@@ -30,7 +30,7 @@ class Reasons:
         return name in self.binding or (name in self.advisory and name not in ruled)
 
     def notes(self, ruled: Collection[str]) -> list[str]:
-        """One for each reason."""
+        """The notes for the user, one for each reason. `ruled` are the tensors that a --rule names."""
         advisory = {name: why for name, why in self.advisory.items() if name not in self.binding}
         followed = {name: why for name, why in advisory.items() if name not in ruled}
         overridden = {name: why for name, why in advisory.items() if name in ruled}
@@ -42,7 +42,7 @@ class Reasons:
 
 
 def grouped(reasons: Mapping[str, str]) -> list[tuple[str, str]]:
-    """Each reason, with some of its names."""
+    """Each reason, with a short list of the tensors that have it."""
     by_reason: dict[str, list[str]] = {}
     for name, reason in reasons.items():
         by_reason.setdefault(reason, []).append(name)
@@ -54,7 +54,10 @@ def kept_notes(reasons: Mapping[str, str]) -> list[str]:
 
 
 def keep_quantized(reasons: Reasons, source: Model, wanted: Collection[str], subtree: str | None) -> None:
-    """`source` has all tensors, since those that are left out can be the scales of the others."""
+    """Keep quantized weights and their scales.
+
+    `source` has all tensors, since an excluded one can be the scales of an included one.
+    """
     # Unlike the tensors, what was skipped still has the subtree's prefix.
     prefix = f"{subtree.strip('./')}." if subtree else ""
     skipped = [name.removeprefix(prefix) for name in source.skipped]
@@ -62,14 +65,17 @@ def keep_quantized(reasons: Reasons, source: Model, wanted: Collection[str], sub
     reasons.binding |= {name: why for name in codes_and_scales(source.tensors, skipped) if name in wanted}
 
 
-def warn_of_bare_codes(model: Model, wanted: Collection[str], screen: Screen) -> None:
-    """Their scales may have a name that we do not know, or be in a file that was not read."""
+def warn_of_missing_scales(model: Model, wanted: Collection[str], screen: Screen) -> None:
+    """Warn of float8 tensors that look quantized, but have no known scales.
+
+    The scales may have a name that we do not know, or be in a file that was not read.
+    """
     matrices = {
         name: tensor
         for name in wanted
         if (tensor := model.tensors[name]).dtype.bits == 8 and len(tensor.shape) > 1
     }
-    if names := screen.starting_large(matrices, _LARGEST_PLAIN_WEIGHT):
+    if names := screen.with_large_values(matrices, _LARGEST_PLAIN_WEIGHT):
         model.notes.append(
             f"warning: the float8 values of {name_some(names)} are as large as quantized codes, but no "
             "scales were found, so they are cast as they are"

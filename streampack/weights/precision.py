@@ -18,7 +18,7 @@ from streampack.weights.keeping import (
     grouped,
     keep_flushed,
     keep_quantized,
-    warn_of_bare_codes,
+    warn_of_missing_scales,
 )
 from streampack.weights.screening import Screen
 from streampack.weights.select import require_match
@@ -41,9 +41,11 @@ class GraphAdvice(Protocol):
         ruled: Mapping[str, str],
         screen: Screen,
     ) -> None:
-        """Add the reasons to keep tensors as they are. `ruled` has the choice of each that a rule names."""
+        """Add reasons to keep dtypes. `ruled` has the choice for each tensor that a --rule names."""
 
-    def doubt(self, reasons: Reasons, lowered: Model, wanted: Mapping[str, DType], screen: Screen) -> None:
+    def check_lowered(
+        self, reasons: Reasons, lowered: Model, wanted: Mapping[str, DType], screen: Screen
+    ) -> None:
         """Like `keep`, for tensors of a model that was lowered from this graph."""
 
     def channel_axes(self, tensors: Mapping[str, Tensor]) -> dict[str, int]:
@@ -57,13 +59,16 @@ class GraphAdvice(Protocol):
         ruled: Mapping[str, str],
         reasons: Reasons,
     ) -> tuple[Model, set[str]]:
-        """Gives the model under --compute with these dtypes, and the weights that reach f16 ops."""
+        """Returns the model after --compute, if that is set, and the weights that reach f16 ops."""
 
 
 def choose_dtypes(
     source: Model, options: Options, left_out: Collection[str], screen: Screen, advice: GraphAdvice | None
 ) -> Model:
-    """Also drops the tensors that are `left_out`: a rule that matches only those is no typing error."""
+    """Returns the model with its new dtypes, and without the tensors in `left_out`.
+
+    Those are dropped after the rules are matched, so that a rule that matches only them is no error.
+    """
     model = replace(source, notes=list(source.notes))
     ruled = apply_rules(model, options)
     if left_out:
@@ -74,7 +79,8 @@ def choose_dtypes(
         keep_quantized(reasons, source, wanted, options.subtree)
         if advice:
             advice.keep(reasons, model, wanted, ruled, screen)
-    # With f16 arithmetic, the ops decide about the other weights, but they do not look at all their values.
+    # With --compute, the graph decides which of these weights become f16. It reads only some of their values,
+    # so they are checked for underflow here.
     computing = {
         name: dtypes.F16
         for name, tensor in (model.tensors.items() if options.compute else ())
@@ -103,7 +109,7 @@ def choose_dtypes(
             "--compute f16 needs a graph, and this build has only weights; --dtype f16 narrows those"
         )
     elif wanted:
-        warn_of_bare_codes(model, wanted, screen)
+        warn_of_missing_scales(model, wanted, screen)
 
     tensors: dict[str, Tensor] = {}
     for name, tensor in model.tensors.items():
@@ -161,7 +167,10 @@ def _wanted(model: Model, options: Options, ruled: dict[str, str]) -> dict[str, 
 
 
 def conversions(tensor: Tensor, dtype: dtypes.DType, scale_axis: int | None) -> list[Tensor]:
-    """All that a build could have made of the tensor's source in this dtype. A stored key tells which."""
+    """Every recipe that a build could have used to store the tensor in this dtype.
+
+    The caller finds the right one by comparing keys.
+    """
     source = tensor.source
     if scale_axis is not None:
         scales = [Scales(source, scale_axis, for_f16) for for_f16 in (False, True)]
@@ -170,12 +179,12 @@ def conversions(tensor: Tensor, dtype: dtypes.DType, scale_axis: int | None) -> 
 
 
 def check_fixed_dtypes(lowered: Model, screen: Screen, advice: GraphAdvice | None) -> None:
-    """For a target that has chosen its dtypes already, and cannot keep a single tensor wider."""
+    """Warn or fail where narrowing harms a tensor, for a target that cannot keep single tensors wider."""
     casts = {name: tensor for name, tensor in lowered.tensors.items() if isinstance(tensor, Cast)}
     wanted = {name: cast.dtype for name, cast in casts.items() if cast.dtype.bits == 16}
     reasons = Reasons()
     if advice and wanted:
-        advice.doubt(reasons, lowered, wanted, screen)
+        advice.check_lowered(reasons, lowered, wanted, screen)
     keep_flushed(reasons, lowered, wanted, screen)
     lost = {name: wanted[name] for name in reasons.advisory if casts[name].count >= _SMALLEST_LOSS}
     for name, statistics in screen.statistics(casts, lost).items():

@@ -1,7 +1,8 @@
 """Recognising the codes and scales of a checkpoint that is quantized already, by their names.
 
-A code is only a weight once it is multiplied by its scale. Casting codes to bf16 would give a model that
-loads and is wrong, and narrowing a scale would shift every weight that it belongs to.
+A code is a stored quantized value, which is only a weight once it is multiplied by its scale. Casting
+codes to bf16 would give a model that loads and is wrong, and narrowing a scale would shift every weight
+that it belongs to.
 """
 
 import re
@@ -17,7 +18,7 @@ _SCALES_ABOVE = re.compile(r"(\w+_)?scales?(_inv|_dict)?")
 _WRAPPER = re.compile(r"\w*(quantizer|observer|fp8_meta|quant_state)|_data")
 # What else the quantizing libraries store beside the scales.
 _COMPANION = re.compile(r"zero|(^|_)(zp|shift)$|offset|^biases$")
-# Those of activations and of the attention cache, which can stand in a module that has no codes.
+# The scales of activations and of the attention cache, which can be in a module that has no codes.
 _ACTIVATION_SCALE = re.compile(r"(k|v|kv|q|prob|input|output|act|activation|kv_cache)_scal(e|ing).*")
 # The integer buffers and the learned factors of ordinary models.
 _BUFFER = re.compile(r"(bias|mask|_ids|index)$")
@@ -29,7 +30,10 @@ Parts = tuple[str, ...]
 
 
 def codes_and_scales(tensors: Mapping[str, Tensor], skipped: Collection[str]) -> list[str]:
-    """All the floats among them: integers are never cast anyway. `skipped` names what else the source has."""
+    """The names of the float codes and scales.
+
+    Integers are left out, since they are never cast. `skipped` has the names of the source's other entries.
+    """
     codes = [name for name, tensor in tensors.items() if _may_be_codes(tensor) and not _BUFFER.search(name)]
     if not codes:
         return []

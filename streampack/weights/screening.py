@@ -30,11 +30,11 @@ _SMALLEST = {
     (F64, BF16): 2.0**-133,
     (F64, F32): 2.0**-149,
 }
-# A value of this many times the smallest still has seven bits, as in int8.
+# A value of this many times the dtype's smallest number still has seven bits of precision, as in int8.
 _ENOUGH_STEPS = 128
 # A tensor is ruined if its relative error, or the share of its values that become zero, is above these.
-_MOST_ERROR, _MOST_FLUSHED = 0.02, 0.9
-_GLANCE = 32  # elements
+_MAX_ERROR, _MAX_FLUSHED = 0.02, 0.9
+_MIDDLE_SAMPLE = 32  # elements
 
 
 @dataclass
@@ -42,14 +42,15 @@ class Screen:
     files: SourceFiles
     options: Options
     scratch_folder: Path | None = None
-    # Otherwise the engine finds them while it quantizes, which saves a read of every tensor.
+    # Whether `too_wide` reads the tensors. If not, the engine finds wide ranges while it quantizes, which
+    # saves a read of every tensor.
     finds_wide_ranges: bool = False
     found_wide: bool = False
 
     def statistics(
         self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType]
     ) -> dict[str, ValueStatistics]:
-        """Converts all of each `wanted` tensor, in memory."""
+        """Measure the conversion of each `wanted` tensor, by converting all of it without storing it."""
         jobs = [Job(name, Cast(tensors[name].source, wanted[name], "clamp"), measure=True) for name in wanted]
         with self._workers() as workers:
             results = workers.run(jobs)
@@ -59,7 +60,7 @@ class Screen:
         }
 
     def flushed(self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType]) -> list[str]:
-        """Those whose values are too small for their new dtype, throughout or nearly so."""
+        """The tensors whose values are all, or nearly all, too small for their new dtype."""
 
         def is_small(name: str, values: bytes) -> bool:
             view = tensors[name].source
@@ -67,21 +68,22 @@ class Screen:
             return not is_all_zeros and _are_small(values, 1, view.dtype, wanted[name])[0]
 
         def find(names: list[str]) -> Iterator[str]:
-            # Nearly always a few values clear a tensor. Zeros tell nothing, as in an embedding's padding row.
-            small, unknown = _glance(tensors, wanted, names)
+            # A few values nearly always show that a tensor is safe. Zeros show nothing, as in an embedding's
+            # padding row, so then more is read.
+            small, unknown = _sample_middles(tensors, wanted, names)
             for first in (SAMPLE, CHUNK):
-                unknown = self._starting(tensors, unknown, first, is_small)
+                unknown = self._filter_by_start(tensors, unknown, first, is_small)
             names = small + unknown
             for name, statistics in self.statistics(tensors, {name: wanted[name] for name in names}).items():
-                is_blurred = statistics.error_norm > _MOST_ERROR * statistics.norm and not statistics.clamped
-                if is_blurred or statistics.flushed > _MOST_FLUSHED * tensors[name].count:
+                is_blurred = statistics.error_norm > _MAX_ERROR * statistics.norm and not statistics.clamped
+                if is_blurred or statistics.flushed > _MAX_FLUSHED * tensors[name].count:
                     yield name
 
         losing = (name for name, dtype in wanted.items() if (tensors[name].source.dtype, dtype) in _SMALLEST)
-        return self._remembered("flushed", tensors, losing, lambda name: wanted[name].name, find)
+        return self._cached("flushed", tensors, losing, lambda name: wanted[name].name, find)
 
-    def starting_large(self, tensors: Mapping[str, Tensor], limit: float) -> list[str]:
-        """Those that have a magnitude above the limit among their first values."""
+    def with_large_values(self, tensors: Mapping[str, Tensor], limit: float) -> list[str]:
+        """The tensors that have a magnitude above the limit among their first values."""
 
         def is_large(name: str, values: bytes) -> bool:
             import numpy as np
@@ -91,29 +93,29 @@ class Screen:
             )
 
         def find(names: list[str]) -> list[str]:
-            return self._starting(tensors, names, SAMPLE, is_large)
+            return self._filter_by_start(tensors, names, SAMPLE, is_large)
 
-        return self._remembered("large", tensors, tensors, lambda name: str(limit), find)
+        return self._cached("large", tensors, tensors, lambda name: str(limit), find)
 
     def too_wide(self, scales: Mapping[str, Scales]) -> list[str]:
-        """Those whose range int8 cannot span."""
+        """The tensors whose range of values int8 cannot span."""
 
         def find(names: list[str]) -> list[str]:
             with self._workers() as workers:
                 return workers.objections({name: scales[name] for name in names})
 
         asked = scales if self.finds_wide_ranges else ()
-        found = self._remembered("too wide", scales, asked, lambda name: scales[name].text, find)
+        found = self._cached("too wide", scales, asked, lambda name: scales[name].text, find)
         self.found_wide = bool(found)
         return found
 
     def _workers(self) -> Workers:
         return Workers(self.options, scratch_folder=self.scratch_folder)
 
-    def _starting(
+    def _filter_by_start(
         self, tensors: Mapping[str, Tensor], names: list[str], first: int, test: Callable[[str, bytes], bool]
     ) -> list[str]:
-        """Those whose first elements, of which there may be a chunk, pass the test."""
+        """The tensors whose first `first` elements pass the test. `first` is at most one chunk."""
         found = []
 
         def look(span: Span, outcome: Outcome) -> None:
@@ -129,7 +131,7 @@ class Screen:
             workers.run(jobs, look)
         return found
 
-    def _remembered(
+    def _cached(
         self,
         topic: str,
         tensors: Mapping[str, Tensor],
@@ -137,7 +139,7 @@ class Screen:
         recipe_of: Callable[[str], str],
         find: Callable[[list[str]], Iterable[str]],
     ) -> list[str]:
-        """`find`, but not again for a file that has not changed since it was asked the same."""
+        """Run `find` on the names. A file's cached answer is used if it and the question are unchanged."""
         by_file: dict[Blob, list[str]] = {}
         for name in names:
             by_file.setdefault(tensors[name].leaves[0].file, []).append(name)
@@ -159,24 +161,30 @@ class Screen:
         return [name for name in tensors if name in found] if found else []
 
 
-def _glance(
+def _sample_middles(
     tensors: Mapping[str, Tensor], wanted: Mapping[str, DType], names: list[str]
 ) -> tuple[list[str], list[str]]:
-    """Those that have small values in their middle, and those of which that is not known.
+    """Returns the tensors that have small values in their middle, and those for which that is unknown.
 
     Plain tensors are read in bulk: a job for each would add a third to a build of very many small ones.
     """
     small, unknown = list[str](), list[str]()
     groups: dict[tuple[Blob, DType, DType], dict[str, View]] = {}
     for name in names:
-        if isinstance(view := tensors[name].source, View) and view.layout is None and view.count >= _GLANCE:
+        if (
+            isinstance(view := tensors[name].source, View)
+            and view.layout is None
+            and view.count >= _MIDDLE_SAMPLE
+        ):
             groups.setdefault((view.file, view.dtype, wanted[name]), {})[name] = view
         else:
             unknown.append(name)
     for (file, source, target), views in groups.items():
-        size = source.nbytes(_GLANCE)
+        size = source.nbytes(_MIDDLE_SAMPLE)
         with file.open() as descriptor:
-            middles = (view.offset + source.nbytes((view.count - _GLANCE) // 2) for view in views.values())
+            middles = (
+                view.offset + source.nbytes((view.count - _MIDDLE_SAMPLE) // 2) for view in views.values()
+            )
             parts = [file.read_at(descriptor, offset, size) for offset in middles]
         are_small = _are_small(b"".join(parts), len(views), source, target)
         for name, part in compress(zip(views, parts, strict=True), are_small):
@@ -192,4 +200,4 @@ def _are_small(values: bytes, rows: int, source: DType, target: DType) -> "NDArr
     unsigned = f"u{source.block_bytes}"
     least = np.array([_ENOUGH_STEPS * _SMALLEST[source, target]], source.numpy()).view(unsigned) << 1
     magnitudes = np.frombuffer(values, unsigned).reshape(rows, -1) << 1
-    return np.asarray((magnitudes < least).mean(axis=1) >= _MOST_FLUSHED)
+    return np.asarray((magnitudes < least).mean(axis=1) >= _MAX_FLUSHED)

@@ -42,7 +42,7 @@ def choose_subtree(model: Model, subtree: str) -> Model:
 
 
 def _branch(name: str, prefix: str) -> str:
-    """The name, up to where it leaves the way to the subtree."""
+    """The name's first parts, up to and including the first one that differs from the prefix."""
     parts, way = name.split("."), prefix.split(".")
     shared = next(
         (index for index, pair in enumerate(zip(parts, way, strict=False)) if pair[0] != pair[1]), len(parts)

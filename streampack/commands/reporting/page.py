@@ -19,7 +19,7 @@ _NARROWEST = 4
 
 
 class Axis(NamedTuple):
-    """Logarithmic, from one whole exponent to another."""
+    """A logarithmic axis of `length` pixels, from one whole exponent to another."""
 
     low: int
     high: int
@@ -52,7 +52,7 @@ def render(statistics: Statistics, source: str, options: Options) -> bytes:
     sizes: Counter[str] = Counter()
     for tensor in statistics.tensors:
         sizes[tensor.dtype] += tensor.nbytes
-    # The worst first, since those are what a rule is for.
+    # The largest errors come first, since those tensors are the ones that may need a --rule.
     rows = sorted(
         statistics.tensors, key=lambda row: -(2 if row.relative_error is None else row.relative_error)
     )
@@ -98,7 +98,7 @@ def _boxes(statistics: Statistics) -> Iterator[Box]:
             runs[-1].append(extent)
         else:
             runs.append([extent])
-    # The rarer states are drawn last, so that a narrow box of theirs is not covered.
+    # New and dead extents are drawn last, so that live ones do not cover their narrow boxes.
     for run in sorted(runs, key=lambda run: run[0].state != "live"):
         first, length = run[0], sum(extent.length for extent in run)
         more = f" and {len(run) - 1} more" if len(run) > 1 else ""

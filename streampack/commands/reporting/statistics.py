@@ -1,4 +1,4 @@
-"""From the statistics that the manifest keeps for each extent to those of the tensors and the data file."""
+"""Computing the statistics of the tensors and the data file from the manifest's extents."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ def statistics_of(manifest: Manifest, items: Sequence[Item]) -> Statistics:
         )
         for index, extent in enumerate(manifest.extents)
     ]
-    # Between two commits lies what a killed build left.
+    # A gap between two commits holds the bytes that a killed build left behind.
     for before, commit in zip(manifest.commits, manifest.commits[1:], strict=False):
         if commit.start > before.end:
             extents.append(

@@ -1,4 +1,4 @@
-"""Sleeping until something may have changed. Events are only hints: stamps decide."""
+"""Sleeping until a file may have changed. Events are only hints: the caller compares the files' stamps."""
 
 import os
 import time
@@ -8,7 +8,7 @@ from threading import Event
 
 from streampack.core.blobs import Stamp
 
-# Writes through a mapping, or from another machine, raise no event. So a wait is never longer.
+# Writes through mmap, or from another machine, raise no event, so every wait has a timeout.
 _LONGEST_WAIT_MS = 1000
 _POLL_MS = 300
 _STEP_MS = 10
@@ -53,7 +53,10 @@ class Events:
 
 
 def _folders_of(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
-    """Folders, since writers replace files. Each with its identity, since they replace folders too."""
+    """The folders to watch, each with its device and inode.
+
+    We watch folders because writers replace files, and note their inodes because writers replace folders too.
+    """
     folders = {}
     for path in paths:
         for start in {path, Path(os.path.realpath(path))}:

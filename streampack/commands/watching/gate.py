@@ -15,38 +15,45 @@ from streampack.storage.files import current_stamp
 
 # A temporary file as Rust's tempfile names it, or one of the usual ones that are named after their target.
 _TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}|\.?(?P<target>.+?)\.(tmp\w*|partial|incomplete)")
-# Seconds for which a graph may lag behind data of the same size.
+# Seconds to wait for a new graph file after its data file was replaced by one of the same size.
 GRAPH_GRACE = 10.0
 
 
-class NotYetError(Exception):
+class IncompleteSaveError(Exception):
     """The writer has not finished. The message says what we wait for."""
 
-    def __init__(self, message: str, patience: float = math.inf) -> None:
+    def __init__(self, message: str, retry_after: float = math.inf) -> None:
         super().__init__(message)
-        self.patience = patience
+        self.retry_after = retry_after
 
 
 class UnsettledError(Exception):
-    """The source has files that we have not yet seen at rest."""
+    """Some of the source's files have not yet stayed unchanged for the quiet period."""
 
 
 class Gate:
-    """Sees the source's files before any weight is read. The build fails if one changes after that."""
+    """Checks that a save is complete, before any weight is read.
+
+    If a file changes after the check, the build fails.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         # A change to one of these calls for another attempt.
         self.files: StampsByPath = {}
-        # The last save that was let through, and its marker.
+        # The files of the last save that passed the check, and the stamp of its --ready marker.
         earlier = Stamps.load(settings.folder).sources
         self._admitted: StampsByPath = {Path(path): Stamp(*stamp) for path, stamp in earlier.items() if stamp}
         self._marker: Stamp | None = None
-        # The weights in a folder that the last save left out.
+        # Weight files in the source folder that were not part of that save.
         self._passed_over: StampsByPath = {}
 
     def admit(self, files: StampsByPath, settled: StampsByPath) -> None:
-        """`files` starts with the one where reading began."""
+        """Raise unless the save is complete.
+
+        The first of `files` is the one that the reader opened first. `settled` has the stamps that have
+        lasted for the quiet period.
+        """
         self.files = dict(files)
         unseen = [stamp for path, stamp in files.items() if stamp and settled.get(path) != stamp]
         if any(abs(_age(stamp)) < self._settings.quiet_period for stamp in unseen):
@@ -63,29 +70,32 @@ class Gate:
             self._passed_over = {path: Stamp.at(path) for path in others if path not in files}
 
     def _await_weights(self, files: StampsByPath) -> None:
-        """While a folder's weights are gone, a side file or an older copy would pass for the model."""
+        """Wait for deleted weights to return, or a side file or an older copy would pass for the model."""
         first = next(iter(files), None)
         gone = [path for path in self._admitted if path not in files and not path.exists()]
         if not first or not gone or first not in self._passed_over:
             return
         if files[first] == self._passed_over[first] or not is_standard(first.name):
-            raise NotYetError(f"waiting for {gone[0]} to come back; restart to convert {first.name} instead")
+            raise IncompleteSaveError(
+                f"waiting for {gone[0]} to come back; restart to convert {first.name} instead"
+            )
 
     def _await_marker(self, ready: Path, files: StampsByPath) -> None:
         marker = Stamp.at(ready)
-        # A deleted file leaves no time to compare. A deleted chunk only makes its array smaller.
+        # A deleted file has no time to compare with the marker's, so deletions have their own check. A
+        # deleted chunk shows only as a smaller size of its array.
         lost_a_file = marker == self._marker and any(
             (now := files.get(path) or current_stamp(path)) is None or (old and now.size < old.size)
             for path, old in self._admitted.items()
         )
         if marker is None or marker.ctime_ns < newest_change(files) or lost_a_file:
-            raise NotYetError(
+            raise IncompleteSaveError(
                 f"waiting for {ready} to be written after the last change to the source's files"
             )
         self._marker = marker
 
     def _await_temporaries(self, files: StampsByPath) -> None:
-        """While the next file is written under another name, all of the source's files look quiet."""
+        """Wait for temporary files: while the writer fills one, the source's own files look finished."""
         is_folder = self._settings.source.is_dir()
         if len(files) == 1 and not is_folder:
             return
@@ -104,10 +114,12 @@ class Gate:
                         and stamp.ctime_ns >= newest
                     ):
                         self.files[path] = stamp
-                        raise NotYetError(f"waiting for the writer of {path}; delete it if there is none")
+                        raise IncompleteSaveError(
+                            f"waiting for the writer of {path}; delete it if there is none"
+                        )
 
     def _await_graph(self, files: StampsByPath) -> None:
-        """Exporters replace external data first. Until the graph follows, its offsets are wrong."""
+        """Wait for a new graph file: exporters replace the data first, and the old offsets may not fit it."""
         graph, *others = files
         if files[graph] != self._admitted.get(graph) or is_listing(graph.name):
             return
@@ -117,9 +129,9 @@ class Gate:
                 continue
             message = f"waiting for {graph} to follow its data file {path.name}; touch it if it still fits"
             if new.size != old.size:
-                raise NotYetError(message)
+                raise IncompleteSaveError(message)
             if new.identity != old.identity and 0 <= _age(new) < GRAPH_GRACE:
-                raise NotYetError(message, GRAPH_GRACE - _age(new))
+                raise IncompleteSaveError(message, GRAPH_GRACE - _age(new))
 
 
 def newest_change(files: StampsByPath) -> int:

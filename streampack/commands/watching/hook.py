@@ -23,7 +23,7 @@ class Hook:
         self._settings = settings
         self._stop = stop
         self._announced: Stamp | None = None
-        # Left behind if we are stopped before the command has ended.
+        # This file remains if watching stops while the command runs, so the next watch runs it again.
         self._pending = settings.folder / CACHE_FOLDER / "exec-pending"
 
     def run_if_due(self, report: BuildReport) -> None:
@@ -44,7 +44,7 @@ class Hook:
             raise StreampackError(f"the --exec command {how}")
 
     def _run(self, command: str, data_file: str) -> int | None:
-        """The exit status, or None if we are to stop."""
+        """Returns the command's exit status, or None if watching was stopped first."""
         settings = self._settings
         # Paths go in the environment, so that the shell never parses them.
         environment = os.environ | {
@@ -61,7 +61,7 @@ class Hook:
                     cwd=settings.exec_folder,
                     env=environment,
                     stdin=subprocess.DEVNULL,
-                    stdout=_STDERR,  # ours is for results
+                    stdout=_STDERR,  # our stdout is only for results
                     process_group=0,  # so that it can be stopped with its children
                 )
                 cleanup.callback(_end, process)

@@ -15,7 +15,7 @@ from streampack.commands import build
 from streampack.commands.reports import BuildReport
 from streampack.commands.request import Request
 from streampack.commands.watching.events import Events
-from streampack.commands.watching.gate import Gate, NotYetError, UnsettledError, newest_change
+from streampack.commands.watching.gate import Gate, IncompleteSaveError, UnsettledError, newest_change
 from streampack.commands.watching.hook import Hook
 from streampack.commands.watching.settings import Settings
 from streampack.core import registry
@@ -41,8 +41,8 @@ class Listener(NamedTuple):
 class _State(NamedTuple):
     """All that a build depends on. Equal states give equal results."""
 
-    entries: StampsByPath | str  # or why there are none
-    files: StampsByPath  # as far as the last attempt found them
+    entries: StampsByPath | str  # or the error message, if no model was found
+    files: StampsByPath  # the files that the last attempt opened
     others: StampsByPath  # the config file, the marker and the templates
     has_output: bool
 
@@ -75,7 +75,7 @@ class Watcher:
     def __init__(
         self, load: Callable[[], Settings], config: Path | None, listener: Listener, stop: Event
     ) -> None:
-        """`load` gives the settings, which may change with the file `config`."""
+        """`load` returns the current settings, which may change when the file `config` does."""
         self._load = load
         self._config = config
         self._listener = listener
@@ -125,10 +125,11 @@ class Watcher:
         )
 
     def _settle(self, state: _State) -> _State | None:
-        """The state, once it has lasted for the quiet period. None if we are to stop."""
+        """Wait until the state has lasted for the quiet period. Returns None if watching is stopped."""
         period, since = self.settings.quiet_period, time.monotonic()
         if self._attempted in (None, state):
-            # We saw no change happen. Those that we see are timed by our clock, not a file server's.
+            # We did not see the last change happen, so the files' times must tell its age. Changes that we do
+            # see are timed by our own clock, since a file server's may differ.
             since -= max(0, time.time_ns() - newest_change(state.sources)) / 1e9
         while (left := since + period - time.monotonic()) > 0:
             if self._stop.wait(min(left, period / _STAMPS_PER_QUIET_PERIOD)):
@@ -144,12 +145,12 @@ class Watcher:
             report = self._build(state)
         except UnsettledError:
             self._attempted = None
-        except NotYetError as reason:
-            self._repeat_at = time.monotonic() + reason.patience
-            if self._is_news(reason):
+        except IncompleteSaveError as reason:
+            self._repeat_at = time.monotonic() + reason.retry_after
+            if self._is_new_message(reason):
                 self._listener.waiting(str(reason))
         except StreampackError as error:
-            if self._is_news(error) or not is_repeat:
+            if self._is_new_message(error) or not is_repeat:
                 self._listener.failed(error)
             # A lock, a full disk or a file server may recover without any change to the source.
             if isinstance(error, OutputError) or isinstance(error.__cause__, OSError):
@@ -159,7 +160,8 @@ class Watcher:
             was_stuck, self._last_message = bool(self._last_message), ""
             if report.stale or was_stuck or not is_repeat:
                 if None in Stamps.load(self.settings.folder).sources.values():
-                    # Until such a file is synced, writes through a mapping leave no trace in its stamp.
+                    # A file was too new to be synced, and until it is, writes through mmap may not change its
+                    # stamp. So build again when it is old enough.
                     self._repeat_at = time.monotonic() + RESTED_AFTER
                 self._announce(report)
                 return report
@@ -180,7 +182,7 @@ class Watcher:
                 files=self._gate.files, has_output=os.path.exists(settings.manifest)
             )
 
-    def _is_news(self, error: Exception) -> bool:
+    def _is_new_message(self, error: Exception) -> bool:
         last, self._last_message = self._last_message, str(error)
         return last != self._last_message
 

@@ -28,13 +28,13 @@ class Settings(NamedTuple):
 
     @classmethod
     def parse(cls, source: Any, output: Any, given: Mapping[str, Any], here: Path, exec_folder: Path) -> Self:
-        """Paths start from `here`, which a trainer may delete and create again."""
+        """Paths are joined to `here`, since a trainer may delete and recreate the working directory."""
         options = parse_options(given, [option.name for option in WATCH_OPTIONS])
         paths = (option for option in options.declared if option.is_path and options[option])
         options = options.replace(**{option.name: str(here / options[option]) for option in paths})
         if options.dry_run:
             raise UsageError("--watch cannot be combined with --dry-run or --check")
-        # No save can mend these, so they should not wait for one.
+        # The writer checks its options. No later save can mend bad ones, so they fail now.
         writer_for(options)
         quiet_period, ready, command, poll = (
             option.default if (value := given.get(option.name)) is None else option.parse(option.flag, value)

@@ -23,13 +23,14 @@ TEMPLATES: Option[str | None] = Option(
 
 
 def template_files(folder: Path = TEMPLATE_FOLDER) -> list[Path]:
-    """Dot files are editors' temporaries."""
+    """The templates in the folder, without dot files, which are editors' temporary files."""
     return sorted(folder.glob("[!.]*.[jJ]2"))
 
 
 def _setup_files(options: Options) -> list[Path]:
     folder = options[TEMPLATES]
-    # The pattern names no file. It only tells an empty or missing folder from no --templates.
+    # The path "*.j2" is no real file. It makes the list for an empty or missing folder differ from the list
+    # without --templates.
     return [*template_files(), *([Path(folder, "*.j2"), *template_files(Path(folder))] if folder else [])]
 
 

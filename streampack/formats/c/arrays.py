@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from streampack.engine.checking import read_extent
 from streampack.formats.c.shards import Member
 
-# Bytes on a line. At four characters each, it stays within the 4,095 that C99 promises.
+# Bytes on a line. At four characters each, a line stays within the 4,095 that C99 guarantees.
 ROW = 1000
 _LINE_START, _LINE_END = b'"', b'" NEXT\n'
 

@@ -1,4 +1,8 @@
-"""Splitting a serialized graph into ops, which hold no names, and the wiring around them."""
+"""Splitting a serialized ONNX graph into its ops and its wiring.
+
+An op is a node's type, domain and plain attributes. The wiring is all the rest, including every name and
+offset. So renaming a value or moving a tensor changes no op's bytes.
+"""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -15,8 +19,8 @@ _TOWARDS_NODES = {
     for kind, children in CHILDREN.items()
 }
 
-_WINDOW = 4  # ops whose hash decides a cut
-_ODDS = 128
+_WINDOW = 4  # the hash of this many ops decides whether a shard ends after them
+_AVERAGE_OPS_PER_SHARD = 128
 # Cuts stay this far apart. So the cuts that an inserted op can affect are two at most.
 _GAP = 16
 
@@ -30,7 +34,7 @@ class SplitGraph(NamedTuple):
 
 def split_graph(model: bytes) -> SplitGraph:
     scanner = Scanner.of_bytes(model)
-    # Where the wiring and the ops take turns. The first stretch is wiring.
+    # The offsets at which the bytes switch between wiring and ops. They start with wiring.
     turns = [0]
     ops: list[bytes] = []
     plain_fields: set[bytes] = set()
@@ -48,7 +52,7 @@ def split_graph(model: bytes) -> SplitGraph:
         for number, head, value_start, value_end in scanner.delimited(start, end, _OP_FIELDS):
             field = model[head:value_end]
             if number == _ATTRIBUTE and field not in plain_fields:
-                # Tensors and subgraphs hold names and offsets.
+                # An attribute with a tensor or a subgraph holds names and offsets, so it is wiring.
                 if any(scanner.delimited(value_start, value_end, CHILDREN["attribute"])):
                     visit("attribute", value_start, value_end)
                     continue
@@ -66,11 +70,14 @@ def split_graph(model: bytes) -> SplitGraph:
 
 
 def cut_ops(ops: list[bytes]) -> list[bytes]:
-    """The content of each shard. A cut depends only on the ops just before it, never on a position."""
+    """Group the ops into shards by content-defined chunking.
+
+    A cut depends only on the ops just before it, so inserting an op leaves distant shards unchanged.
+    """
     shards = []
     start, last_candidate = 0, 0
     for end in range(1, len(ops)):
-        if xxh3_64_intdigest(b"".join(ops[max(0, end - _WINDOW) : end])) % _ODDS == 0:
+        if xxh3_64_intdigest(b"".join(ops[max(0, end - _WINDOW) : end])) % _AVERAGE_OPS_PER_SHARD == 0:
             if end - last_candidate > _GAP:
                 shards.append(b"".join(ops[start:end]))
                 start = end

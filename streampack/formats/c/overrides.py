@@ -30,6 +30,6 @@ def read_overrides(folder: str, tag: str) -> dict[str, str]:
                 raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     if not overrides:
         raise UsageError(f"--templates: {folder} holds none of {', '.join(known)}")
-    # Before the long part, as far as faults show without rendering.
+    # Compile the templates now, so that a syntax error shows before the weights are converted.
     Renderer(overrides, tag)
     return overrides

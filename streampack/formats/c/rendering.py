@@ -28,7 +28,7 @@ class Renderer:
         suffix: str = "c",
         **common: Any,
     ) -> None:
-        """The templates in `folder` can include those of target `c`. `suffix` is that of its shards."""
+        """The templates in `folder` can include those of target `c`. `suffix` ends the shards' names."""
         self.suffix = suffix
         stamps = tuple(map(Stamp.at, [*template_files(folder), *template_files()]))
         self._environment = _environment(stamps, tuple(sorted(overrides.items())), folder)
@@ -39,7 +39,7 @@ class Renderer:
                 self._environment.get_template(name)
 
     def built_in_identity(self, *names: str) -> bytes | None:
-        """Stands for these templates and the variables that all get. None if one is the user's."""
+        """A hash of these templates and the common variables, or None if the user overrides one."""
         if any(f"{name}.j2" in self._overrides for name in names):
             return None
         loader = self._environment.loader
@@ -49,7 +49,7 @@ class Renderer:
 
     def __call__(self, name: str, **variables: Any) -> bytes:
         with naming_the_line(f"{name}.j2"):
-            # Joining would hold every piece at once, and a table has a dozen for each row.
+            # Template.render would hold every piece of text at once, and a table has a dozen for each row.
             text = io.TextIOWrapper(io.BytesIO(), "utf-8", newline="")
             text.writelines(self._environment.get_template(f"{name}.j2").generate(variables, **self._common))
             return text.detach().getvalue()
@@ -57,9 +57,10 @@ class Renderer:
 
 @contextmanager
 def naming_the_line(name: str) -> Iterator[None]:
+    """Turn any error in the block into a UsageError that names the template and its line."""
     try:
         yield
-    except Exception as error:  # a template can fail in any way, and watching must outlive that
+    except Exception as error:  # a template can raise anything, and watch mode must survive it
         frames = [
             frame for frame in extract_tb(error.__traceback__) if frame.filename.endswith((".j2", name))
         ]
@@ -74,10 +75,10 @@ def naming_the_line(name: str) -> Iterator[None]:
 def _environment(
     stamps: tuple[Stamp | None, ...], overrides: tuple[tuple[str, str], ...], folder: Path
 ) -> Environment:
-    """Keyed by the templates' stamps: Jinja2's own check misses an edit that keeps the mtime."""
+    """`stamps` is only a cache key: Jinja2's own check misses an edit that keeps the mtime."""
     texts, built_in = dict(overrides), FileSystemLoader([folder, TEMPLATE_FOLDER])
     given = FunctionLoader(lambda name: (texts[name], name, None) if name in texts else None)
-    # `compact` takes overrides from the manifest, and nothing in a model's files may run.
+    # Overrides run in a sandbox: `compact` takes them from the manifest, which may be untrusted.
     environment = (SandboxedEnvironment if overrides else Environment)(
         loader=ChoiceLoader([given, built_in, PrefixLoader({"default": built_in})]),
         auto_reload=False,

@@ -1,4 +1,7 @@
-"""Grouping the live extents into shards, so that a changed tensor leaves one shard and joins one."""
+"""Grouping the extents that tensors use into shards, which are separately compiled source files.
+
+A changed tensor leaves one shard and joins one, so little has to be compiled again.
+"""
 
 from itertools import groupby
 from typing import NamedTuple
@@ -6,8 +9,8 @@ from typing import NamedTuple
 from streampack.pack.manifest_pb2 import Extent, Manifest
 
 _TENSORS_PER_SHARD = 32
-_MOST_KEYED = 4096  # tensors
-_LEAST_PER_STRETCH, _MOST_STRETCHES = 512, 256
+_MAX_GROUPED_BY_KEY = 4096  # tensors
+_MIN_EXTENTS_PER_SHARD, _MAX_SHARDS = 512, 256
 EMBEDDED_BYTES_PER_SHARD = 16 << 20
 _EMBEDDED_TENSORS_PER_SHARD = 256
 
@@ -21,13 +24,16 @@ class Member(NamedTuple):
 def group(manifest: Manifest, embed: str, align: int) -> list[list[Member]]:
     if embed != "none":
         return _by_size(manifest, align)
-    return _by_key(manifest) if len(manifest.tensors) <= _MOST_KEYED else _by_number(manifest)
+    return _by_key(manifest) if len(manifest.tensors) <= _MAX_GROUPED_BY_KEY else _by_number(manifest)
 
 
 def _by_number(manifest: Manifest) -> list[list[Member]]:
-    """Neighbours change together. By key, one changed source file would reach nearly every shard."""
+    """Group consecutive extents, since neighbours tend to change together.
+
+    In a large model, grouping by key would spread one changed source file over nearly every shard.
+    """
     live = sorted({tensor.extent for tensor in manifest.tensors})
-    size = max(_LEAST_PER_STRETCH, 1 << (len(manifest.tensors) // _MOST_STRETCHES).bit_length())
+    size = max(_MIN_EXTENTS_PER_SHARD, 1 << (len(manifest.tensors) // _MAX_SHARDS).bit_length())
     extents = manifest.extents
     stretches = groupby(live, lambda index: index // size)
     return [[Member(index, extents[index], 0) for index in stretch] for _, stretch in stretches]
@@ -49,7 +55,7 @@ def _by_key(manifest: Manifest) -> list[list[Member]]:
 
 
 def _by_size(manifest: Manifest, align: int) -> list[list[Member]]:
-    """Stretches of the data file. Dead extents count too, so an append moves no boundary."""
+    """Group consecutive extents up to a size. Unused ones count too, so an append moves no boundary."""
     live = {tensor.extent for tensor in manifest.tensors}
     groups: list[list[Member]] = [[]]
     size = count = position = 0

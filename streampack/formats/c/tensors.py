@@ -14,7 +14,7 @@ from streampack.pack.datafile import MARK_SIZE
 from streampack.pack.generated import GeneratedFile, Streamed
 from streampack.pack.manifest_pb2 import Commit, Manifest
 
-# Stands for the literals until they are streamed into the file.
+# The template prints this placeholder, and the literals replace it as the file is written.
 _ROWS = "/* streampack: the rows of bytes */"
 
 
@@ -22,7 +22,7 @@ class TensorShard(NamedTuple):
     name: str
     members: list[shards.Member]
     size: int  # of its embedded bytes
-    # The first commit that holds all of them. Later appends do not change its mark.
+    # The first commit that holds all of the members. Later appends do not change its mark.
     commit: Commit
     file: GeneratedFile
 
@@ -45,7 +45,7 @@ def tensor_shards(manifest: Manifest, render: Renderer, embed: str, align: int) 
         if embed == "array":
             name, content = _with_literals(members, render, size)
         elif identity:
-            name, content = _when_needed(
+            name, content = _lazily_rendered(
                 members, render, identity, size=size, **place if embed == "incbin" else {}
             )
         else:
@@ -78,11 +78,11 @@ def _extents(members: list[shards.Member]) -> list[dict[str, Any]]:
     ]
 
 
-def _when_needed(
+def _lazily_rendered(
     members: list[shards.Member], render: Renderer, identity: bytes, **variables: Any
 ) -> tuple[str, Streamed]:
-    """Named by all that decides its text, so that one which is in the folder already is never rendered."""
-    # A key stands for the dtype and the shape too.
+    """Name a shard by a hash of its inputs, so that one whose file exists need not be rendered."""
+    # An extent's key covers its dtype and its shape too.
     places = b"".join([b"%s %d " % (extent.key, extent.offset) for _, extent, _ in members])
     name = f"tensor_{xxh3_64_hexdigest(identity + repr(variables).encode() + places)}"
 
@@ -95,7 +95,7 @@ def _when_needed(
 def _with_literals(members: list[shards.Member], render: Renderer, size: int) -> tuple[str, Streamed]:
     from streampack.formats.c.arrays import ROW, literal_lines
 
-    # The keys stand for the bytes, whatever the template prints.
+    # The keys go into the placeholder, so that the name changes with the bytes under any template.
     rows = _ROWS + "".join(extent.key.hex() for _, extent, _ in members)
     name, content = render_shard(
         render, "tensor", extents=_extents(members), size=size, rows=rows, row_size=ROW

@@ -17,7 +17,7 @@ from streampack.pack.manifest import options_of
 from streampack.pack.manifest_pb2 import Manifest
 
 LARGE_ARRAY = 64 << 20
-# Every element type fits the first. Object formats and loaders honour no more than the second.
+# The bounds on alignment: 16 suits every dtype, and linkers and loaders honour at most 4096.
 _EMBEDDED_ALIGN = 16, 4096
 
 

@@ -1,4 +1,4 @@
-"""Sloika's pickles are read, and the C header that Flappie compiles in is written."""
+"""Reading Sloika's pickles, and writing the C header that Flappie compiles in."""
 
 import re
 

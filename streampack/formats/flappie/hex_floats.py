@@ -23,7 +23,11 @@ def _packed(texts: Iterable[str], width: int) -> Array:
 
 @cache
 def _tables() -> tuple[Array, Array, Array]:
-    """By a double's sign and exponent, what goes before and after its fraction; and a group's digits."""
+    """Three tables of text: before the fraction, after it, and its digits.
+
+    The first two are indexed by a double's sign and exponent. The third is indexed by a group of fraction
+    bits, and its second half has the digits without trailing zeros.
+    """
     tops = [(top >> 11, top & 0x7FF) for top in range(1 << _GROUP)]
     heads = _packed((f"\0\0\0{'-' * sign}0x{min(exponent, 1)}." for sign, exponent in tops), 8)
     tails = _packed((f"p{max(exponent, 1) - 1023:+}" for _, exponent in tops), 8)

@@ -21,7 +21,7 @@ from streampack.storage.streams import BlobStream
 
 _LONGEST_NAME = 256  # bytes; anything longer stays in the file
 _CHILD_LISTS, _ONLY_CHILD = ("sublayers", "layers"), "layer"
-# Numbers that are no weights, and that the network needs. They become metadata.
+# The network needs these numbers besides its weights. They become metadata.
 _SETTINGS = ("version", "stride")
 
 Path = tuple[str, ...]
@@ -42,7 +42,7 @@ def read(file: Blob, files: SourceFiles, options: Options) -> Model:
     return tree.model
 
 
-def _called(value: Any) -> str:
+def _callee_name(value: Any) -> str:
     return value.maker.name if isinstance(value, Record) and isinstance(value.maker, Global) else ""
 
 
@@ -50,16 +50,17 @@ class _Tree:
     def __init__(self, file: Blob) -> None:
         self._file, self.model, self.has_variables = file, Model({}), False
         self._count = 0
-        # What is being visited, or holds no array. So cycles end, and what is shared costs little.
+        # The ids of objects that are being visited or hold no array. Skipping them ends cycles, and avoids
+        # searching a shared object twice.
         self._closed: set[int] = set()
 
     def visit(self, value: Any, path: Path) -> bool:
-        """Whether it holds an array."""
+        """Add the arrays inside `value` to the model, and return whether there are any."""
         match value:
             case Record(state={"container": Record(state={"storage": [array]})}):
                 self.has_variables = True
-                # From a GPU, it is the argument of a function that would copy it there.
-                is_wrapped = _called(array).endswith("_unpickler") and isinstance(array.arguments, tuple)
+                # An array saved from a GPU is wrapped in a call that would copy it back there.
+                is_wrapped = _callee_name(array).endswith("_unpickler") and isinstance(array.arguments, tuple)
                 return self._add(path, array.arguments[0] if is_wrapped and array.arguments else array)
             case Record(Global(name="_reconstruct" | "_frombuffer")):
                 return self._add(path, value)
@@ -112,7 +113,10 @@ def _whole_number(value: Any) -> int | None:
 
 
 def _raw(content: Any) -> bytes | LongString:
-    """Python 2 has text for bytes. Before protocol 3, Python 3 has a call that encodes text."""
+    """The bytes of an array.
+
+    Python 2 pickles bytes as a string. Before protocol 3, Python 3 pickles them as a call of encode().
+    """
     match content:
         case Record(Global(name="encode"), (str() | LongString() as text, _)):
             return _raw(text)

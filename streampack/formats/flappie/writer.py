@@ -21,10 +21,11 @@ from streampack.pack.manifest import options_of
 from streampack.pack.manifest_pb2 import Extent, Manifest
 
 _STEM = "rnnrf_flipflop"
-# Each recurrent layer's place, and its name. A backward one is the only child of its layer.
+# Each recurrent layer's path in Sloika's tree, and its name in Flappie. A backward layer is the only child of
+# a wrapper, hence the ".0".
 _RECURRENT = {"1.0": "gruB1", "2": "gruF2", "3.0": "gruB3", "4": "gruF4", "5.0": "gruB5"}
 _FILTERS, _STRIDE, _LAST = "0.W", "0.stride", "6"
-_LANES = 4  # of Flappie's vector type
+_LANES = 4  # floats in Flappie's SIMD vector
 _MAD_FACTOR = 1.4826
 _TEXT_PER_VALUE = 16  # bytes, roughly
 
@@ -50,7 +51,7 @@ def _layers(names: Collection[str]) -> list[_Layer]:
 
 
 class FlappieWriter(DataFileWriter):
-    """The length of its text depends on the values, so it is rendered from the data file and not planned."""
+    """The header's length depends on the values, so it is rendered from the finished data file."""
 
     STANDS_ALONE = True
 
@@ -119,7 +120,7 @@ def _another_architecture(cause: str) -> ConversionError:
 
 
 def _recurrent_sizes(layers: list[_Layer], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
-    """Also checks that each layer fits the one before."""
+    """The size of each GRU, by name. Raises if a layer does not fit the one before it."""
     sizes, inputs = {}, 1
     for layer in layers:
         found = {weight: shapes[f"{layer.place}.{weight}"] for weight in layer.weights}
@@ -146,7 +147,7 @@ def _recurrent_sizes(layers: list[_Layer], shapes: Mapping[str, tuple[int, ...]]
 
 
 def _parts(manifest: Manifest) -> Iterator[str | _Matrix]:
-    """The odd indents and names are those of Flappie's own script."""
+    """The header's text and matrices, in order. The odd indents and names copy Flappie's export script."""
     options = options_of(manifest)
     extents = {tensor.name: manifest.extents[tensor.extent] for tensor in manifest.tensors}
     prefix = f"{options['id']}_"
@@ -180,7 +181,7 @@ def _matrix(name: str, tensor: str, extent: Extent, *, is_scaled: bool) -> Itera
 def _numbers(matrix: _Matrix, data_file: Path) -> Iterator[bytes]:
     def checked(chunk: memoryview) -> hex_floats.Array:
         with np.errstate(all="ignore"):
-            # The factor is rounded to the array's type first, as in that script.
+            # The factor is rounded to the array's dtype first, as in Flappie's export script.
             values: hex_floats.Array = (
                 np.frombuffer(chunk, BY_NAME[matrix.extent.dtype].numpy()) * matrix.factor
             )

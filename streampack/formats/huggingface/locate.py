@@ -15,11 +15,11 @@ from streampack.formats.huggingface.naming import CHECKPOINTS, ending
 from streampack.formats.zarr import store
 from streampack.pack.folder import is_output
 
-_DEEPEST, _MOST_FOLDERS = 3, 200
+_MAX_DEPTH, _MAX_FOLDERS = 3, 200
 
 
 def locate(path: Path) -> list[Path]:
-    """A folder's index, its shards or its one model."""
+    """The files to read in a folder: an index, a set of shards, or a single model."""
     if not path.is_dir():
         return []
     present = sorted(os.listdir(path))
@@ -36,13 +36,13 @@ def locate(path: Path) -> list[Path]:
 
 
 def weight_files(folder: Path) -> Iterator[Path]:
-    """Those that could hold a model, in the folder and a little below it. Training state does not."""
-    for parent, folders, names in islice(os.walk(folder), _MOST_FOLDERS):
+    """The files that could hold a model, in the folder and a few levels down, except training state."""
+    for parent, folders, names in islice(os.walk(folder), _MAX_FOLDERS):
         is_below = parent != str(folder)
         if store.has_metadata(names) or (is_below and is_output([*folders, *names])):
             folders.clear()
             continue
-        is_deepest = len(Path(parent).relative_to(folder).parts) == _DEEPEST
+        is_deepest = len(Path(parent).relative_to(folder).parts) == _MAX_DEPTH
         folders[:] = [] if is_deepest else sorted(name for name in folders if not name.startswith("."))
         for name in sorted(names):
             could_be = ending([name], ".safetensors", ".onnx", *CHECKPOINTS) or unread.by_name(name)
@@ -58,7 +58,7 @@ def _exported(folder: Path, names: list[str]) -> list[str]:
     if has_config and (named := _named_in_config(folder)):
         return [named]
     if standard := _standard(names, naming.STANDARD_SAFETENSORS):
-        # Without a config no library has a say, and nothing tells which of two saves is meant.
+        # Without config.json no library's order applies, so two standard saves are ambiguous.
         return (
             [_first_or_its_index(folder, standard)]
             if has_config
@@ -93,7 +93,7 @@ def _checkpoint(folder: Path, names: list[str]) -> list[str]:
 
 
 def _standard(names: list[str], wanted: tuple[str, ...]) -> list[str]:
-    """In the order of `wanted`. A name in its exact case comes first."""
+    """The names that are in `wanted`, ignoring case, in its order. An exact match comes first."""
     found = [name for name in names if name.lower() in wanted]
     return sorted(found, key=lambda name: (wanted.index(name.lower()), name != name.lower()))
 
@@ -103,10 +103,10 @@ def _with_standard_stems(names: list[str]) -> list[str]:
 
 
 def _first_or_its_index(folder: Path, standard: list[str]) -> str:
-    """An index that lists the single file adds others to it, and is no rival of it."""
+    """The first standard file, or its index if that lists it as one of the shards."""
     first, index = standard[0], f"{standard[0]}.index.json"
-    homes = _setting(folder / index, "weight_map") if index in standard else None
-    return index if isinstance(homes, dict) and first in homes.values() else first
+    weight_map = _setting(folder / index, "weight_map") if index in standard else None
+    return index if isinstance(weight_map, dict) and first in weight_map.values() else first
 
 
 def _named_in_config(folder: Path) -> str | None:
@@ -116,7 +116,7 @@ def _named_in_config(folder: Path) -> str | None:
 
 
 def _setting(path: Path, key: str) -> object:
-    """None if the file is not a JSON object. Only a file that we read as the source has to be sound."""
+    """A key's value in a JSON file, or None. A damaged file is no error, since it is not the source."""
     with suppress(OSError, ValueError, AttributeError, RecursionError):
         if path.is_file() and path.stat().st_size <= store.MAX_METADATA:
             return json.loads(path.read_bytes()).get(key)
@@ -124,7 +124,10 @@ def _setting(path: Path, key: str) -> object:
 
 
 def _with_its_single_file(folder: Path, standard: list[str], others: list[str]) -> list[str]:
-    """An index may list the single file that it is named after. Only reading it tells."""
+    """The one model among these names, followed by any single file that an index is named after.
+
+    That file may be a shard of the index or a second model. The reader of the index finds out which.
+    """
     indexes = ending(standard, ".json")
     singles = [name for name in standard if f"{name}.index.json".lower() in map(str.lower, indexes)]
     return [only_one(folder, [*(name for name in standard if name not in singles), *others]), *singles]
@@ -133,7 +136,8 @@ def _with_its_single_file(folder: Path, standard: list[str], others: list[str]) 
 def _one_model(folder: Path, indexes: list[str], shards: list[str], singles: list[str]) -> list[str]:
     if indexes or singles:
         chosen = only_one(folder, [*(indexes or shards[:1]), *singles])
-        # A save in one file leaves the shards of the save before it, and the other way round.
+        # A single-file save and a sharded save do not delete each other's files. So a file that the index is
+        # named after is passed on, and the reader checks that the index lists it.
         return [chosen, *(name for name in shards if f"{name}.index.json".lower() == chosen.lower())]
     if missing := naming.missing_shard(shards):
         raise SourceError(f"the shard {folder / missing} is missing")
@@ -141,7 +145,7 @@ def _one_model(folder: Path, indexes: list[str], shards: list[str], singles: lis
 
 
 def no_model(folder: Path) -> SourceError:
-    """Says what the folder holds instead."""
+    """The error for a folder without a model, which says what the folder holds instead."""
     found = list(weight_files(folder))
     for path in found:
         if (kind := unread.by_name(path.name)) and (path.parent == folder or kind is unread.ORBAX):

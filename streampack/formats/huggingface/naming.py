@@ -20,7 +20,7 @@ STANDARD_PICKLES = (
     "diffusion_pytorch_model.bin",
 )
 
-# With any variant or numbering behind them.
+# A variant, such as "fp16", or a shard number may follow these stems.
 STANDARD_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
 
 # A variant can stand before the suffix or after "index": model.safetensors.index.fp16.json.
@@ -30,11 +30,12 @@ _NUMBERED = re.compile(rf"(.*\D|)(\d{{1,9}})([-_. ]?of[-_. ]?(\d{{1,9}}){_SUFFIX
 _COUNTED = re.compile(
     r"(.*(?:model(?=.?\d{5})|part|shard|weights)[-_.]?)(0\d{1,8})(\.safetensors)", re.IGNORECASE
 )
-# What is counted is not a shard.
+# After these words, a number such as "3-of-10" counts training progress, not shards.
 _PROGRESS = re.compile(r"(epoch|fold|iter|iteration|run|seed|step|trial)[-_. ]?$", re.IGNORECASE)
 # One process's share of tensor-parallel or sharded training.
 _RANK = re.compile(r"(?<![a-z])rank[-_]?\d|^consolidated\.\d|[-_](mp|tp|pp)_?\d|model_states", re.IGNORECASE)
-# A model's own name can mention its optimizer, so but for DeepSpeed's and Megatron's, these come first in it.
+# A model's name can mention its optimizer, so these words must start the name. DeepSpeed's and Megatron's
+# files, on the last line, are the exceptions.
 _TRAINING_STATE = re.compile(
     r"""(
         (rank\d+(-of-\d+)?[-_])?
@@ -81,7 +82,10 @@ def is_one_series(names: Collection[str]) -> bool:
 
 
 def missing_shard(names: Iterable[str]) -> str | None:
-    """Without an index, only the names tell that one is missing. Without a total, only a gap does."""
+    """The name of a shard that the numbering shows to be missing.
+
+    If the names state no total, only a gap between the numbers shows that.
+    """
     by_series: dict[tuple[str, str], list[Shard]] = {}
     for name in names:
         counted = _COUNTED.fullmatch(name)
@@ -98,16 +102,16 @@ def missing_shard(names: Iterable[str]) -> str | None:
 
 
 def other_ranks(name: str, names: Iterable[str]) -> list[str]:
-    """The files of the other processes, if `name` is that of one."""
+    """If `name` is the file of one process of distributed training, the files of the others."""
     pattern = re.sub(r"\d+", "0", name)
     alike = [other for other in names if re.sub(r"\d+", "0", other) == pattern] if _RANK.search(name) else []
-    # Processes count from 0, unlike the ranks of adapters.
+    # Process ranks start at 0. Without a 0, "rank" more likely means a LoRA adapter's rank.
     has_first = any(re.search(r"(?<!\d)0+(?!\d)", other) for other in alike)
     return [other for other in alike if has_first and other != name]
 
 
 def other_parts(name: str, names: Iterable[str]) -> list[str]:
-    """The same for a series without a total, such as model-00001.safetensors."""
+    """The other files of a numbered series that states no total, such as model-00001.safetensors."""
     matches = {other: match.group(1, 3) for other in names if (match := _COUNTED.fullmatch(other))}
     return [other for other, series in matches.items() if other != name and series == matches.get(name)]
 
@@ -121,5 +125,5 @@ def is_standard(name: str) -> bool:
 
 
 def is_weights_only(name: str) -> bool:
-    """Whether the file can be a shard, which no graph points into."""
+    """Whether the name is that of a weights file, and so not of a graph's external data."""
     return name.lower().endswith(".safetensors") or is_one_series([name])

@@ -19,7 +19,7 @@ _OPTIMIZER_STATE = re.compile(
     r"(^|\.)(exp_(avg|inf)\w*|max_exp_avg_sq|momentum_buffer|square_avg|param_groups\..*|state\.\d+\.\w+)$"
 )
 _RANDOM_STATE = re.compile(r"(cpu|cuda|torch|torch_(cuda_)?manual_seed|\w*rng\w*)(\.\w+)*")
-_MOST_FILES_SHOWN = 8
+_MAX_FILES_SHOWN = 8
 _ADAPTER = re.compile(r"[._]lora[._](A|B|up|down|embedding_[AB])\b")
 
 
@@ -60,8 +60,8 @@ def _of_folder(folder: Path, files: SourceFiles) -> Iterator[str]:
         if (stamp := Stamp.at(path)) is None or stamp.identity not in read
     ]
     if left_out:
-        # Those beside the model come first, and more of them are shown than of other lists.
-        listed = name_some(sorted(left_out, key=lambda name: os.sep in name), _MOST_FILES_SHOWN)
+        # Files beside the model come before those in subfolders.
+        listed = name_some(sorted(left_out, key=lambda name: os.sep in name), _MAX_FILES_SHOWN)
         yield f"read {os.path.relpath(files.opened()[0].path, folder)!r}, and left out {listed}"
     parent = Path(os.path.abspath(folder)).parent
     if store.has_metadata(os.listdir(folder)) and store.has_metadata(os.listdir(parent)):
@@ -88,7 +88,7 @@ def _of_file(path: Path, files: SourceFiles) -> Iterator[str]:
 
 
 def _of_rank(folder: Path) -> Iterator[str]:
-    """Megatron gives each process a folder."""
+    """A note if the folder holds one process's part of the model, as Megatron saves it."""
     folder = Path(os.path.abspath(folder))
     if "rank" in folder.name and (
         others := naming.other_ranks(folder.name, sorted(os.listdir(folder.parent)))
@@ -97,7 +97,7 @@ def _of_rank(folder: Path) -> Iterator[str]:
 
 
 def _listing_index(path: Path, names: list[str]) -> str | None:
-    """An index beside the file that lists it and others. A damaged one is not this build's concern."""
+    """The name of an index beside the file that lists it among several shards. Damaged ones are ignored."""
     for name in naming.indexes(names, path.suffix.lower()):
         with suppress(SourceError):
             listed = shards.read_weight_map(SourceFiles().open(path.with_name(name)))

@@ -16,7 +16,7 @@ from streampack.storage.sources import SourceFiles
 
 
 def read_folder(paths: Sequence[Path], files: SourceFiles, options: Options) -> Model:
-    """Shards without an index; or an index, and the single file that it is named after."""
+    """Read shards that have no index, or an index followed by the single file that it is named after."""
     entries, names = [files.open(path) for path in paths], [path.name for path in paths]
     if names[0].lower().endswith(".json"):
         model = read_index(entries[0], files, options)
@@ -26,13 +26,13 @@ def read_folder(paths: Sequence[Path], files: SourceFiles, options: Options) -> 
                 f"{folder} holds several models ({name_some(names)}); name the file that you want"
             )
         return model
-    model, homes = Model({}), dict[str, Blob]()
+    model, shard_of = Model({}), dict[str, Blob]()
     for shard in entries:
         part = _read_shard(shard, files, options)
         for name in (*part.tensors, *part.refused):
-            if homes.setdefault(name, shard) != shard:
+            if shard_of.setdefault(name, shard) != shard:
                 raise SourceError(
-                    f"tensor {name!r} is in both {homes[name].path} and {shard.path}, and no index says "
+                    f"tensor {name!r} is in both {shard_of[name].path} and {shard.path}, and no index says "
                     "which counts; name the file that you want"
                 )
         _add(model, part)
@@ -90,7 +90,7 @@ def _add(model: Model, part: Model) -> None:
 
 
 def read_weight_map(index: Blob) -> dict[str, list[str]]:
-    """The names in each shard."""
+    """The tensor names that the index lists for each shard's path."""
     if index.size > safetensors.MAX_JSON_BYTES:
         raise SourceError(f"{index.path}: an index of {index.size} bytes is above the limit of 100 MB")
     weight_map = safetensors.parse_object(index, index.head(index.size), "index").get("weight_map")

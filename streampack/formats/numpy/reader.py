@@ -21,23 +21,17 @@ from streampack.storage.listing import RAW, Entry, Listing, to_model
 from streampack.storage.members import stretch
 from streampack.storage.sources import SourceFiles
 
-MAGIC = b"\x93NUMPY"
 MAX_HEADER = 64 << 10
 _KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 
 
 class UnreadableError(Exception):
-    """The array is sound, but holds no numbers that we can store."""
+    """The array is valid, but streampack cannot store its kind of values."""
 
 
 def read(file: Blob, files: SourceFiles, options: Options) -> Model:
-    if file.head(len(NPY_MAGIC)) != NPY_MAGIC:
-        return _read_archive(file, files, options)
-    return to_model(file, files.remembered(file, "header", _list_file), options)
-
-
-def _read_archive(file: Blob, files: SourceFiles, options: Options) -> Model:
-    return to_model(file, files.remembered(file, "header", _list_archive), options)
+    list_arrays = _list_file if file.head(len(NPY_MAGIC)) == NPY_MAGIC else _list_archive
+    return to_model(file, files.remembered(file, "header", list_arrays), options)
 
 
 def dtype_of(descr: object) -> tuple[str, int]:
@@ -104,9 +98,13 @@ def _add(
 
 
 def _header(where: str, head: Callable[[int], bytes]) -> tuple[str, bool, list[int], int]:
-    """numpy's own reader refuses the dtypes that ml_dtypes makes it write."""
+    """Returns the dtype's text, whether the order is Fortran's, the shape and the data's offset.
+
+    We parse the header ourselves because numpy's reader refuses the dtypes of ml_dtypes, although numpy
+    writes them.
+    """
     start = head(12)
-    if len(start) < 12 or not start.startswith(MAGIC):
+    if len(start) < 12 or not start.startswith(NPY_MAGIC):
         raise SourceError(f"{where} is truncated, or is no npy array")
     if start[6] not in (1, 2, 3):
         raise SourceError(f"{where} has the unknown npy version {start[6]}")

@@ -8,7 +8,7 @@ from streampack.core.options import Options
 def _detect(file: Blob) -> bool:
     from streampack.storage.wire import LENGTH, VARINT, top_fields
 
-    # These are the IR version and the graph.
+    # Field 1 of a ModelProto is the IR version, and field 7 is the graph.
     return file.head(1) == b"\x08" or top_fields(file) >= {(1, VARINT), (7, LENGTH)}
 
 

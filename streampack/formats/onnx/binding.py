@@ -9,7 +9,10 @@ from streampack.pack.manifest_pb2 import Manifest
 
 
 def bind(manifest: Manifest, places: Mapping[int, tuple[str, int]]) -> bytes:
-    """`places` has a location and an offset for each extent that is not to be read from the data file."""
+    """Returns the serialized model.
+
+    `places` has a location and an offset for each extent that is not read from the data file.
+    """
     model = ModelProto.FromString(manifest.graph)
     indexes = {tensor.name: tensor.extent for tensor in manifest.tensors}
     extents, data_file = manifest.extents, manifest.data_file

@@ -35,19 +35,19 @@ def read(file: Blob, files: SourceFiles, options: Options) -> Model:
         with file.open() as descriptor:
             skeleton = Skeleton(Scanner(partial(file.read_at, descriptor), file.size))
         _check_structure(skeleton.model)
-        return Model(_Lifter(file, files, skeleton).lift_all(), OnnxGraph(skeleton.model))
+        return Model(_Extractor(file, files, skeleton).extract_all(), OnnxGraph(skeleton.model))
     except WireError as error:
         raise SourceError(f"{file.path} is truncated, damaged or not valid ONNX: {error}") from None
 
 
-class _Lifter:
+class _Extractor:
     def __init__(self, file: Blob, files: SourceFiles, skeleton: Skeleton) -> None:
         self._file = file
         self._files = files
         self._skeleton = skeleton
         self._data_files: dict[str, Blob] = {}
 
-    def lift_all(self) -> dict[str, Tensor]:
+    def extract_all(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
         repeats: dict[str, count[int]] = {}
         # The main graph's initializers come first, so they always keep their names.
@@ -121,7 +121,7 @@ class _Lifter:
     def _data_file(self, name: str, location: str) -> Blob:
         if location not in self._data_files:
             file = self._files.open_beside(self._file, location, f"the external data of {name!r}")
-            # Any bytes pass for external data, so a link could smuggle a private file into the output.
+            # Any file is valid external data, so a link could smuggle a private file into the output.
             model, target = Path(self._file.path), Path(file.path).resolve()
             is_beside = any(map(target.is_relative_to, (model.parent.resolve(), model.resolve().parent)))
             if not is_beside and not in_one_hub_cache(model.resolve(), target):
@@ -134,7 +134,10 @@ class _Lifter:
 
 
 def _is_weight(slot: walk.Slot, payload: Payload) -> bool:
-    """What is not a weight stays in the graph: strings, and the shapes and scalars of Constant nodes."""
+    """Whether the tensor is taken out of the graph.
+
+    Strings stay in it, and so do the shapes and scalars of Constant nodes.
+    """
     tensor = slot.tensor
     if payload.stripped or tensor.data_location == TensorProto.EXTERNAL:
         return True

@@ -27,23 +27,24 @@ CHILDREN = {
 
 class Skeleton:
     def __init__(self, scanner: Scanner) -> None:
-        # Each tensor carries its payload's index through the parser, under a key that no file has.
-        self._ticket = os.urandom(8).hex()
-        self._ticket_key = length_field(1, self._ticket.encode())
-        stripper = Stripper(scanner, Schema(CHILDREN, (RAW_DATA,), NUMBER_FIELDS, self._encode_ticket))
+        # To match parsed tensors with their payloads, each gets an extra external_data entry that holds its
+        # payload's index. The entry's key is random, so that no file has it already.
+        self._index_key = os.urandom(8).hex()
+        self._encoded_key = length_field(1, self._index_key.encode())
+        stripper = Stripper(scanner, Schema(CHILDREN, (RAW_DATA,), NUMBER_FIELDS, self._index_field))
         self._payloads = stripper.payloads
         try:
             self.model = ModelProto.FromString(stripper.skeleton)
         except DecodeError:
             raise WireError("it is not a valid ModelProto") from None
 
-    def _encode_ticket(self, index: int) -> bytes:
-        return length_field(_EXTERNAL_DATA, self._ticket_key + length_field(2, b"%d" % index))
+    def _index_field(self, index: int) -> bytes:
+        return length_field(_EXTERNAL_DATA, self._encoded_key + length_field(2, b"%d" % index))
 
     def take_payload(self, tensor: TensorProto) -> Payload:
         entries = tensor.external_data
-        tickets = [entry.value for entry in entries[:] if entry.key == self._ticket]
-        if len(tickets) != 1:
+        indexes = [entry.value for entry in entries[:] if entry.key == self._index_key]
+        if len(indexes) != 1:
             raise WireError(f"tensor {tensor.name!r} is incomplete or defined twice")
         del entries[-1]
-        return self._payloads[int(tickets[0])]
+        return self._payloads[int(indexes[0])]

@@ -34,7 +34,7 @@ class OnnxGraphWriter(DataFileWriter):
         return OnnxGraph.parse(serialized)
 
     def upgraded(self, serialized: bytes, model: Model) -> bytes:
-        """The first release restored a whole narrow table before it gathered any rows."""
+        """Update a graph from the first release, which widened a whole table before gathering rows."""
         from streampack.graph.restoring import restore_late
 
         restore_late((graph := OnnxGraph.parse(serialized)).proto, model.tensors)

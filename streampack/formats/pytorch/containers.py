@@ -1,4 +1,4 @@
-"""The two containers of a checkpoint: its pickle, and where each storage lies."""
+"""Opening a zip or legacy checkpoint: parsing its pickle, and finding the bytes of each storage."""
 
 import io
 from typing import Any, NamedTuple
@@ -76,7 +76,7 @@ def reference(persistent: Any) -> Reference:
 
 
 def is_storage(value: Any) -> bool:
-    """The legacy format also refers to a module's class in this way, with its source code."""
+    """Whether the value refers to a storage. Legacy files use persistent ids for module classes too."""
     match value:
         case Persistent(("module", *_)):
             return False
@@ -88,7 +88,10 @@ def open_checkpoint(file: Blob) -> Checkpoint:
 
 
 def pickle_names(members: dict[str, Member]) -> list[str]:
-    """The top folder has the name that the file once had. A re-zipped file may lack it."""
+    """The members named data.pkl, in any folder.
+
+    The top folder is named after the file as it was first saved, and a re-zipped file may have none.
+    """
     return [name for name in members if name.rpartition("/")[2] == "data.pkl"]
 
 
@@ -126,7 +129,7 @@ def _open_archive(file: Blob) -> Checkpoint:
 
 
 def _checked_if_possible(member: Member) -> Member:
-    """torch writes zeros when its checksums are switched off."""
+    """Drop a CRC of zero, which torch writes when its checksums are switched off."""
     return member._replace(crc=member.crc or None)
 
 

@@ -1,4 +1,4 @@
-"""Naming a checkpoint's tensors by their place in it, and listing all else."""
+"""Naming a checkpoint's tensors by their path in it, and listing the other values as skipped."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,12 +7,13 @@ from streampack.core.limits import MAX_NAME, MAX_NESTING, MAX_TENSORS, check_cou
 from streampack.formats.numpy.reader import UnreadableError
 from streampack.formats.pytorch.containers import Checkpoint, Part, is_storage
 from streampack.formats.pytorch.tensors import entry_of, is_tensor, unwrapped
-from streampack.storage.inert_pickle import Global, LongString, OddKey, PickleError, Record, safe_key
+from streampack.storage.inert_pickle import Global, LongString, OpaqueKey, PickleError, Record, safe_key
 from streampack.storage.listing import Listing
 
-# A module keeps its tensors and its children in these. Without them, names are those of its state_dict.
+# A module keeps its tensors and children in these attributes. Leaving them out of the path gives the names of
+# its state_dict.
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
-# A container can be listed twice in its parent, and that twice in its own, and so on.
+# A container can appear twice in its parent, and so on upwards, which takes exponential time to walk.
 _MAX_REVISITS = MAX_TENSORS // 4
 
 Path = tuple[str, ...]
@@ -42,7 +43,7 @@ class _Walk:
         self.listing["skipped"].update((self._join(path) or "the root", what) for path, what in self._skipped)
 
     def _visit(self, value: Any, path: Path, depth: int, is_repeat: bool) -> bool:
-        """Whether it holds anything that is listed by a name of its own."""
+        """List what is in `value`, and return whether it holds a tensor, an array or a storage."""
         if depth > MAX_NESTING:
             raise PickleError(f"it nests more than the limit of {MAX_NESTING} levels")
         self._revisits += is_repeat
@@ -100,7 +101,7 @@ def _children(value: Any) -> Iterator[tuple[Path, Any]]:
     if isinstance(value, dict):
         for number, (key, child) in enumerate(value.items()):
             yield _key_names(key, number), child
-            if isinstance(key, OddKey) and is_tensor(key.value):
+            if isinstance(key, OpaqueKey) and is_tensor(key.value):
                 yield (f"key{number}", "key"), key.value
     elif isinstance(value, list | tuple):
         yield from (((str(index),), child) for index, child in enumerate(value))
@@ -145,13 +146,13 @@ def _key_names(key: Any, number: int) -> Path:
             return tuple(name for part in key for name in _key_names(part, number))
         case bytes():
             return (key.decode(errors="backslashreplace"),)
-        case OddKey(Record(Global("_codecs", "encode"), (str(text), _))):  # bytes, up to protocol 2
+        case OpaqueKey(Record(Global("_codecs", "encode"), (str(text), _))):  # bytes, up to protocol 2
             return _key_names(text.encode("latin-1", "replace"), number)
-        case OddKey(Record(Global(name="scalar"), (Record(arguments=(str(kind), *_)), content))):
+        case OpaqueKey(Record(Global(name="scalar"), (Record(arguments=(str(kind), *_)), content))):
             return (_numpy_scalar(kind, content) or f"key{number}",)
-        case OddKey(Record(Global(), (str(member) | int(member),))):  # a member of an enum
+        case OpaqueKey(Record(Global(), (str(member) | int(member),))):  # a member of an enum
             return (str(member),)
-        case OddKey():
+        case OpaqueKey():
             return (f"key{number}",)
     return (str(key),)
 

@@ -13,7 +13,7 @@ from streampack.storage.sources import SourceFiles
 
 def read(file: Blob, files: SourceFiles, options: Options) -> Model:
     model = to_model(file, files.remembered(file, "header", _list), options)
-    # transformers will not load a safetensors file that does not say so.
+    # transformers refuses a safetensors file whose metadata lacks this entry.
     model.metadata["format"] = "pt"
     return model
 

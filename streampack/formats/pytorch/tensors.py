@@ -1,4 +1,4 @@
-"""The calls with which PyTorch rebuilds a tensor, read as descriptions."""
+"""Reading a tensor's dtype, shape and place from the pickled call that would rebuild it."""
 
 from typing import Any
 
@@ -27,7 +27,10 @@ _PACKED_PAIRS = "float4_e2m1fn_x2"
 
 
 def is_tensor(value: Any) -> bool:
-    """Also for a way to rebuild one that we do not know, which must not pass for other data."""
+    """Whether the value is a call that rebuilds a tensor.
+
+    Unknown calls count too, so that such a tensor is refused and not skipped as other data.
+    """
     return (
         isinstance(value, Record)
         and isinstance(maker := value.maker, Global)

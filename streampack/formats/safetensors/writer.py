@@ -50,7 +50,7 @@ class SafetensorsWriter(ContainerWriter):
 
 
 def _shards(tensors: Mapping[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
-    """Names and sizes alone decide this, so new values move no tensor to another shard."""
+    """Split the tensors by name and size alone, so that new values move none to another shard."""
     shards: list[dict[str, Tensor]] = [{}]
     size = 0
     for name in sorted(tensors):

@@ -1,4 +1,4 @@
-"""zarr stores: v2 and v3 are read, and v3 is written."""
+"""zarr stores. streampack reads v2 and v3, and writes v3."""
 
 from streampack.core.format import Format, lazy
 from streampack.core.option import Option, boolean

@@ -1,4 +1,4 @@
-"""Reading boxes of a zarr array from its chunk files."""
+"""Reading boxes of a zarr array from its chunk files. A box is one range of indexes on each axis."""
 
 import json
 import os
@@ -33,7 +33,7 @@ def file_shape(layout: ChunkCoding) -> Shape:
 
 
 def raw_layout(layout: ChunkCoding) -> Strided | None:
-    """For chunks that are not compressed, and so can be read in part."""
+    """The layout of an uncompressed chunk, which can be read in part. None for any other chunk."""
     *transposes, packing = json.loads(layout.coding)
     if packing["kind"] != "bytes" or any(step["kind"] != "transpose" for step in transposes):
         return None
@@ -81,7 +81,10 @@ def count_stored(folder: Blob, shape: Shape, layout: ChunkCoding) -> int:
 
 @contextmanager
 def opened(folder: Blob, descriptor: int, key: str) -> Iterator[tuple[Blob, int] | None]:
-    """A chunk's file, unless it is missing. What goes wrong with it in the block gets its name."""
+    """Yields a chunk's file and descriptor, or None if it is missing.
+
+    An error in the block becomes a SourceError that names the file.
+    """
     path = os.path.join(folder.path, key)
     try:
         chunk = os.open(key, os.O_RDONLY | os.O_NONBLOCK, dir_fd=descriptor)
@@ -174,7 +177,10 @@ class ChunkReader:
 
 
 def _assemble(box: Box, cell: Shape, out: Array, read: Callable[[Shape, Box, Array], Array]) -> Array:
-    """`read` may fill its array or return another. A box within one cell needs no copy."""
+    """Read a box cell by cell.
+
+    `read` may fill the array that it is given or return another, so a box within one cell needs no copy.
+    """
     for coordinates, in_cell, in_box in boxes.cells(box, cell):
         part = out[boxes.slices(in_box)]
         values = read(coordinates, in_cell, part)

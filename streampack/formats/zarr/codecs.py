@@ -1,6 +1,6 @@
 """Undoing zarr's codecs, without ever producing more bytes than a chunk can have.
 
-A coding is a list of steps, in the order of encoding. sources/zarr_metadata.py writes them:
+A coding is a list of steps, in the order of encoding. metadata.py writes them:
 
     {"kind": "transpose", "order": axes}
     {"kind": "filter", "codec": numcodecs' config, "shape": of its input}     array to array
@@ -8,7 +8,7 @@ A coding is a list of steps, in the order of encoding. sources/zarr_metadata.py 
     {"kind": "shards", "shape", "chunk", "coding", "dtype", "fill", "index"}  array to bytes
     {"kind": "codec", "codec": numcodecs' config}                             bytes to bytes
 
-zarr's own pipeline has no bound on its output, and runs each step through an event loop.
+We do not use zarr's own pipeline: its output has no bound, and it runs each step through an event loop.
 """
 
 import bz2
@@ -71,7 +71,7 @@ _STREAMS: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
 def decode(
     coding: Sequence[Step], encoded: BlobStream | Array, *, strict: bool, prefix: int | None = None
 ) -> Array:
-    """One chunk. With `prefix`, only that many of its first elements have to be right."""
+    """Decode one chunk. With `prefix`, only that many of its first elements have to be right."""
     at = next(index for index, step in enumerate(coding) if step["kind"] in ("bytes", "shards"))
     packing, codecs = coding[at], [step["codec"] for step in coding[at + 1 :]]
     dtype = np.dtype(packing["dtype"])
@@ -116,7 +116,7 @@ def part(encoded: BlobStream | Array, offset: int, size: int) -> BlobStream | Ar
 
 
 def _whole_shard(shards: Step, data: Array, strict: bool) -> Array:
-    """For a shard inside another codec or another shard, whose chunks cannot be read one by one."""
+    """Decode a shard that is inside another codec or shard, whose chunks cannot be read one by one."""
     index = shard_index(shards, data)
     values = np.empty(shards["shape"], shards["dtype"])
     for coordinates, _, box in boxes.cells(boxes.whole(values.shape), tuple(shards["chunk"])):
@@ -134,7 +134,7 @@ def _whole_shard(shards: Step, data: Array, strict: bool) -> Array:
 def _undo(config: dict[str, Any], encoded: BlobStream | Array, likely: int, limit: int) -> Array:
     if config["id"] == "zstd" and max(likely, _size(encoded)) <= min(limit, _DECODED_AT_ONCE):
         encoded = _as_bytes(encoded, limit)
-        # Nearly twice as fast as a stream, but it only works if the frame states its size.
+        # Decoding in one call is nearly twice as fast as streaming, but the frame must state its size.
         if zstandard.frame_content_size(encoded.data) == likely:
             _codec(config).decode(encoded, decoded := np.empty(likely, np.uint8))
             return decoded
@@ -145,7 +145,7 @@ def _undo(config: dict[str, Any], encoded: BlobStream | Array, likely: int, limi
                 return decoded[:count]
         raise ValueError("it expands to more than a chunk")
     data = _as_bytes(encoded, limit)
-    # These two allocate what their header says, and blosc also trusts it for the length of its input.
+    # blosc and lz4 allocate the size in their header, and blosc trusts it for the input's length too.
     if config["id"] == "blosc" and (len(data) < 16 or _number(data, 12) > len(data)):
         raise ValueError("it ends too early")
     if config["id"] in ("blosc", "lz4") and _number(data, 4 if config["id"] == "blosc" else 0) > limit:

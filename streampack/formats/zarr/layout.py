@@ -1,4 +1,4 @@
-"""The layout of a view whose blob is a zarr array's folder. It imports the decoders only to read."""
+"""The layout of a tensor that is stored as a zarr array. The decoders are imported only when needed."""
 
 from typing import TYPE_CHECKING
 

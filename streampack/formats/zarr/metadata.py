@@ -90,9 +90,9 @@ def _check_size(shape: tuple[int, ...], chunk: tuple[int, ...], width: int) -> N
 
 
 def _with_a_known_dtype(document: dict[str, Any], is_v2: bool) -> tuple[dict[str, Any], str, bytes | None]:
-    """zarr does not know tensorstore's bfloat16 and float8, so it is shown integers of their size.
+    """zarr does not know tensorstore's bfloat16 and float8, so integers of their size replace them.
 
-    Then also the true name, and the fill value's bytes.
+    Returns the changed document, the true dtype's name, and the fill value's bytes if the dtype was replaced.
     """
     key = "dtype" if is_v2 else "data_type"
     written, fill = document[key], document["fill_value"]

@@ -15,11 +15,15 @@ _ODD_CHARACTER = re.compile(r"[\0-\x1f\x7f\\/%]")
 
 
 def array_paths(names: list[str]) -> dict[str, str]:
-    """A slash makes a group where it can. Other names are percent-encoded, and stand at the top."""
+    """The path of each tensor in the store.
+
+    A slash in a name makes a group where that is possible. Other names are percent-encoded, and go into the
+    root group.
+    """
     plain = {name for name in names if _is_plain(name)}
     groups = {group for name in plain for group in subfolders(name)}
     paths = {name: name if name in plain and name not in groups else _escaped(name) for name in names}
-    # macOS and exFAT take paths that differ only in letter case or in Unicode's spelling for one.
+    # macOS and exFAT treat paths as equal if they differ only in letter case or Unicode normalization.
     spellings = Counter(map(_folded, {*paths.values(), *groups}))
     return {
         name: _hashed(name)
@@ -54,7 +58,7 @@ def _escaped(name: str) -> str:
 
 
 def _encoded(name: str) -> str:
-    """Has a percent sign, which no plain name does."""
+    """The result always has a percent sign, so it cannot collide with a plain name."""
 
     def encoded(text: str) -> str:
         return "".join(f"%{byte:02X}" for byte in text.encode())

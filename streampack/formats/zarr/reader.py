@@ -15,7 +15,7 @@ from streampack.formats.numpy.reader import UnreadableError
 from streampack.formats.zarr import STRICT_CHUNKS
 from streampack.formats.zarr.layout import ZarrChunks
 from streampack.formats.zarr.store import metadata_of
-from streampack.storage.listing import add, lone_name, refuse, resolve_dtype
+from streampack.storage.listing import add, name_from_path, refuse, resolve_dtype
 from streampack.storage.sources import SourceFiles
 
 
@@ -27,8 +27,8 @@ def read(entries: list[Path], files: SourceFiles, options: Options) -> Model:
         folder = files.open_array(
             path.parent, compressed=files.remembered(document, "compressed", _is_compressed)
         )
-        name = ".".join(path.parent.relative_to(root).parts) or lone_name(folder.path)
-        found = files.remembered(folder, "array", partial(_survey, document, options=options))
+        name = ".".join(path.parent.relative_to(root).parts) or name_from_path(folder.path)
+        found = files.remembered(folder, "array", partial(_inspect_array, document, options=options))
         if "refused" in found:
             refuse(model, folder.path, name, found["refused"])
         elif found["missing"] and options[STRICT_CHUNKS]:
@@ -60,7 +60,7 @@ def _layout(
     return ZarrChunks(tuple(chunk), tuple(prefix), separator, stored, bytes.fromhex(fill), *rest)
 
 
-def _survey(document: Blob, folder: Blob, options: Options) -> dict[str, Any]:
+def _inspect_array(document: Blob, folder: Blob, options: Options) -> dict[str, Any]:
     from zarr.errors import UnknownCodecError
 
     from streampack.formats.zarr.chunked import count_stored

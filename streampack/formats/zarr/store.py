@@ -24,7 +24,7 @@ _CHUNK_NAME = re.compile(r"(c\.)?\d+(\.\d+)*|c")
 
 
 def locate(path: Path) -> list[Path]:
-    """The store that the path is, or holds, or is a metadata file of."""
+    """Find the arrays of a store. `path` is the store, a folder that holds it, or its metadata file."""
     if not path.is_dir():
         return find_arrays(path.parent) if path.name in METADATA_NAMES else []
     names = sorted(os.listdir(path))
@@ -41,7 +41,7 @@ def has_metadata(names: list[str]) -> bool:
 
 
 def holds_arrays(folder: Path) -> bool:
-    """A store's root need not have metadata."""
+    """Whether the folder or one below it has metadata. A store's root need not have any."""
     for _, folders, files in islice(os.walk(folder), _FOLDERS_TO_GUESS_FROM):
         if has_metadata(files):
             return True
@@ -55,7 +55,7 @@ def is_node(folder: Path) -> bool:
 
 
 def find_arrays(root: Path) -> list[Path]:
-    """The root, which decides the arrays' names, and then the metadata file of each."""
+    """Returns the root, which the arrays' names are relative to, and then each array's metadata file."""
     # While a build replaces several arrays of its store, the root has no metadata.
     is_ours = root.suffix == ".zarr" and root.with_suffix(MANIFEST_SUFFIX).exists()
     if is_ours and not has_metadata(os.listdir(root)):

@@ -58,7 +58,8 @@ def _array(folder: str, name: str, tensor: Tensor, attributes: dict[str, str]) -
     file_shape, codecs = [max(size, 1) for size in shape], _BYTES
     parts: list[Piece] = [name]
     if tensor.nbytes > _CHUNK_BYTES:
-        # A shard of whole rows is the tensor itself, and an index. Readers can then take a part of it.
+        # A shard whose chunks are whole rows holds the tensor's bytes unchanged, followed by an index. With
+        # the index, readers can fetch a part of the tensor.
         axis = next(axis for axis, size in enumerate(shape) if size > 1)
         count = min(shape[axis], -(-tensor.nbytes // _CHUNK_BYTES))
         rows = -(-shape[axis] // count)
@@ -81,14 +82,15 @@ def _array(folder: str, name: str, tensor: Tensor, attributes: dict[str, str]) -
         codecs=codecs,
         attributes=attributes,
     )
-    if not tensor.nbytes:  # It has no chunk, but each tensor needs a place.
+    # An empty tensor has no chunk file, but the manifest needs a place for each tensor.
+    if not tensor.nbytes:
         return [metadata._replace(pieces=[*metadata.pieces, name])]
-    # A reader takes a missing chunk for fill values.
+    # The chunk is replaced in place, since a reader would take a missing one for fill values.
     return [Container(f"{folder}/c{'.0' * len(shape)}", parts, is_replaced_in_place=True), metadata]
 
 
 def _fill_value(dtype: dtypes.DType) -> object:
-    """Only shows if the array's file is lost, and then NaN is the least misleading."""
+    """The fill value is only seen if the chunk file is lost, and then NaN is the least misleading."""
     if dtype.name.startswith("complex"):
         return ["NaN", "NaN"]
     return "NaN" if dtype.is_float else False if dtype.name == "bool" else 0

@@ -27,13 +27,14 @@ def narrow_arithmetic(
     model: Model,
     options: Options,
     kept: Collection[str],
-    spoken_for: Mapping[str, DType],
+    requested: Mapping[str, DType],
     unexplained: Collection[str],
 ) -> tuple[Model, set[str]]:
-    """Also stores in f16 each weight that only f16 ops read, unless another dtype has `spoken_for` it.
+    """Returns the model with f16 arithmetic, and the names of the weights that reach f16 ops.
 
-    Ops that read a weight in `kept` stay f32, since it may have been kept because it does not fit.
-    A note names the `unexplained` weights that stay f32. Returns the names of the weights that reach f16 ops.
+    A weight that only f16 ops read is stored in f16, unless `requested` has another dtype for it. Ops that
+    read a weight in `kept` stay f32, since it may have been kept because it does not fit f16. `unexplained`
+    are the weights that no note mentions yet: those that stay f32 get one.
     """
     graph = onnx_graph(model)
     if (opset := walk.default_opset(graph.proto) or _OLDEST_OPSET) < _OLDEST_OPSET:
@@ -43,14 +44,14 @@ def narrow_arithmetic(
         raise ConversionError("--compute f16 cannot convert a model that has a training graph")
     notes = list(model.notes)
     narrowed = _without_functions(graph.proto, options, notes)
-    walk.leave_ir_3(narrowed)
+    walk.upgrade_to_ir_4(narrowed)
     main = dataflow.resolve(narrowed)
     half, reasons, widening = choose(narrowed, main, model.tensors, kept, _named_ops(main, options))
-    if opset < _OPSET_WITHOUT_LIMIT_ATTRIBUTES and INT8 in spoken_for.values():
+    if opset < _OPSET_WITHOUT_LIMIT_ATTRIBUTES and INT8 in requested.values():
         # int8 raises the opset, and ONNX's converter then gives these ops f32 constants.
         reasons |= {op: "that have no f16 form or result" for op in half if op.kind in ("Clip", "Pad")}
         half = {op: change for op, change in half.items() if op not in reasons}
-    casts, in_f16 = rewrite(narrowed, main, half, widening, model.tensors, spoken_for, options.on_overflow)
+    casts, in_f16 = rewrite(narrowed, main, half, widening, model.tensors, requested, options.on_overflow)
     staying = {name for name in unexplained if name not in casts}
     notes += kept_notes(_reasons_for_weights(main, staying, reasons))
     main.release()
@@ -78,7 +79,7 @@ def _reasons_for_weights(main: Scope, names: Collection[str], reasons: Mapping[O
 
 
 def _without_functions(model: ModelProto, options: Options, notes: list[str]) -> ModelProto:
-    """A copy. A function has no types of its own, so each call gets its own ops."""
+    """A copy with local functions inlined, so that each call can get its own types."""
     # A runtime may have a kernel for a function in its domains, which it finds by name.
     staying = [
         function

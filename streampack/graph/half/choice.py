@@ -16,17 +16,17 @@ from streampack.graph.half.transposes import from_transposes_to_products
 from streampack.graph.purposes import Purpose, Purposes
 from streampack.graph.shapes import shape_operands
 
-# They only look at their input, or change its type anyway, and so take either kind.
-INDIFFERENT = ("Shape", "Size", "Cast")
+# These ops read only a shape, or cast their input anyway, so they take f16 and f32 alike.
+TYPE_AGNOSTIC = ("Shape", "Size", "Cast")
 
-# Their type constraints allow f16, and each group has a reason of its own not to.
-_STAYING = {
+# These ops stay f32 although their type constraints allow f16. The key is the reason in the note.
+_ALWAYS_F32 = {
     "that round, compare or quantize": """
         BitCast CastLike Ceil DequantizeLinear DynamicQuantizeLinear Floor Hardmax Mod QLinearConv
         QLinearMatMul QuantizeLinear Round Shrink Sign ThresholdedRelu TopK Unique
     """,
     "that work on coordinates": "AffineGrid DeformConv GridSample MaxRoiPool RoiAlign",
-    # They square, multiply or exponentiate inside, which not every runtime does in f32.
+    # These ops square, multiply or exponentiate internally, which not every runtime does in f32.
     "for their range": """
         Det GlobalLpPool LRN LogSoftmax LpNormalization LpPool MeanVarianceNormalization ReduceL2 ReduceLogSum
         ReduceLogSumExp ReduceProd SoftmaxCrossEntropyLoss Softplus
@@ -41,7 +41,7 @@ _REASON_BY_PURPOSE = {
     Purpose.ANGLE: "for their precision",
 }
 BY_REQUEST = "by --keep-f32"
-_REASON_BY_KIND = {kind: reason for reason, kinds in _STAYING.items() for kind in kinds.split()}
+_REASON_BY_KIND = {kind: reason for reason, kinds in _ALWAYS_F32.items() for kind in kinds.split()}
 
 # The positions of the inputs that change their type, and of the outputs that do so with them.
 Change = tuple[set[int], set[int]]
@@ -51,7 +51,7 @@ class Choice(NamedTuple):
     half: dict[Op, Change]
     # The reason for each other op that works on f32.
     reasons: dict[Op, str]
-    # Those of the latter that only need f32 arithmetic. Their weights can be stored in f16.
+    # The ops in `reasons` that only need f32 arithmetic. Their weights can be stored in f16.
     widening: set[Op]
 
 
@@ -77,7 +77,7 @@ def choose(
     reasons: dict[Op, str] = {}
     for op in main.all_ops():
         floats = [value for value in op.inputs if value and value.type == TensorProto.FLOAT]
-        if not floats or op.subgraphs or op.kind in INDIFFERENT:
+        if not floats or op.subgraphs or op.kind in TYPE_AGNOSTIC:
             continue
         if op in named:
             reasons[op] = BY_REQUEST
@@ -99,7 +99,7 @@ def choose(
             half[op] = change
         else:
             reasons[op] = "that have no f16 form or result"
-    # A constant reaches an f32 op unrounded, however it is reshaped on the way.
+    # Ops that prepare a constant for an f32 op stay f32 too, so that the constant is not rounded.
     for op in reversed(list(half)):
         readers = (
             reader for made in op.outputs if made in needs.fixed and made for reader, _ in made.readers
@@ -116,7 +116,7 @@ def choose(
 
 
 def _exact_ops(purposes: Purposes, far: Collection[Value]) -> dict[Op, str]:
-    """Those that make or use a value which must not be rounded, each with the gravest reason."""
+    """The ops that make or use a value which must not be rounded, each with its most serious reason."""
     found: dict[Op, str] = {}
     for purpose, reason in reversed(_REASON_BY_PURPOSE.items()):
         # An op that takes a shape can still do the rest of its work in f16.

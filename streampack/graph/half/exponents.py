@@ -7,12 +7,12 @@ gives a probability of zero, whose Log is minus infinity.
 from collections.abc import Callable, Collection
 
 from streampack.graph import walk
-from streampack.graph.constants import SMALLEST_NORMAL, Tensors, lone_number
+from streampack.graph.constants import SMALLEST_NORMAL, Tensors, scalar_value
 from streampack.graph.dataflow import Op, Value
 from streampack.graph.tracing import ARITHMETIC, MOVING, Tracer, operands
 
 _GROWING = ("Exp", "ReduceProd")
-# Their results can come closer to 0 or to 1 than f16 can tell.
+# The results of these ops can be closer to 0 or to 1 than f16 can represent.
 _SATURATING = ("Elu", "Erf", "Sigmoid", "Softmax", "Softplus", "Tanh")
 _SUMMING = walk.op_set("AveragePool CumSum GlobalAveragePool ReduceL1 ReduceMean ReduceSum")
 _BETWEEN = MOVING | ARITHMETIC | _SUMMING | {"MaxPool", "ReduceMax", "ReduceMin", "Relu", "TopK"}
@@ -23,7 +23,7 @@ _UNDOING = ("Atanh", "Div", "Log", "Pow", "Reciprocal", "ReduceLogSum", "Sqrt")
 def with_extreme_exponents(
     tracer: Tracer, outputs: list[Value], fixed: Collection[Value], tensors: Tensors
 ) -> set[Op]:
-    """`outputs` are those of the model. The `fixed` values depend on none of its inputs."""
+    """The ops that must stay f32. `outputs` are the model's, and `fixed` values depend on no input."""
     ends = {op: undone for op in tracer.ops(_UNDOING) if (undone := _undone(op, tensors))}
     before_logs = tracer.upstream((value for op, value in ends.items() if op.kind == "Log"), _BETWEEN)
 
@@ -40,7 +40,7 @@ def with_extreme_exponents(
     # A division can be spelled as a product with the reciprocal, which is as extreme as the divisor.
     inverses = [value for op in reached if op.kind in ("Pow", "Reciprocal") for value in op.outputs if value]
     products = [op for value in inverses for op, _ in value.readers if op.kind == "Mul"]
-    # The same exponentials can stand above the fraction's line, as in attention that is spelled out.
+    # The same exponentials can be in the numerator, as in attention that is made of basic ops.
     numerators = [op.inputs[0] for op in reached if op.kind == "Div" and op.inputs[0]]
     on_the_way |= _from_to(
         tracer, growing, numerators, lambda op: op.kind in _PRODUCTS or is_between(op), fixed
@@ -62,7 +62,7 @@ def _from_to(
     touched = tracer.downstream(made, is_between)
 
     def stays_extreme(op: Op) -> bool:
-        """A sum with an ordinary activation is an ordinary one."""
+        """Adding an ordinary activation brings an extreme value back into the ordinary range."""
         terms = operands(op) if op.kind in ("Add", "Sub", "Sum") else ()
         return is_between(op) and all(value in touched or value in fixed for value in terms)
 
@@ -74,14 +74,14 @@ def _undone(op: Op, tensors: Tensors) -> Value | None:
     if not op.inputs:
         return None
     if op.kind == "Pow":  # only as a root or a reciprocal
-        exponent = lone_number(op.inputs[-1], tensors)
+        exponent = scalar_value(op.inputs[-1], tensors)
         return op.inputs[0] if exponent is not None and exponent < 1 else None
     return op.inputs[-1 if op.kind == "Div" else 0]
 
 
 def _sets_a_floor(op: Op, tensors: Tensors) -> bool:
-    """A lower limit that f16 holds makes it harmless that smaller values were lost."""
+    """Whether the op clamps to a lower limit that f16 holds, so that losing smaller values is harmless."""
     if op.kind not in ("Clip", "Max"):
         return False
-    limits = [lone_number(value, tensors) for value in op.inputs[:2]] + [op.attribute("min")]
+    limits = [scalar_value(value, tensors) for value in op.inputs[:2]] + [op.attribute("min")]
     return any(isinstance(limit, float) and limit >= SMALLEST_NORMAL for limit in limits)

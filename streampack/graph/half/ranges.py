@@ -1,4 +1,4 @@
-"""Following the values that f16 cannot hold, from where they arise to the op that tames them.
+"""Following the values that f16 cannot hold, from where they arise to the op that bounds them.
 
 A mask of -3.4e38 stays f32 up to its Softmax, and a variance with its epsilon up to the division.
 Clamping such constants instead would change results without a word.
@@ -14,7 +14,7 @@ from streampack.core import dtypes
 from streampack.core.statistics import ValueStatistics
 from streampack.graph import walk
 from streampack.graph.channels import uses
-from streampack.graph.constants import LARGEST_SMALL, Need, Tensors, is_tiny, need_of, numbers_of
+from streampack.graph.constants import MAX_SMALL_CONSTANT, Need, Tensors, is_tiny, need_of, numbers_of
 from streampack.graph.dataflow import NOT_A_TENSOR, UNKNOWN, Op, Scope, Value
 from streampack.graph.element_types import FROM_ONNX
 from streampack.graph.half.scalars import computed_scalars
@@ -33,11 +33,11 @@ _WIDE_INTEGERS = (
     TensorProto.UINT64,
 )
 
-# Their results are moderate, whatever goes in.
+# The results of these ops are taken to fit f16, whatever their inputs are.
 _BOUNDED = walk.op_set("Cos Erf Exp HardSigmoid Hardmax Sigmoid Sign Sin Softmax Softsign Tanh")
 _BOUNDED_FAMILIES = ("Attention", "Norm", "Softmax")
-# They hand on a need for precision, unless they mix it with an ordinary value.
-_CARRIERS = walk.op_set("""
+# These ops pass a need for precision on to their results, unless they mix in an ordinary value.
+_PROPAGATING = walk.op_set("""
     Abs Add Cast CastLike Clip Concat Div Einsum Expand Flatten Gather Identity MatMul Max Min Mod Mul Neg Pad
     Pow Reciprocal ReduceMean ReduceSum Reshape Resize Slice Split Sqrt Squeeze Sub Tile Transpose Unsqueeze
     Where
@@ -48,7 +48,7 @@ class Needs:
     def __init__(self, main: Scope, tensors: Tensors, kept: Collection[str], purposes: Purposes) -> None:
         self._tensors, self._scores = tensors, purposes.scores
         self._of: dict[Value, Need] = {}
-        # The ops that make or read such a value, with the greatest need among those.
+        # The ops that make or read a value that f16 cannot hold, each with the greatest such need.
         self.ops: dict[Op, Need] = {}
         # Values that depend on no input.
         self.fixed: set[Value] = set()
@@ -80,29 +80,29 @@ class Needs:
                 self._follow_into(op)
                 continue
             read = [value for value in op.inputs if value and value.type in _FLOATS]
-            is_derived = read and all(value in self.fixed for value in read) and op.kind in _CARRIERS
+            is_derived = read and all(value in self.fixed for value in read) and op.kind in _PROPAGATING
             if (is_derived and op.kind != "Gather") or op.kind == "ConstantOfShape":
                 self.fixed.update(filter(None, op.outputs))
-            made = max(_own_need(op, self._tensors), self._handed_on(op, read))
+            made = max(_own_need(op, self._tensors), self._propagated(op, read))
             for value in op.outputs:
                 self._raise(value, made)
             if need := max([made, *map(self._need, read)]):
                 self.ops[op] = need
 
-    def _handed_on(self, op: Op, read: list[Value]) -> Need:
+    def _propagated(self, op: Op, read: list[Value]) -> Need:
         needs = [self._need(value) for value in read]
         if op.kind in _BOUNDED or (
             any(family in op.kind for family in _BOUNDED_FAMILIES) and op.kind != "LogSoftmax"
         ):
             return Need.NONE
-        # A huge limit only says that there is none. An epsilon as the lower one does reach the result.
+        # A huge bound of a Clip only means "no bound". An epsilon as its lower bound does reach the result.
         is_limit = [op.kind == "Clip" and value is not op.inputs[0] for value in read]
         if any(need == Need.RANGE and not limit for need, limit in zip(needs, is_limit, strict=True)):
             return Need.RANGE
-        # A softmax cares for the differences between scores, however large a bias has made them.
-        if Need.PRECISION in needs and self._scores.intersection(op.outputs) and op.kind in _CARRIERS:
+        # A softmax depends on the differences between scores, which f16 loses once a large bias is added.
+        if Need.PRECISION in needs and self._scores.intersection(op.outputs) and op.kind in _PROPAGATING:
             return Need.PRECISION
-        if Need.PRECISION not in needs or op.kind not in _CARRIERS:
+        if Need.PRECISION not in needs or op.kind not in _PROPAGATING:
             return Need.NONE
         is_mixed = any(not need and value not in self.fixed for value, need in zip(read, needs, strict=True))
         adds_epsilon = op.kind in ("Add", "Clip", "Max", "Min") and any(
@@ -114,7 +114,7 @@ class Needs:
         for scope in op.subgraphs:
             for outer, inner in zip(op.inputs, scope.inputs, strict=False):
                 self._raise(inner, self._need(outer))
-            # What one turn of a loop yields, the next one reads.
+            # The outputs of one iteration are the inputs of the next, so repeat until no need grows.
             carried = scope.inputs[1:] if op.kind == "Loop" else scope.inputs
             turns = list(zip(carried, scope.outputs, strict=False))
             self._follow(scope)
@@ -122,7 +122,7 @@ class Needs:
                 self._follow(scope)
             for inner, outer in zip(scope.outputs[::-1], op.outputs[::-1], strict=False):
                 self._raise(outer, self._need(inner))
-        # A loop of no turns yields its inputs.
+        # A loop with no iterations returns its inputs.
         for before, after in zip(op.inputs[2:] if op.kind == "Loop" else (), op.outputs, strict=False):
             self._raise(after, self._need(before))
 
@@ -130,7 +130,9 @@ class Needs:
 def _need_of_constant(value: Value, tensors: Tensors, kept: Collection[str]) -> Need:
     assert value.constant
     name, sizes = walk.placeholder_name(value.constant), value.constant.dims
-    is_weight = prod(sizes) > LARGEST_SMALL and all(axis is not None for _, axis in uses(value, len(sizes)))
+    is_weight = prod(sizes) > MAX_SMALL_CONSTANT and all(
+        axis is not None for _, axis in uses(value, len(sizes))
+    )
     if is_weight and name is not None and name not in kept:
         return Need.PRECISION if is_tiny(tensors[name].source) else Need.NONE
     return need_of(numbers_of(value.constant, tensors))

@@ -1,4 +1,4 @@
-"""Giving the chosen ops f16 values, with a Cast wherever the two kinds meet.
+"""Giving the chosen ops f16 values, with a Cast wherever f16 and f32 meet.
 
 A name keeps its type: the f16 form of a value gets a new one. So inputs, outputs and the signatures
 of subgraphs need no change. Only a weight that nothing else reads changes its type in place.
@@ -16,7 +16,7 @@ from streampack.graph import walk
 from streampack.graph.channels import uses
 from streampack.graph.constants import Need, need_of, parts_of
 from streampack.graph.dataflow import Op, Scope, Value
-from streampack.graph.half.choice import INDIFFERENT, Change
+from streampack.graph.half.choice import TYPE_AGNOSTIC, Change
 from streampack.recipes.cast import Cast
 
 _SUFFIX = "__f16"
@@ -29,12 +29,12 @@ def rewrite(
     half: Mapping[Op, Change],
     widening: Collection[Op],
     tensors: Mapping[str, Tensor],
-    spoken_for: Mapping[str, DType],
+    requested: Mapping[str, DType],
     on_overflow: str,
 ) -> tuple[dict[str, Tensor], set[str]]:
-    """In place. Returns the weights that are now stored in f16, and the names of all that reach f16 ops.
+    """Change the model in place. Returns the weights now stored in f16, and all that reach f16 ops.
 
-    The ops in `widening` stay f32, but do not mind if their weights are rounded.
+    The ops in `widening` stay f32, but their weights may be stored in f16.
     """
     rewriter = _Rewriter(walk.value_names(model), half)
     casts: dict[str, Tensor] = {}
@@ -43,7 +43,7 @@ def rewrite(
         view = tensors[name].source
         readers = [reader for value in values for reader in value.readers]
         is_half = [op in half and index in half[op][0] for op, index in readers]
-        is_free = name not in spoken_for and not any(value.is_exposed for value in values)
+        is_free = name not in requested and not any(value.is_exposed for value in values)
         others = [op for (op, _), reads_f16 in zip(readers, is_half, strict=True) if not reads_f16]
         if is_free and others and all(op in widening for op in others) and values[0].scope is main:
             casts[name] = Cast(view, dtypes.F16, on_overflow)  # the target adds the Cast that restores it
@@ -53,14 +53,14 @@ def rewrite(
         ):
             continue
         narrowed.add(name)
-        if spoken_for.get(name) == dtypes.INT8:
+        if requested.get(name) == dtypes.INT8:
             continue
         if is_free and not others:
             casts[name] = Cast(view, dtypes.F16, on_overflow)
             for value in values:
                 rewriter.store_in_f16(value)
         elif on_overflow != "inf" and need_of(parts_of(view)) == Need.RANGE:
-            # It is cast when the model runs, where nothing would notice.
+            # This weight is cast when the model runs, where an overflow would go unnoticed.
             raise ConversionError(
                 f"tensor {name!r} overflows in f16 arithmetic; keep it with --rule NAME=keep"
             )
@@ -69,7 +69,7 @@ def rewrite(
 
 
 def _weights(main: Scope) -> dict[str, list[Value]]:
-    """Inlining a function repeats its weights."""
+    """The values that stand for each float weight. There are several if inlining repeated it."""
     found: dict[str, list[Value]] = {}
     for value in main.all_values():
         if value.type in _WIDER and (name := walk.placeholder_name(value.constant)) is not None:
@@ -99,7 +99,7 @@ class _Rewriter:
         for op in scope.ops:
             inputs, outputs = self._half.get(op, ((), ()))
             for index, value in enumerate(op.inputs):
-                if value and (index in inputs or (op.kind in INDIFFERENT and value in self._unrestored)):
+                if value and (index in inputs or (op.kind in TYPE_AGNOSTIC and value in self._unrestored)):
                     op.node.input[index] = self._in_f16(value)
                 elif value:
                     self._restore(value)
@@ -132,5 +132,5 @@ class _Rewriter:
             self._cast(value, self._f16_names[value], value.name, TensorProto.FLOAT)
 
     def _cast(self, value: Value, source: str, result: str, to: int) -> None:
-        """In the value's own graph, and so outside any loop that reads it."""
+        """Add the Cast to the graph that defines the value, and so outside any loop that reads it."""
         self._nodes[value.scope].append(walk.add_node(value.scope.body, "Cast", [source], result, to=to))

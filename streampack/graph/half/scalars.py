@@ -1,4 +1,4 @@
-"""Arithmetic on lone constants, whose result may not fit f16 although its operands do."""
+"""Arithmetic on scalar constants, whose result may not fit f16 although its operands do."""
 
 from math import prod
 from typing import Any
@@ -25,7 +25,7 @@ _FUNCTIONS: dict[str, np.ufunc] = {
 
 
 def computed_scalars(main: Scope, tensors: Tensors) -> dict[Op, NDArray[Any]]:
-    """The result of each such op that another one reads."""
+    """Evaluate each op whose operands are constant scalars and whose result another op reads."""
     results: dict[Op, NDArray[Any]] = {}
 
     def is_known(value: Value | None) -> bool:

@@ -12,7 +12,7 @@ from streampack.graph.constants import Tensors, numbers_of
 from streampack.graph.dataflow import Op, Scope, Value
 from streampack.graph.tracing import Tracer, operands
 
-# The runtime moves and merges Transposes through most ops, but through none of these.
+# The runtime moves and merges Transposes through most ops, but not through these.
 _STOPPING = walk.op_set("Attention Conv ConvTranspose Einsum GRU Gemm LSTM MatMul RNN")
 _CHANGING_RANK = ("Gather", "Reduce", "Squeeze", "Unsqueeze")
 
@@ -20,11 +20,12 @@ _CHANGING_RANK = ("Gather", "Reduce", "Squeeze", "Unsqueeze")
 def from_transposes_to_products(
     main: Scope, tracer: Tracer, fixed: Collection[Value], tensors: Tensors
 ) -> set[Op]:
-    """Constants, which are `fixed`, are transposed before any fusion."""
-    # What a Transpose of three axes or more may be moved to, and where it may also have moved the first axis.
+    """The ops that must stay f32. `fixed` values are ignored: the runtime folds their Transposes first."""
+    # `transposed` has the values that the runtime may move a Transpose of three or more axes to. `shuffled`
+    # has those where that Transpose may also have moved the first axis.
     transposed: set[Value] = set()
     shuffled: set[Value] = set()
-    # The latter is mixed with other values here, which only another Transpose makes worth following.
+    # `mixed` has all that is computed from a shuffled value. It only matters at another Transpose.
     mixed: set[Value] = set()
     for op in main.all_ops() if "Transpose" in tracer.kinds else ():
         read = [value for value in operands(op) if value not in fixed]

@@ -11,20 +11,21 @@ from onnx import ModelProto
 
 from streampack.graph import dataflow, walk
 from streampack.graph.constants import Tensors
-from streampack.graph.purposes.trails import LAYERS, Purpose, Purposes
+from streampack.graph.purposes.analysis import LAYERS, Purpose, Purposes
 from streampack.graph.purposes.uses import PERIODIC, ROUNDING
 
 __all__ = ["Purpose", "Purposes", "purposes_of_tensors"]
 
-_MOST_INLINED_NODES = 2_000_000
-# A trail can only pass through a layer in a graph that has one of these: to frequencies, or to a table.
+_MAX_INLINED_NODES = 2_000_000
+# A trace only passes through a layer to reach frequencies or a lookup table, and then the graph has one of
+# these ops.
 _PASSING_LAYERS = {"Cast", "CastLike", *PERIODIC, *ROUNDING}
 
 
 def purposes_of_tensors(
     model: ModelProto, tensors: Tensors, names: Collection[str]
 ) -> dict[str, list[Purpose]]:
-    """For each of the named tensors that has any, with the gravest first."""
+    """The purposes of each named tensor that has any, with the most serious first."""
     if _are_layer_weights(model, names):
         return {}
     main = dataflow.resolve(_inlined(model))
@@ -39,7 +40,10 @@ def purposes_of_tensors(
 
 
 def _are_layer_weights(model: ModelProto, names: Collection[str]) -> bool:
-    """If only layers read the tensors, no trail reaches them, and a large graph need not be resolved."""
+    """Whether only layers read the tensors.
+
+    Then none has a purpose, and a large graph need not be resolved.
+    """
     if model.functions:
         return False
     read = {
@@ -54,8 +58,8 @@ def _are_layer_weights(model: ModelProto, names: Collection[str]) -> bool:
 
 
 def _inlined(model: ModelProto) -> ModelProto:
-    """One function can pass on a mask in one call and a weight in another, so each call is traced alone."""
-    if not model.functions or walk.inlined_size(model) > _MOST_INLINED_NODES:
+    """Inline local functions, since one can get a mask in one call and a weight in another."""
+    if not model.functions or walk.inlined_size(model) > _MAX_INLINED_NODES:
         return model
     from onnx import checker, inliner
 

@@ -7,13 +7,13 @@ from onnx import TensorProto
 
 from streampack.core import dtypes
 from streampack.graph import walk
-from streampack.graph.constants import Tensors, lone_number
+from streampack.graph.constants import Tensors, scalar_value
 from streampack.graph.dataflow import Op, Scope, Value
 from streampack.graph.element_types import TO_ONNX
 from streampack.graph.shapes import shape_inputs
 from streampack.graph.tracing import ARITHMETIC, MOVING, RESHAPING, Tracer, may_be_float, operands
 
-# For each op type, the positions of the inputs that are meant.
+# For each op type, the positions of the inputs to look at.
 Positions = Mapping[str, slice]
 Use = tuple[Op, Value]
 
@@ -58,7 +58,7 @@ def shapes(tracer: Tracer) -> Iterator[Use]:
 
 
 def floats_behind_shapes(tracer: Tracer) -> Iterator[Value]:
-    """Those that a shape's integers are made from, such as a length that is computed in floats."""
+    """The floats that a shape's integers are made from, such as a length that is computed in floats."""
     positions = _shape_positions(tracer)
     pending = [value for op in tracer.ops(positions) for value in op.inputs[positions[op.kind]]]
     seen = set()
@@ -77,7 +77,7 @@ def indexes(tracer: Tracer) -> Iterator[Use]:
 
 
 def comparisons(tracer: Tracer, tensors: Tensors) -> Iterator[Use]:
-    """Also the casts that make pixels, samples or flags."""
+    """The operands of comparisons, and of casts to types such as uint8 or bool that hold no index."""
     yield from (use for use in at(tracer, _COMPARING) if not _looks_for_padding(*use, tensors))
     yield from _casts_to_integers(tracer, wide=False)
 
@@ -97,10 +97,10 @@ def divisors(tracer: Tracer) -> Iterator[Use]:
 
 
 def scales(tracer: Tracer, main: Scope) -> Iterator[Use]:
-    """Also the codes that they belong to, if those are floats."""
+    """The scales of quantized values, and the quantized values (the codes) if they are floats."""
     all_codes = [value for value in main.all_values() if value.constant and _may_be_codes(value)]
     quantizing = [kind for kind in tracer.kinds if kind.lower().endswith("quantizelinear")]
-    # Such as MatMulNBits, in a runtime's own domain.
+    # These are ops of other domains that read quantized values directly, such as MatMulNBits.
     fused = {op for codes in all_codes for op, _ in codes.readers if "." in op.kind}
     for op in (*tracer.ops(quantizing), *fused):
         # The first input is an activation or a float weight, unless it is in float8.
@@ -117,7 +117,7 @@ def scales(tracer: Tracer, main: Scope) -> Iterator[Use]:
 
 
 def size(value: Value) -> int:
-    """0 if it is no constant."""
+    """The number of elements of a constant, or 0 for any other value."""
     return prod(value.constant.dims) if value.constant else 0
 
 
@@ -133,10 +133,13 @@ def _casts_to_integers(tracer: Tracer, *, wide: bool) -> Iterator[Use]:
 
 
 def _looks_for_padding(op: Op, value: Value, tensors: Tensors) -> bool:
-    """Rounding leaves an embedding's row of zeros as it is, and makes no other row one."""
+    """Whether the op compares embeddings with 0 to find padding.
+
+    That is safe: rounding leaves a row of zeros as it is, and turns no other row into one.
+    """
     if op.kind != "Equal" or value.maker is None or value.maker.kind != "Gather":
         return False
-    return any(lone_number(other, tensors) == 0 for other in op.inputs)
+    return any(scalar_value(other, tensors) == 0 for other in op.inputs)
 
 
 def _may_be_codes(value: Value) -> bool:
@@ -144,7 +147,7 @@ def _may_be_codes(value: Value) -> bool:
 
 
 def _results_of_casts(codes: Value) -> Iterator[Value | None]:
-    """Also of those that take some of its rows, or the codes in another shape."""
+    """The results of Casts of the quantized values, also after those were gathered or reshaped."""
     pending, seen = [codes], {codes}
     while pending:
         for op in (op for op, index in pending.pop().readers if index == 0):

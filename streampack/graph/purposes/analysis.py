@@ -1,4 +1,4 @@
-"""Tracing each delicate use of a float back to all that it is made from."""
+"""Tracing each use of a float that rounding would spoil back to all the values that it is made from."""
 
 from collections.abc import Collection, Iterable
 from enum import Enum
@@ -22,11 +22,11 @@ _LAST_STEPS = RESHAPING | ARITHMETIC | {"Concat", "Gather", "Where"}
 _SCALING = MOVING | walk.op_set("CumSum Div Exp Log Mod Mul Neg Pow Reciprocal")
 _PROPORTIONAL = MOVING | walk.op_set("Abs Div Mul Neg Sqrt")
 # Up to this many elements, a matrix that leads to a sine holds frequencies, and is no learned layer.
-_MOST_FREQUENCIES = 4096
+_MAX_FREQUENCIES = 4096
 
 
 class Purpose(Enum):
-    """From the gravest to the mildest. Each value is the reason for not rounding, as the user is told it."""
+    """What a value is used for, from the most serious to the least. Each text is shown to the user."""
 
     SHAPE = "rounding would change a shape"
     SCALE = "quantized weights and their scales belong together"
@@ -43,12 +43,13 @@ class Purposes:
     def __init__(self, main: Scope, tensors: Tensors) -> None:
         self.tracer = tracer = Tracer(main)
         self.values: dict[Purpose, set[Value]] = {}
-        # Where each trail ends.
+        # The uses that each trace starts from.
         self.uses: dict[Purpose, list[uses.Use]] = {}
-        # These carry the error of a layer's rounded weights already, so no constant can keep them exact.
+        # Values computed by a layer have the error of its rounded weights, so no constant can keep them
+        # exact.
         layers = (made for op in tracer.ops(LAYERS) if not _is_lookup(op) for made in op.outputs)
         self._inexact = inexact = tracer.downstream(layers, lambda op: True)
-        # What a softmax gets, with or without its mask. A Tanh can cap it.
+        # The scores that go into a softmax, before and after a mask is added or a Tanh caps them.
         exponents = (value for _, value in uses.at(tracer, uses.EXPONENTIAL))
         self.scores = tracer.upstream(exponents, _ELEMENTWISE | {"Tanh"})
 
@@ -72,9 +73,12 @@ class Purposes:
         return (whole & self._inexact) - self.tracer.upstream(ends, _LAST_STEPS)
 
     def leads_to_angle(self, op: Op) -> bool:
-        """The trail ends at a learned layer, and at a sum of such layers' results."""
+        """Whether the trace from an angle continues through this op.
+
+        It stops at a learned layer, and at a sum of such layers' results.
+        """
         if op.kind in _PRODUCTS:
-            return all(uses.size(value) <= _MOST_FREQUENCIES for value in operands(op))
+            return all(uses.size(value) <= _MAX_FREQUENCIES for value in operands(op))
         if op.kind in ("Add", "Sub"):
             return not self._inexact.issuperset(operands(op))
         return op.kind in _SCALING
@@ -89,7 +93,7 @@ class Purposes:
         return [value for _, value in self.uses[purpose]]
 
     def _tables_of_indexes(self) -> set[Value]:
-        """A product that is an index as it stands has looked one up."""
+        """The operands of matrix products whose result is an index as it is: they are lookup tables."""
         direct = self.tracer.upstream(self._ends(Purpose.INDEX), RESHAPING)
         products = (op for op in self.tracer.ops(_PRODUCTS) if direct.intersection(op.outputs))
         return self.tracer.upstream(
@@ -103,7 +107,7 @@ class Purposes:
 
 
 def _is_lookup(op: Op) -> bool:
-    """A product with one-hot vectors, which is how code for TPUs spells a Gather."""
+    """Whether the op multiplies by one-hot vectors, which is how code for TPUs writes a Gather."""
     makers = (value.maker for value in op.inputs if value and value.maker) if op.kind in _PRODUCTS else ()
     return any(maker.kind == "OneHot" or (maker.kind == "Cast" and _reads_flags(maker)) for maker in makers)
 
