@@ -8,7 +8,7 @@ from matplotlib import pyplot
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 OURS = {"full build from safetensors", "full build from ONNX", "one tensor changed"}
 OTHERS = {
-    "the floor",
+    "the I/O baseline",
     "cp + sync",
     "safetensors + torch",
     "streaming onnx-ir script",

@@ -19,8 +19,8 @@ def build(source: str, output: str = "out", *options: str) -> list[str]:
     return [STREAMPACK, "build", source, "-o", output, "--dtype", "f16", "--json", *options]
 
 
-def floor(source: str, written: int, title: str = "the floor") -> Case:
-    return Case(title, script("floor.py", source, str(written)), (source,))
+def io_baseline(source: str, written: int, title: str = "the I/O baseline") -> Case:
+    return Case(title, script("io_baseline.py", source, str(written)), (source,))
 
 
 def make_cases() -> dict[str, Case]:
@@ -43,7 +43,7 @@ def make_cases() -> dict[str, Case]:
     weights, graph, huge = ("model.safetensors",), ("model.onnx.data",), ("huge.safetensors",)
     return {
         "cp": Case("cp + sync", ["sh", "-c", "mkdir out && cp model.safetensors out && sync out/*"], weights),
-        "floor": floor("model.safetensors", 1 << 30),
+        "io_baseline": io_baseline("model.safetensors", 1 << 30),
         "torch": rival("safetensors + torch", "safetensors_torch", "model.safetensors", weights),
         "ir": rival("streaming onnx-ir script", "onnx_ir_streaming", "model.onnx", graph),
         "ort": rival("onnxruntime's float16 converter", "onnxruntime_float16", "model.onnx", graph),
@@ -111,7 +111,7 @@ def goals(cases: dict[str, Case]) -> list[Row]:
     read = max(report["bytes_read"] for report in cases["sharded"].reports)
     return [
         at_most("full", "cp", 0.6),
-        at_most("full", "floor", 1.3),
+        at_most("full", "io_baseline", 1.3),
         faster("full", "torch", 4),
         faster("onnx", "ir", 2.5),
         faster("onnx", "ort", 6),

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import ratios
-from conversion import floor
+from conversion import io_baseline
 from timing import STREAMPACK, Case, Row, script
 
 
@@ -19,7 +19,7 @@ def _to(target: str, title: str, *flags: str) -> Case:
 def make_cases() -> dict[str, Case]:
     cached = ("model.pb",)
     return {
-        "floor": floor("model.pb", 1_496_000_000),
+        "io_baseline": io_baseline("model.pb", 1_496_000_000),
         "ours": Case(
             "from a GraphDef",
             [STREAMPACK, "build", "model.pb", "-o", "out", "--target", "onnx", "--json"],

@@ -9,6 +9,7 @@ import random
 import shutil
 import sys
 import tempfile
+from contextlib import chdir
 from pathlib import Path
 from statistics import median
 from types import ModuleType
@@ -19,12 +20,15 @@ import embedding
 import flappie
 import frozen
 import large
+import ratios
 import runtime
 import scale
 import spread
+from timing import STREAMPACK
 
 HERE = Path(__file__).resolve().parent
 NEEDED_SPACE = 36 << 30
+SLOWER_ALLOWED = 1.1
 SUITES = {
     "conversion": conversion,
     "checkpoints": checkpoints,
@@ -61,6 +65,38 @@ def run(suite: ModuleType, rounds: int) -> bool:
     return all(row[3] for row in rows)
 
 
+def compare(suite: ModuleType, rounds: int, other: str) -> bool:
+    """Our own cases, beside another release's command. Each release has its own copy of the models."""
+    sides = {}
+    for side, command in (("this", STREAMPACK), ("other", other)):
+        os.mkdir(side)
+        with chdir(side):
+            cases = suite.make_cases()
+            sides[side] = {name: case for name, case in cases.items() if case.command[0] == STREAMPACK}
+            for case in sides[side].values():
+                case.command = [command, *case.command[1:]]
+            suite.prepare(cases)
+    order = [(side, case) for side, cases in sides.items() for case in cases.values()]
+    for number in range(rounds):
+        print(f"Round {number + 1} of {rounds}", file=sys.stderr)
+        random.Random(number).shuffle(order)
+        for side, case in order:
+            with chdir(side):
+                case.measure()
+
+    print("| Command | Median, s | The other's | Ratio (minimum, median) | Peak memory, MiB | The other's |")
+    print("|---|---|---|---|---|---|")
+    is_met = True
+    for ours, theirs in zip(*(cases.values() for cases in sides.values()), strict=True):
+        _, _, ratio, holds = ratios.at_most(
+            {"ours": ours, "theirs": theirs}, "ours", "theirs", SLOWER_ALLOWED
+        )
+        is_met &= holds
+        seconds = f"{median(ours.seconds):.3f} | {median(theirs.seconds):.3f}"
+        print(f"| {ours.title} | {seconds} | {ratio} | {ours.peak_mib:.0f} | {theirs.peak_mib:.0f} |")
+    return is_met
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=5)
@@ -68,6 +104,9 @@ def main() -> int:
         "--folder", type=Path, default=HERE.parents[1] / "build", help="on the disk to measure"
     )
     parser.add_argument("--suite", choices=SUITES, help="default: all")
+    parser.add_argument(
+        "--against", type=os.path.abspath, metavar="COMMAND", help="another release's streampack"
+    )
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     if shutil.disk_usage(arguments.folder).free < NEEDED_SPACE:
@@ -77,7 +116,10 @@ def main() -> int:
         with tempfile.TemporaryDirectory(prefix="bench-", dir=folder) as work:
             os.chdir(work)
             print(f"\n## {name}\n", flush=True)
-            results.append(run(SUITES[name], arguments.rounds))
+            suite, rounds = SUITES[name], arguments.rounds
+            results.append(
+                compare(suite, rounds, arguments.against) if arguments.against else run(suite, rounds)
+            )
     return 0 if all(results) else 1
 
 

@@ -1,5 +1,6 @@
-"""Reads a file, and writes and syncs so many of its bytes, with no conversion. Usage: floor.py FILE BYTES
+"""Reads a file, and writes and syncs so many of its bytes, with no conversion.
 
+Usage: io_baseline.py FILE BYTES
 It is the quickest way that we know: a thread for each core, and write-back started early.
 """
 
@@ -13,7 +14,7 @@ WINDOW, CHUNK = 16 << 20, 1 << 20
 
 def main(path: str, total: int) -> None:
     os.mkdir("out")
-    source, output = os.open(path, os.O_RDONLY), os.open("out/floor", os.O_WRONLY | os.O_CREAT)
+    source, output = os.open(path, os.O_RDONLY), os.open("out/bytes", os.O_WRONLY | os.O_CREAT)
     size = os.fstat(source).st_size
     part = min(CHUNK, -(-total * CHUNK // size // mmap.PAGESIZE) * mmap.PAGESIZE)
 
