@@ -146,6 +146,9 @@ class Options:
     def __getitem__(self, option: Option[T]) -> T:
         return cast(T, self._values.get(option.name, option.default))
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Options) and self._values == other._values
+
     def replace(self, **values: Any) -> "Options":
         return Options({**self._values, **values}, self.declared)
 

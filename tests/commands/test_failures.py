@@ -89,7 +89,7 @@ def test_a_write_that_the_system_refuses(built, out):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20)),
     )
     assert result.returncode == 2
-    assert f"cannot write the data file in {out}: File too large" in result.stderr
+    assert f"cannot write the weights in {out}: File too large" in result.stderr
     assert files(out) == before
 
 

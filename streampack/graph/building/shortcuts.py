@@ -127,7 +127,12 @@ def _quantize(context: Context, step: Step, x: Wire, scale: Wire, zero: Wire | N
         return None
     if (zero and zero.array is None) or (scale.array.size > 1 and not x.is_constant):
         return None
-    integers = np.iinfo(zero.dtype.numpy() if zero else np.uint8)
+    dtype = (
+        zero.dtype if zero else FROM_ONNX.get(step.attributes.get("output_dtype", 0), dtypes.BY_NAME["uint8"])
+    )
+    if dtype.is_float or dtype.is_packed:
+        return None
+    integers = np.iinfo(dtype.numpy())
     middle: Any = zero.array.astype(float) if zero and zero.array is not None else 0
     low, high = ((end - middle) * scale.array for end in (integers.min, integers.max))
     return context.build.limited(x, float(np.min(low)), float(np.max(high)))

@@ -9,7 +9,8 @@ import pytest
 import tensorflow as tf
 from frozen import freeze, freeze_keras, ops
 from mace_evaluator import arguments, error, evaluate, load, run_as_source
-from support import cli, files, mlp, random, run, save_model, value
+from onnx import TensorProto, helper
+from support import cli, files, make_model, mlp, random, run, save_model, value
 
 import streampack
 from streampack import ConversionError, UsageError
@@ -220,6 +221,22 @@ def test_a_fake_quantization_clips_wherever_it_stands(tmp_path, out, function, r
     streampack.build(tmp_path / "model.pb", out, target="mace", dtype="uint8", runtime=runtime)
     found = (evaluate if runtime == "cpu" else hexagon_evaluator.evaluate)(out / "model.pb", feeds)
     assert error(*found, *expected) < 0.06
+
+
+def test_a_quantize_linear_without_a_zero_point_has_the_range_of_its_output_type(tmp_path, out):
+    def faked(x, y):
+        return [
+            helper.make_node("QuantizeLinear", [x, "scale"], [f"{y}_codes"], output_dtype=TensorProto.INT8),
+            helper.make_node("DequantizeLinear", [f"{y}_codes", "scale"], [y]),
+        ]
+
+    nodes = [*faked("x", "a"), helper.make_node("Conv", ["a", "w"], ["b"]), *faked("b", "y")]
+    weights = {"w": random(1, 8, 4, 3, 3) / 6, "scale": np.float32(1 / 32)}
+    model = make_model(nodes, weights, [value("x", [1, 4, 6, 6])], opset=21, ir_version=10)
+    source, x = save_model(tmp_path / "m.onnx", model), random(0, 1, 4, 6, 6)
+    streampack.build(source, out, target="mace", dtype="uint8")
+    (found,) = evaluate(out / "model.pb", {"x": x.transpose(0, 2, 3, 1)})
+    assert error(found.transpose(0, 3, 1, 2), *run(source, x=x)) < 0.06
 
 
 def test_a_mean_in_bf16_is_a_pooling(samples, out):

@@ -266,3 +266,14 @@ def test_the_pickle_codec_is_never_run(tmp_path, store, out):
     with pytest.raises(streampack.SourceError, match="codec 'pickle'"):
         streampack.build(store, out)
     assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize(("version", "document"), [(2, ".zarray"), (3, "zarr.json")])
+def test_a_change_to_the_metadata_alone_is_noticed(tmp_path, out, version, document):
+    store = tmp_path / "w.zarr"
+    zarr.create_array(store, data=np.ones(8, np.float32), chunks=(4,), zarr_format=version)
+    streampack.build(store, out, incremental=True)
+    for change, rest in (({"shape": [12]}, 0), ({"fill_value": 7}, 7)):
+        (store / document).write_text(json.dumps(json.loads((store / document).read_text()) | change))
+        streampack.build(store, out, incremental=True)
+        assert stored(out) == contents({"w": np.float32([1] * 8 + [rest] * 4)})
