@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from streampack.commands.reports import BuildReport, Compaction, Difference, Inspection, Verification
 from streampack.core.errors import name_some, printable, size_text
+from streampack.pack.folder import DATA_NAME
 
 
 def _count(number: int, noun: str) -> str:
@@ -25,11 +26,14 @@ def of_build(report: BuildReport, folder: str) -> Iterator[str]:
     tensors = f"{stored:,} of {_count(report.tensors, 'tensor')}"
     others = report.tensors - stored
     rest = f"; the other {'one is' if others == 1 else f'{others:,} are'} reused" if others else ""
-    appended, files = size_text(report.bytes_appended), _count(len(report.files_written), "file")
+    size, files = size_text(report.bytes_appended), _count(len(report.files_written), "file")
+    appends = DATA_NAME.fullmatch(report.data_file)
     if report.dry_run:
-        yield f"{head}would store {tensors}, append {appended} and write {files}{rest}"
+        writing = f", append {size} and write {files}" if appends else f" and write {size} in {files}"
+        yield f"{head}would store {tensors}{writing}{rest}"
     else:
-        yield f"{head}stored {tensors}, appended {appended}, wrote {files}{rest} ({report.seconds:.2f} s)"
+        writing = f"appended {size}, wrote {files}" if appends else f"wrote {size} in {files}"
+        yield f"{head}stored {tensors}, {writing}{rest} ({report.seconds:.2f} s)"
 
 
 def _what_changed(difference: Difference | None) -> Iterator[str]:

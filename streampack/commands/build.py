@@ -42,25 +42,25 @@ def run(request: Request) -> BuildReport:
     started = time.perf_counter()
     folder, options = request.folder, request.options
     source = locate(request.source)
-    fresh = Stamps(setup=setup_of(options), entries=[str(path.absolute()) for path in source.entries])
+    new_stamps = Stamps(setup=setup_of(options), entries=[str(path.absolute()) for path in source.entries])
 
     with os_errors_as(OutputError, f"cannot write to {folder}"), locked(folder, write=not options.dry_run):
         stamps = Stamps.load(folder)
-        is_valid = stamps.setup == fresh.setup and stamps.output_unchanged(
+        is_valid = stamps.setup == new_stamps.setup and stamps.output_unchanged(
             folder, options.tag + MANIFEST_SUFFIX
         )
         if not (options.incremental and is_valid):
             stamps = stamps.names_only()
-        # No stamp vouches for these two files.
+        # The name map and the report lie outside the folder, and no stamp shows that they are current.
         if not (options.name_map or options.report) and stamps.nothing_changed(
-            folder, fresh.entries, options.tag
+            folder, new_stamps.entries, options.tag
         ):
             report = _up_to_date(request, stamps)
         else:
             # Everything above runs without numpy, protobuf or Jinja2.
             from streampack.commands.rebuild import rebuild
 
-            report = rebuild(request, source, stamps, fresh)
+            report = rebuild(request, source, stamps, new_stamps)
     report.seconds = time.perf_counter() - started
     return report
 
@@ -72,7 +72,7 @@ def setup_of(options: Options) -> dict[str, Any]:
         "release": release(),
         "options": options.for_output(),
         "files": [[path.name, *(Stamp.at(path) or ())] for path in files],
-        # One more hashed name, which says no more about the key than those in the output.
+        # This shows a change of the obfuscation key, and says no more about it than the output's names do.
         "key": options.obfuscate and keyed_hash(options.obfuscate, ""),
     }
 

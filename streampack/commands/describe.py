@@ -1,4 +1,4 @@
-"""The part of a build that moves no weights, which `verify --source` repeats."""
+"""The part of a build that writes nothing, which `verify --source` repeats."""
 
 from itertools import islice
 from typing import NamedTuple
@@ -28,7 +28,7 @@ class Description(NamedTuple):
     lowered_graph: bytes
     source_graph_digest: bytes
     obfuscator: Obfuscator | None
-    # Then constants of the source are folded into the graph, and are neither tensors nor in the digest.
+    # If true, the translation has folded some constants into the graph, which the digest does not cover.
     is_translated: bool
 
     def stored_name(self, name: str) -> str:

@@ -12,7 +12,7 @@ from streampack.commands.request import Request
 from streampack.commands.storing import Storing, into_containers, into_data_file
 from streampack.core.errors import OutputError, SourceError, StreampackError
 from streampack.core.tensors import SCALE_SUFFIX
-from streampack.engine.items import TOPIC, Item, remember
+from streampack.engine.items import DIGESTS_TOPIC, Item, remember
 from streampack.engine.planning import identify
 from streampack.engine.reducing import UnfitValuesError
 from streampack.engine.resume import Checkpoints
@@ -34,22 +34,25 @@ from streampack.weights.screening import Screen
 
 def rebuild(request: Request, source: Source, stamps: Stamps, new_stamps: Stamps) -> BuildReport:
     try:
-        return _rebuild_any_range(request, source, stamps, new_stamps)
+        return _rebuild_with_retry(request, source, stamps, new_stamps)
     except DamagedDataError:
         # The stamps vouched for bytes that have decayed. Without them, the build finds that first.
-        return _rebuild_any_range(request, source, stamps.names_only(), new_stamps)
+        return _rebuild_with_retry(request, source, stamps.names_only(), new_stamps)
 
 
-def _rebuild_any_range(request: Request, source: Source, stamps: Stamps, new_stamps: Stamps) -> BuildReport:
-    """Few models have a tensor that is too wide for int8, so only those pay for finding all of them first."""
+def _rebuild_with_retry(request: Request, source: Source, stamps: Stamps, new_stamps: Stamps) -> BuildReport:
+    """Finding out beforehand whether int8 can span each tensor takes a read of all, and it nearly always can.
+
+    So the first attempt finds out as it quantizes. If one does not fit, the second checks before it chooses.
+    """
     try:
-        return _rebuild(request, source, stamps, new_stamps, expects_wide=False)
+        return _rebuild(request, source, stamps, new_stamps, checks_int8_first=False)
     except UnfitValuesError:
-        return _rebuild(request, source, stamps, new_stamps, expects_wide=True)
+        return _rebuild(request, source, stamps, new_stamps, checks_int8_first=True)
 
 
 def _rebuild(
-    request: Request, source: Source, stamps: Stamps, new_stamps: Stamps, *, expects_wide: bool
+    request: Request, source: Source, stamps: Stamps, new_stamps: Stamps, *, checks_int8_first: bool
 ) -> BuildReport:
     folder, options = request.folder, request.options
     writer = writer_for(options)
@@ -57,13 +60,14 @@ def _rebuild(
     side_files.check_places(options, folder)
     if not options.dry_run:
         finish_renames(folder / (options.tag + MANIFEST_SUFFIX))
+    # `owned` knows which files in the folder are ours to replace, and has the previous manifest.
     owned = survey(folder, options.tag, writer.file_names(), stamps)
 
     # Read the source's headers, and describe each tensor as a tree of recipes.
     files = SourceFiles(stamps.memos(folder))
-    # The engine does not look at a tensor that it reuses, and an earlier release may have ruined one.
-    expects_wide |= bool(options.incremental and owned.previous and not stamps.all_fit_int8)
-    screen = Screen(files, options, None if options.dry_run else folder, expects_wide)
+    # A reused tensor is not quantized again, and an earlier release stored int8 without checking its range.
+    checks_int8_first |= bool(options.incremental and owned.previous and not stamps.all_fit_int8)
+    screen = Screen(files, options, None if options.dry_run else folder, checks_int8_first)
     try:
         description = describe(source, files, writer, screen)
     except StreampackError:
@@ -89,10 +93,14 @@ def _rebuild(
 
             # Compute and write the new ones, and then publish the build.
             storing = Storing(
-                _heading(description, writer, templates),
-                {description.stored_name(item.name): item for item in items},
-                partial(_add_tensors, description, items),
-                *(options, owned, old, journal, checkpoints),
+                heading=_heading(description, writer, templates),
+                items={description.stored_name(item.name): item for item in items},
+                add_tensors=partial(_add_tensors, description, items),
+                options=options,
+                owned=owned,
+                old=old,
+                journal=journal,
+                checkpoints=checkpoints,
             )
             compaction = None
             if isinstance(writer, ContainerWriter):
@@ -115,7 +123,7 @@ def _rebuild(
         has_unchecked = not stamps.all_fit_int8 and _has_dead_int8(manifest)
         new_stamps = new_stamps._replace(
             missing_chunks=missing_chunks(description.model),
-            all_fit_int8=not screen.found_wide and not has_unchecked,
+            all_fit_int8=not screen.found_unfit_for_int8 and not has_unchecked,
         )
         _save_stamps(new_stamps, folder, manifest, files, notes)
     finished = Finished(description, items, manifest, changes, owned.previous, old.manifest if old else None)
@@ -199,7 +207,10 @@ def _save_stamps(
     memos = files.memos()
     if manifest.obfuscated:
         # The other topics hold headers, and so names.
-        memos = {path: (stamp, {TOPIC: memo.get(TOPIC, "{}")}) for path, (stamp, memo) in memos.items()}
+        memos = {
+            path: (stamp, {DIGESTS_TOPIC: memo.get(DIGESTS_TOPIC, "{}")})
+            for path, (stamp, memo) in memos.items()
+        }
     try:
         stamps.with_outputs(folder, file_names(manifest)).save(folder, memos)
     except OSError as error:

@@ -34,9 +34,9 @@ class Storing(NamedTuple):
     add_tensors: Callable[[Manifest], None]
     options: Options
     owned: Ownership
-    old: StoredPack | None
+    old: StoredPack | None  # the previous build, if its bytes may be reused
     journal: Journal
-    workers: Checkpoints
+    checkpoints: Checkpoints
 
 
 class Stored(NamedTuple):
@@ -48,51 +48,51 @@ class Stored(NamedTuple):
 @contextmanager
 def into_data_file(storing: Storing, writer: DataFileWriter, *, appends: bool) -> Iterator[Stored]:
     """Unless it `appends` to the old data file, it starts a new one."""
-    heading, by_name, add_tensors, options, owned, old, journal, workers = storing
-    items, measure = list(by_name.values()), bool(options.report)
-    data = DataWriter(owned.folder, old.manifest if old and appends else None, options.align, journal)
-    with DataFileTransaction(owned, data, journal) as transaction:
-        append(items, data, old, workers, measure=measure)
+    options, owned, old, workers = storing.options, storing.owned, storing.old, storing.checkpoints.workers
+    items, measure = list(storing.items.values()), bool(options.report)
+    data = DataWriter(owned.folder, old.manifest if old and appends else None, options.align, storing.journal)
+    with DataFileTransaction(owned, data, storing.journal) as transaction:
+        append(items, data, old, storing.checkpoints, measure=measure)
         if measure:
-            measure_the_rest(items, data.extents, workers.plain)
+            measure_the_rest(items, data.extents, workers)
         data.seal()
         manifest = data.manifest
-        manifest.MergeFrom(heading)
+        manifest.MergeFrom(storing.heading)
         manifest.data_file = data.final_name(options.tag, owned.previous)
-        add_tensors(manifest)
-        check_containers(owned, owned.recorded, workers.plain)
-        transaction.plan(manifest, writer.emit(manifest), partial(render_files, workers.plain, data.path))
+        storing.add_tensors(manifest)
+        # After a change of target, only an intact container is known to be ours, and may be removed.
+        check_containers(owned, owned.recorded, workers)
+        transaction.plan(manifest, writer.emit(manifest), partial(render_files, workers, data.path))
         yield Stored(manifest, transaction, data.appended)
 
 
 @contextmanager
 def into_containers(storing: Storing, writer: ContainerWriter) -> Iterator[Stored]:
-    manifest, by_name, add_tensors, options, owned, old, journal, workers = storing
-    items, measure = list(by_name.values()), bool(options.report)
-    tensors = {name: item.tensor for name, item in by_name.items()}
-    containers = writer.plan(
-        Contents(
-            tensors,
-            manifest.metadata,
-            manifest.graph,
-            manifest.source_graph_checksum,
-            partial(identities, items, workers),
-        )
+    owned, journal, checkpoints = storing.owned, storing.journal, storing.checkpoints
+    items, measure = list(storing.items.values()), bool(storing.options.report)
+    manifest = storing.heading  # It is completed in place.
+    contents = Contents(
+        tensors={name: item.tensor for name, item in storing.items.items()},
+        metadata=manifest.metadata,
+        graph=manifest.graph,
+        source_graph_checksum=manifest.source_graph_checksum,
+        identities=partial(identities, items, checkpoints),
     )
+    containers = writer.plan(contents)
     planned = {container.name for container in containers}
     for name in writer.file_names():
         owned.refuse_foreign_tree(name, planned)
         if name not in planned:  # A reader could prefer it to the files of this build.
             owned.refuse_foreign(name)
-    filler = Filler(manifest, containers, by_name, owned, old)
+    filler = Filler(manifest, containers, storing.items, owned, storing.old)
     journal.write_to(dict.fromkeys(filler.temporaries().values(), 0))
     with ContainerTransaction(owned, journal) as transaction:
-        filler.fill(journal, workers, measure=measure)
+        filler.fill(journal, checkpoints, measure=measure)
         if measure:
-            measure_the_rest(items, manifest.extents, workers.plain)
-        add_tensors(manifest)
-        changed = set(filler.changed(workers))
+            measure_the_rest(items, manifest.extents, checkpoints.workers)
+        storing.add_tensors(manifest)
+        changed = set(filler.changed(checkpoints))
         # Only an intact container is known to be ours, and may be removed.
-        check_containers(owned, owned.recorded.keys() - planned, workers.plain)
+        check_containers(owned, owned.recorded.keys() - planned, checkpoints.workers)
         transaction.plan(manifest, containers, changed)
         yield Stored(manifest, transaction, sum(file.size for file in manifest.files if file.name in changed))

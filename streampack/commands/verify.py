@@ -110,7 +110,7 @@ def _differences(
     source: Path, manifest: Manifest, options: Options, workers: Workers, notes: list[str]
 ) -> Iterator[str]:
     files = SourceFiles()
-    screen = Screen(files, options, finds_wide_ranges=True)
+    screen = Screen(files, options, checks_int8_first=True)
     try:
         description = describe(sources.locate(source), files, writer := writer_for(options), screen)
     except (UsageError, ConversionError) as error:

@@ -19,8 +19,16 @@ def check_count(path: str, count: int) -> None:
 def check_model(path: str, model: Model) -> None:
     check_count(path, len(model.tensors))
     for name in model.tensors:
-        if not name.isascii() and name.encode(errors="replace").decode() != name:
+        if not _is_unicode(name):
             raise SourceError(f"{path}: tensor {name!r} has a name that is not valid Unicode")
+    for key in [key for key, text in model.metadata.items() if not _is_unicode(key + text)]:
+        del model.metadata[key]
+        model.skipped[f"metadata {key!a}"] = "text that is not valid Unicode"
+
+
+def _is_unicode(text: str) -> bool:
+    """JSON and pickles can spell half a surrogate pair, which no output can hold."""
+    return text.isascii() or text.encode(errors="replace").decode() == text
 
 
 def check_expansion(path: str, model: Model) -> None:

@@ -1,4 +1,8 @@
-"""What the engine needs to know about a recipe. The recipes themselves are in the package `recipes`."""
+"""What the engine needs to know about a computed tensor. The actual ones are in the package `recipes`.
+
+A Recipe is computed a chunk at a time, and a Conversion is a Recipe that only changes the dtype. A Reduction
+needs all of its source at once. It can be an input of a Recipe, and can also be stored like any tensor.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

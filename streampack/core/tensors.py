@@ -1,4 +1,4 @@
-"""Tensors as trees: a leaf is a view of a blob, and each other node is a recipe over its inputs.
+"""Tensors as trees: a leaf is a view of a blob, and any other node is computed as recipes.py describes.
 
 They are plain, picklable values that describe bytes and hold none. None is ever changed, although they are
 not frozen, since frozen dataclasses are slow to create and a model can have a million tensors.
@@ -41,7 +41,7 @@ class Tensor:
 
     @property
     def source(self) -> "Tensor":
-        """What it was before its dtype was converted."""
+        """For a conversion or a reduction, the tensor that it is made from. Any other is its own source."""
         return self
 
     @property
@@ -66,7 +66,7 @@ class Tensor:
 
     @property
     def place(self) -> str:
-        """While the blob of the first leaf is unchanged, equal places hold equal values."""
+        """A key for memos: while the first leaf's blob is unchanged, equal places hold equal values."""
         return f"{self.formula} {[(leaf.file.stamp, leaf.place) for leaf in self.leaves]}"
 
 

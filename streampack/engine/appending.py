@@ -8,11 +8,12 @@ from streampack.pack.datafile import DataWriter
 
 
 def append(
-    items: list[Item], data: DataWriter, old: StoredPack | None, workers: Checkpoints, *, measure: bool
+    items: list[Item], data: DataWriter, old: StoredPack | None, checkpoints: Checkpoints, *, measure: bool
 ) -> None:
     """Give each item an extent. The layout depends on the tensors alone, not on what was known before."""
-    stored = old.numbers() if old else {}
-    placed, stored = ({}, stored) if data.is_new else (stored, {})
+    # Both have extents' numbers by key. A new data file starts empty, and copies what the old files hold.
+    to_copy = old.numbers() if old and data.is_new else {}
+    placed = old.numbers() if old and not data.is_new else {}
     first, lookalikes = split_lookalikes(item for item in items if item.key not in placed)
 
     def fill(new: list[Item]) -> None:
@@ -21,19 +22,19 @@ def append(
         jobs, originals, file = [], [], data.path.name
         for item in new:
             item.extent = data.reserve(item.tensor.dtype, item.tensor.shape)
-            original = old.manifest.extents[stored[item.key]] if old and item.key in stored else None
+            original = old.manifest.extents[to_copy[item.key]] if old and item.key in to_copy else None
             jobs.append(job_for(item, file, data.extents[item.extent].offset, old, original, measure))
             originals.append(original)
         data.check_space()
-        if workers.plain.executor.IS_REMOTE:
+        if checkpoints.workers.executor.IS_REMOTE:
             data.lend()
-        results = workers.run(jobs, None if data.dry_run else data.path.parent)
+        results = checkpoints.run(jobs, None if data.dry_run else data.path.parent)
         for item, job, original, digests in zip(new, jobs, originals, results, strict=True):
             record(item, data.extents[item.extent], job, original, digests)
             placed[item.key] = item.extent
 
     fill(first)
-    hash_leaves(lookalikes, workers)
+    hash_leaves(lookalikes, checkpoints)
     distinct: dict[bytes | None, Item] = {}
     for item in lookalikes:
         if item.key not in placed:

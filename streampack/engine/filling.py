@@ -32,10 +32,10 @@ class _Layout:
     placed: list[tuple[Item, int]] = field(default_factory=list)
 
 
-def identities(items: Sequence[Item], workers: Checkpoints) -> list[Hashable]:
+def identities(items: Sequence[Item], checkpoints: Checkpoints) -> list[Hashable]:
     """Equal for items with equal keys. Only those that share a probe have to be read for that."""
     probes = Counter(item.probe for item in items)
-    hash_leaves([item for item in items if probes[item.probe] > 1], workers)
+    hash_leaves([item for item in items if probes[item.probe] > 1], checkpoints)
     return [(item.probe, item.key if probes[item.probe] > 1 else None) for item in items]
 
 
@@ -71,7 +71,7 @@ class Filler:
                 owned.refuse_foreign(layout.container.name)
 
     def _lay_out(self, number: int, container: Container) -> _Layout:
-        layout, extents, around = _Layout(container), self._manifest.extents, xxh3_128()
+        layout, extents, non_tensor_hash = _Layout(container), self._manifest.extents, xxh3_128()
         for piece in container.pieces:
             if isinstance(piece, str):
                 item = self._items[piece]
@@ -87,15 +87,15 @@ class Filler:
                 )
             elif isinstance(piece, int):
                 for start in range(0, length := piece, len(_ZEROS)):
-                    around.update(_ZEROS[: piece - start])
+                    non_tensor_hash.update(_ZEROS[: piece - start])
             else:
                 layout.literals.append((layout.size, piece))
-                around.update(piece)
+                non_tensor_hash.update(piece)
                 length = len(piece)
             layout.size += length
         self._manifest.files.add(
             name=container.name,
-            checksum=around.digest(),
+            checksum=non_tensor_hash.digest(),
             size=layout.size,
             is_index=container.is_index,
             is_replaced_in_place=container.is_replaced_in_place,
@@ -131,15 +131,15 @@ class Filler:
             for number, layout in self._due.items()
         }
 
-    def fill(self, journal: Journal, workers: Checkpoints, *, measure: bool) -> None:
+    def fill(self, journal: Journal, checkpoints: Checkpoints, *, measure: bool) -> None:
         """Tensors that are stored already are copied, and only the others are computed."""
         extents, names = self._manifest.extents, self.temporaries()
         if not journal.dry_run:
-            self._create(names, journal, is_shared=workers.plain.executor.IS_REMOTE)
+            self._create(names, journal, is_shared=checkpoints.workers.executor.IS_REMOTE)
         placed = [pair for layout in self._due.values() for pair in layout.placed]
         # A remote worker's unit has to be one range of a file. Otherwise the source's order is faster to
         # read, and keeps a tensor beside its scales.
-        if not workers.plain.executor.IS_REMOTE:
+        if not checkpoints.workers.executor.IS_REMOTE:
             order = {id(item): position for position, item in enumerate(self._items.values())}
             placed.sort(key=lambda pair: order[id(pair[0])])
         originals = [self._original(item) for item, _ in placed]
@@ -147,7 +147,7 @@ class Filler:
             job_for(item, names[extents[index].file], extents[index].offset, self._old, original, measure)
             for (item, index), original in zip(placed, originals, strict=True)
         ]
-        results = workers.run(jobs, None if journal.dry_run else self._owned.folder)
+        results = checkpoints.run(jobs, None if journal.dry_run else self._owned.folder)
         for (item, index), job, original, digests in zip(placed, jobs, originals, results, strict=True):
             record(item, extents[index], job, original, digests)
         for number, layout in self._due.items():
@@ -184,7 +184,7 @@ class Filler:
             for item in unplaced:
                 item.extent = first[item.key].extent
 
-    def changed(self, workers: Checkpoints) -> list[str]:
+    def changed(self, checkpoints: Checkpoints) -> list[str]:
         """After `fill`: the containers that differ from the files that have their names now."""
         owned, files = self._owned, [self._manifest.files[number] for number in self._due]
         # A file that was recorded under another key is known to differ. Format version 1 gave indexes none.
@@ -194,7 +194,7 @@ class Filler:
             if (before := owned.recorded.get(file.name)) is None or before.key in (file.key, b"")
             if not is_behind_a_link(owned.folder, file.name)
         }
-        same = intact_containers(owned.folder, self._manifest, alike, workers.plain)
+        same = intact_containers(owned.folder, self._manifest, alike, checkpoints.workers)
         if same:
             # Files that have our very bytes show that a manifest beside them is ours, however damaged.
             owned.names |= {owned.manifest_name} & set(listing(owned.folder))

@@ -12,21 +12,22 @@ from streampack.core.tensors import SCALE_SUFFIX, Tensor
 from streampack.engine.fingerprints import DIGEST_SIZE, hashed_leaf, key_of
 from streampack.storage.records import Memo, as_json
 
-TOPIC = "tensors"
+# The part of a source file's memo that has the digests of its tensors.
+DIGESTS_TOPIC = "tensors"
 
 
 @dataclass(slots=True)
 class Known:
     """The digests of a place in a source file. Empty until it is read."""
 
-    sample: bytes = b""
+    sample: bytes = b""  # the fingerprint of its first few elements
     fingerprint: bytes = b""
     is_remembered: bool = False
 
 
 @dataclass(slots=True)
 class Item:
-    """A tensor on its way into the pack."""
+    """A tensor of this build, with its digests and, once it is stored, the number of its extent."""
 
     name: str
     tensor: Tensor
@@ -82,7 +83,7 @@ def recall(tensors: Mapping[str, Tensor], memo_of: Callable[[Blob], Memo]) -> li
             if leaf.file is not file:
                 file = leaf.file
                 if file not in by_file:
-                    by_file[file] = _decoded(memo_of(file).get(TOPIC, "{}"))
+                    by_file[file] = _decoded(memo_of(file).get(DIGESTS_TOPIC, "{}"))
                 places = by_file[file]
             known.append(places.get(place := leaf.place) or places.setdefault(place, Known()))
         items.append(Item(name, tensor, tuple(known)))
@@ -105,7 +106,7 @@ def remember(items: Iterable[Item], memo_of: Callable[[Blob], Memo]) -> None:
             if not known.is_remembered:
                 leaf = item.tensor.leaves[index]
                 if (places := by_file.get(leaf.file)) is None:
-                    places = by_file[leaf.file] = json.loads(memo_of(leaf.file).get(TOPIC, "{}"))
+                    places = by_file[leaf.file] = json.loads(memo_of(leaf.file).get(DIGESTS_TOPIC, "{}"))
                 places[leaf.place] = (known.sample + known.fingerprint).hex()
     for file, places in by_file.items():
-        memo_of(file)[TOPIC] = as_json(places)
+        memo_of(file)[DIGESTS_TOPIC] = as_json(places)

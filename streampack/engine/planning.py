@@ -25,17 +25,17 @@ def identify(
     tensors: Mapping[str, Tensor],
     memo_of: Callable[[Blob], Memo],
     stored: Iterable[Extent],
-    workers: Checkpoints,
+    checkpoints: Checkpoints,
 ) -> list[Item]:
     """Learn enough to tell the stored tensors from the new ones. Writes nothing."""
     items = recall(tensors, memo_of)
     unknown = [item for item in items if item.key is None]
-    _sample(unknown, workers.plain)
+    _sample(unknown, checkpoints.workers)
     probes = set(map(attrgetter("probe"), stored)) if unknown else ()
     # Beside an extent without a probe, no tensor is certainly new.
     hash_leaves(
         [item for item in unknown if item.probe in probes or b"" in probes or item.must_be_hashed_first],
-        workers,
+        checkpoints,
     )
     return items
 
@@ -48,7 +48,7 @@ def source_fingerprints(tensors: Mapping[str, Tensor], workers: Workers) -> list
 
 
 def split_lookalikes(items: Iterable[Item]) -> tuple[list[Item], list[Item]]:
-    """The first of each probe, and the rest. Only those may turn out equal to another."""
+    """The first of each probe, and the rest: the lookalikes, which may turn out equal to an earlier item."""
     first: dict[bytes, Item] = {}
     lookalikes = [item for item in items if first.setdefault(item.probe, item) is not item]
     return list(first.values()), lookalikes
@@ -62,7 +62,7 @@ def _learn_fingerprint(item: Item, digests: Digests) -> None:
 
 
 def _sample(items: list[Item], workers: Workers) -> None:
-    jobs, known = _leaf_jobs(items, attrgetter("sample"), first=SAMPLE)
+    jobs, known = _leaf_jobs(items, attrgetter("sample"), limit=SAMPLE)
     for leaf, digests in zip(known, workers.run(jobs), strict=True):
         leaf.sample = digests.fingerprint
 
@@ -74,7 +74,7 @@ def hash_leaves(items: list[Item], workers: Checkpoints | Workers) -> None:
 
 
 def _leaf_jobs(
-    items: list[Item], digest_of: Callable[[Known], bytes], first: int | None = None
+    items: list[Item], digest_of: Callable[[Known], bytes], limit: int | None = None
 ) -> tuple[list[Job], list[Known]]:
     """A job for each leaf that lacks this digest. A leaf that several tensors share is read once."""
     jobs: dict[int, Job] = {}
@@ -82,7 +82,7 @@ def _leaf_jobs(
     for item in items:
         for leaf, known in zip(item.tensor.leaves, item.known, strict=True):
             if not digest_of(known):
-                jobs[id(known)] = Job(item.name, leaf, first=first, is_sample=first is not None)
+                jobs[id(known)] = Job(item.name, leaf, limit=limit, is_sample=limit is not None)
                 lacking[id(known)] = known
     return list(jobs.values()), list(lacking.values())
 

@@ -26,11 +26,13 @@ _HASHING_FACTOR = 8
 
 
 class Checkpoints:
+    """Runs jobs on the workers, and records in the journal how far each has come."""
+
     def __init__(
         self, workers: Workers, journal: Journal, is_trusted: Callable[[Blob], bool] = lambda _: True
     ) -> None:
         """`is_trusted` says whether any change to a source file would show in its stamp."""
-        self.plain = workers
+        self.workers = workers
         self._journal = journal
         self._is_trusted = cache(is_trusted)
         self._absolute = cache(os.path.abspath)
@@ -61,7 +63,7 @@ class Checkpoints:
 
         destination = Destination(str(folder), str(self._journal.path)) if folder else None
         with ThreadPoolExecutor(1, "streampack-sync") as background:
-            results = self.plain.run(jobs, record, destination, done)
+            results = self.workers.run(jobs, record, destination, done)
         if saving:
             saving.result()
         return results
@@ -98,11 +100,11 @@ class Checkpoints:
                     )
                     doubts.append((index, False, Job("", written), work.output))
             if not work.source_trusted and work.output and (leaf := hashed_leaf(job.tensor)):
-                doubts.append((index, True, Job("", leaf, first=shape[0]), work.source))
+                doubts.append((index, True, Job("", leaf, limit=shape[0]), work.source))
             elif not work.source_trusted:
                 works[index] = Work()
 
-        found = self.plain.run([part for _, _, part, _ in doubts])
+        found = self.workers.run([part for _, _, part, _ in doubts])
         for (index, is_source, part, digests), result in zip(doubts, found, strict=True):
             if result.fingerprint != fingerprint_of(part.tensor, digests):
                 if is_source:  # then the layout may differ too

@@ -17,7 +17,7 @@ class Job(NamedTuple):
     # Where the result goes in the output folder. Without an offset, it is only hashed.
     file: str = ""
     offset: int | None = None
-    first: int | None = None  # Only this many elements are wanted.
+    limit: int | None = None  # Only this many elements are wanted, from the start.
     is_sample: bool = False  # They are too few to check, or to count as progress.
     measure: bool = False
     returns_bytes: bool = False
@@ -25,7 +25,7 @@ class Job(NamedTuple):
 
     @property
     def count_due(self) -> int:
-        return self.tensor.count if self.first is None else min(self.first, self.tensor.count)
+        return self.tensor.count if self.limit is None else min(self.limit, self.tensor.count)
 
 
 class Access(NamedTuple):
@@ -66,7 +66,7 @@ class Outcome(NamedTuple):
 class Digests(NamedTuple):
     """The result of a job."""
 
-    fingerprint: bytes  # of its only leaf; empty if the job did not hash one
+    fingerprint: bytes  # of its only leaf, up to the job's limit; empty if the job did not hash one
     checksum: bytes  # the fingerprint of the result
     resumed: bool  # An earlier run had done all of the job.
     statistics: ValueStatistics | None  # if the job asked for them, and all of it was done now

@@ -50,22 +50,24 @@ def run_spans(unit: Unit, write: Write) -> list[Outcome]:
     return results
 
 
-def _run_together(spans: list[Span], source: int, write: Write, mapped: bool) -> list[Outcome]:
+def _run_together(spans: list[Span], descriptor: int, write: Write, mapped: bool) -> list[Outcome]:
     if len(spans) > 1:
         # After an error they are run one by one, so that the message names the right tensor.
         with suppress(ConversionError):
-            return run_bundle(spans, source, write)
-    return [_run_span(span, source, write, mapped) for span in spans]
+            return run_bundle(spans, descriptor, write)
+    return [_run_span(span, descriptor, write, mapped) for span in spans]
 
 
-def _run_span(span: Span, source: int, write: Write, mapped: bool) -> Outcome:
+def _run_span(span: Span, descriptor: int, write: Write, mapped: bool) -> Outcome:
     job, (view, slab, _, ready), first, stop = span
     if first == stop:
         return Outcome(ChunkDigests(b"", b""))
     tensor, starts = job.tensor, range(first, stop, CHUNK)
     evaluate = Evaluator(job.name, tensor, ready) if isinstance(tensor, Recipe) else None
     hashes_leaf = evaluate and hashed_leaf(tensor)
-    given = chunks(view, source, first, stop, mapped=mapped, slab=slab) if view else [NO_CHUNK] * len(starts)
+    given = (
+        chunks(view, descriptor, first, stop, mapped=mapped, slab=slab) if view else [NO_CHUNK] * len(starts)
+    )
     source_digests, output_digests, statistics, content, summary = [], [], [], [], None
     for chunk, start in zip(given, starts, strict=True):
         if hashes_leaf:

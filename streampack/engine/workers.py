@@ -108,8 +108,12 @@ class Workers:
         self._progress(self.bytes_read + done, self._bytes_due + due)
 
     def _spans(
-        self, jobs: Sequence[Job], starts: Sequence[int], fingerprints: dict[Tensor, bytes]
+        self, jobs: Sequence[Job], starts: Sequence[int], reduced: dict[Tensor, bytes]
     ) -> Iterator[Span]:
+        """In the order of the jobs. It also fills `reduced`, which `run` describes.
+
+        Before a span that needs an input whole, the Reducer computes that input with a nested call of `run`.
+        """
         due = [job for job, start in zip(jobs, starts, strict=True) if start < job.count_due]
         stager = Stager(due, self._window, self._scratch_folder, self._run_all)
         wholes = [needed_whole(job.tensor) or () for job in due]
@@ -127,7 +131,7 @@ class Workers:
                 else:
                     yield from stager.spans(job, start)
             elif isinstance(tensor, Reduction):
-                result, fingerprints[tensor], _ = reducer.results(reductions)[tensor]
+                result, reduced[tensor], _ = reducer.results(reductions)[tensor]
                 yield from cut(job, Access(result), start, CHUNK)
             else:
                 found = reducer.results(reductions)

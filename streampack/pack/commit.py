@@ -148,8 +148,8 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
     _sync_folders(folder, present)
 
 
-def describes_others(name: str) -> bool:
-    """Such a file is removed before the others, since a reader may take a lost chunk for fill values."""
+def is_metadata(name: str) -> bool:
+    """An index or metadata file is removed before the others, since a reader may take a lost chunk for fill values."""
     return name.endswith(".json")
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from streampack.core.interrupts import uninterrupted
 from streampack.pack import manifest as manifests
-from streampack.pack.commit import Transaction, describes_others, remove_files, rename_files
+from streampack.pack.commit import Transaction, is_metadata, remove_files, rename_files
 from streampack.pack.containers import STAGED_PREFIX, Container, staged_path
 from streampack.pack.folder import listing, subfolders, sync, temporary_path, write_file
 from streampack.pack.journal import Journal
@@ -106,7 +106,7 @@ def _publish(folder: Path, files: Sequence[File], removed: Sequence[str]) -> Non
     indexes = [file for file in files if file.is_index]
     # One rename is atomic. With more, the model is incomplete in between, which its readers notice.
     if len(files) + len(removed) > 1:
-        for level in _by_depth([*(file.name for file in indexes), *filter(describes_others, removed)]):
+        for level in _by_depth([*(file.name for file in indexes), *filter(is_metadata, removed)]):
             remove_files(folder, level)
         remove_files(folder, [*removed, *(file.name for file in files if not file.is_replaced_in_place)])
     else:

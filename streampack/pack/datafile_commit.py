@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from xxhash import xxh3_128_digest
 
 from streampack.core.interrupts import uninterrupted
-from streampack.pack.commit import Transaction, describes_others, remove_files, rename_files
+from streampack.pack.commit import Transaction, is_metadata, remove_files, rename_files
 from streampack.pack.datafile import DataWriter
 from streampack.pack.folder import sync, temporary_path, write_file
 from streampack.pack.generated import GeneratedFile, Link, Streamed
@@ -89,6 +89,6 @@ class DataFileTransaction(Transaction):
         for are_indexes in (False, True):
             names = (file.name for file in files if file.is_index == are_indexes)
             rename_files(folder, {name: temporary_path(folder, name) for name in names})
-        remove_files(folder, filter(describes_others, removed))
+        remove_files(folder, filter(is_metadata, removed))
         remove_files(folder, removed)
         self._remove_empty_folders()

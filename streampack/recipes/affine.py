@@ -6,6 +6,9 @@ from typing import NamedTuple
 from streampack.core.dtypes import DType
 from streampack.core.recipes import Conversion, ConversionKernel
 
+# Stored keys hold it. Raise it when the results change.
+_KERNEL_VERSION = 1
+
 
 class AffineParameters(NamedTuple):
     """An integer of a uint8 tensor stands for `(integer - zero) * scale`."""
@@ -31,7 +34,7 @@ class AffineQuantized(Conversion):
 
     @property
     def text(self) -> str:
-        return f"steps 1 {self.dtype.name} {self.scale!r} {self.zero} {self.least}"
+        return f"steps {_KERNEL_VERSION} {self.dtype.name} {self.scale!r} {self.zero} {self.least}"
 
     def kernel(self, name: str) -> ConversionKernel:
         from streampack.recipes.kernels.affine import AffineKernel

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from streampack.core.dtypes import DType
 from streampack.core.recipes import Conversion, ConversionKernel
 
+# Stored keys hold it. Raise it when the results change.
+_KERNEL_VERSION = 1
+
 
 @dataclass(unsafe_hash=True, slots=True)
 class Cast(Conversion):
@@ -17,7 +20,7 @@ class Cast(Conversion):
 
     @property
     def text(self) -> str:
-        return f"cast 1 {self.dtype.name} {self.on_overflow}{' truncated' * self.truncates}"
+        return f"cast {_KERNEL_VERSION} {self.dtype.name} {self.on_overflow}{' truncated' * self.truncates}"
 
     def kernel(self, name: str) -> ConversionKernel:
         from streampack.recipes.kernels.cast import CastKernel

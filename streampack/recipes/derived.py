@@ -9,6 +9,9 @@ from streampack.core.layouts import Strided
 from streampack.core.recipes import Kernel, Recipe
 from streampack.core.tensors import Tensor, View
 
+# Stored keys hold it. Raise it when the results change.
+_KERNEL_VERSION = 1
+
 
 @dataclass(unsafe_hash=True, slots=True)
 class Derived(Recipe):
@@ -40,7 +43,7 @@ class Derived(Recipe):
         numbers = xxh3_128_hexdigest(self.factors + self.offsets)
         order = self.rearranged.layout if isinstance(self.rearranged.layout, Strided) else None
         start = self.rearranged.offset - self.origin.offset
-        return f"derived 1 {start} {self.shape} {order} {self.axis} {len(self.factors)} {numbers}"
+        return f"derived {_KERNEL_VERSION} {start} {self.shape} {order} {self.axis} {len(self.factors)} {numbers}"
 
     @property
     def formula(self) -> str:

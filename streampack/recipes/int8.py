@@ -8,6 +8,9 @@ from streampack.core.recipes import Accumulator, Conversion, ConversionKernel, P
 from streampack.core.tensors import Tensor
 from streampack.recipes.channels import channel_runs
 
+# Stored keys hold it. Raise it when the results change.
+_KERNEL_VERSION = 1
+
 
 @dataclass(unsafe_hash=True, slots=True)
 class Scales(Reduction):
@@ -27,7 +30,7 @@ class Scales(Reduction):
 
     @property
     def text(self) -> str:
-        return f"scales 1 {self.axis}{' f16' * self.for_f16}"
+        return f"scales {_KERNEL_VERSION} {self.axis}{' f16' * self.for_f16}"
 
     def summarize(self, summary: Any, start: int, chunk: memoryview) -> Any:
         from streampack.recipes.kernels.int8 import summarize
@@ -60,7 +63,7 @@ class Quantized(Conversion):
 
     @property
     def text(self) -> str:
-        return f"int8 1 {self.scale_axis}"
+        return f"int8 {_KERNEL_VERSION} {self.scale_axis}"
 
     def needs(self, start: int, stop: int) -> list[Part]:
         runs = channel_runs(self.shape, self.scale_axis, start, stop - start)

@@ -23,7 +23,8 @@ from streampack.weights.keeping import (
 from streampack.weights.screening import Screen
 from streampack.weights.select import require_match
 
-# In a graph, smaller tensors are biases, masks and epsilons: they save nothing and break easily.
+# In a graph, and for --dtype int8, smaller tensors keep their dtype. They are biases, masks and epsilons,
+# which save nothing and break easily.
 _MIN_RANK = 2
 _MIN_ELEMENTS = 1024
 # A smaller tensor that is all but zero is likely a bias that training has switched off.
@@ -73,6 +74,8 @@ def choose_dtypes(
     ruled = apply_rules(model, options)
     if left_out:
         model.tensors = {name: tensor for name, tensor in model.tensors.items() if name not in left_out}
+    # `wanted` starts as what the options ask for, and loses each tensor that there is a reason to keep.
+    # A binding reason beats a --rule, and an advisory one does not.
     wanted = _wanted(model, options, ruled)
     reasons, axes = Reasons(), {}
     if wanted:
@@ -111,6 +114,17 @@ def choose_dtypes(
     elif wanted:
         warn_of_missing_scales(model, wanted, screen)
 
+    return replace(model, tensors=_converted(model, wanted, axes, in_f16, options.on_overflow))
+
+
+def _converted(
+    model: Model,
+    wanted: Mapping[str, DType],
+    axes: Mapping[str, int],
+    in_f16: Collection[str],
+    on_overflow: str,
+) -> dict[str, Tensor]:
+    """Each recipe starts from the tensor's source, so that a cast which --compute has added is replaced."""
     tensors: dict[str, Tensor] = {}
     for name, tensor in model.tensors.items():
         if wanted.get(name) == dtypes.INT8:
@@ -122,10 +136,8 @@ def choose_dtypes(
             scales = Scales(tensor.source, axes.get(name, 0), for_f16=name in in_f16)
             tensors |= {name: Quantized(tensor.source, scales), name + SCALE_SUFFIX: scales}
         else:
-            tensors[name] = (
-                Cast(tensor.source, wanted[name], options.on_overflow) if name in wanted else tensor
-            )
-    return replace(model, tensors=tensors)
+            tensors[name] = Cast(tensor.source, wanted[name], on_overflow) if name in wanted else tensor
+    return tensors
 
 
 def apply_rules(model: Model, options: Options) -> dict[str, str]:

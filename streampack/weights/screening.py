@@ -44,8 +44,8 @@ class Screen:
     scratch_folder: Path | None = None
     # Whether `too_wide` reads the tensors. If not, the engine finds wide ranges while it quantizes, which
     # saves a read of every tensor.
-    finds_wide_ranges: bool = False
-    found_wide: bool = False
+    checks_int8_first: bool = False
+    found_unfit_for_int8: bool = False
 
     def statistics(
         self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType]
@@ -104,9 +104,9 @@ class Screen:
             with self._workers() as workers:
                 return workers.objections({name: scales[name] for name in names})
 
-        asked = scales if self.finds_wide_ranges else ()
+        asked = scales if self.checks_int8_first else ()
         found = self._cached("too wide", scales, asked, lambda name: scales[name].text, find)
-        self.found_wide = bool(found)
+        self.found_unfit_for_int8 = bool(found)
         return found
 
     def _workers(self) -> Workers:
@@ -124,7 +124,7 @@ class Screen:
 
         sample = first == SAMPLE
         jobs = [
-            Job(name, tensors[name].source, first=first, is_sample=sample, returns_bytes=True)
+            Job(name, tensors[name].source, limit=first, is_sample=sample, returns_bytes=True)
             for name in names
         ]
         with self._workers() as workers:

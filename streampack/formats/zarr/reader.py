@@ -28,7 +28,10 @@ def read(entries: list[Path], files: SourceFiles, options: Options) -> Model:
             path.parent, compressed=files.remembered(document, "compressed", _is_compressed)
         )
         name = ".".join(path.parent.relative_to(root).parts) or name_from_path(folder.path)
-        found = files.remembered(folder, "array", partial(_inspect_array, document, options=options))
+        inspect = partial(_inspect_array, document, options=options)
+        # The folder's stamp covers only its chunks, so the topic has that of the metadata.
+        topic = f"array {tuple(document.stamp)}"
+        found = files.remembered(folder, topic, inspect) if files.is_trusted(document) else inspect(folder)
         if "refused" in found:
             refuse(model, folder.path, name, found["refused"])
         elif found["missing"] and options[STRICT_CHUNKS]:

@@ -192,3 +192,13 @@ def test_every_truncation_is_refused(tmp_path):
         (tmp_path / "m").write_bytes(whole[:length])
         with pytest.raises(streampack.SourceError, match=r"truncated|empty"):
             streampack.inspect(tmp_path / "m")
+
+
+@pytest.mark.parametrize("target", ["safetensors", "zarr"])
+def test_metadata_that_is_not_unicode_is_skipped_with_a_note(tmp_path, out, target):
+    entry = {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}
+    header = {"__metadata__": {"a": "\ud800", "\udc00": "b", "c": "d"}, "w": entry}
+    (tmp_path / "m").write_bytes(raw_safetensors(header, b"x"))
+    assert len(streampack.build(tmp_path / "m", out, target=target).skipped) == 2
+    streampack.build(out, tmp_path / "again", target="safetensors")
+    assert safetensors.safe_open(tmp_path / "again/model.safetensors", "np").metadata() == {"c": "d"}
