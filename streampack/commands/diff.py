@@ -8,7 +8,7 @@ from streampack.commands.comparison import Contents, Entry, compare
 from streampack.commands.describe import as_stored, graph_digest
 from streampack.commands.inspect import is_output
 from streampack.commands.reports import Difference
-from streampack.core.errors import SourceError
+from streampack.core.errors import PackError, SourceError
 from streampack.core.limits import check_expansion
 from streampack.core.option_table import parse_options
 from streampack.core.options import Options
@@ -19,6 +19,7 @@ from streampack.formats import sources
 from streampack.pack import manifest as manifests
 from streampack.pack.folder import as_path
 from streampack.pack.manifest_pb2 import Manifest
+from streampack.pack.stamps import unchanged_outputs
 from streampack.storage.sources import SourceFiles
 
 
@@ -36,7 +37,7 @@ def diff(
     The keywords say how to read a source. Beside an output folder, they default to those of its build.
     """
     paths = [as_path(before, "the first path"), as_path(after, "the second path")]
-    stored = {path: _checked_manifest(manifests.find(path)) for path in paths if is_output(path)}
+    stored = {path: _checked_manifest(manifests.find(path), progress) for path in paths if is_output(path)}
     has_source = any(path not in stored for path in paths)
     built = manifests.options_of(next(iter(stored.values()))) if stored and has_source else {}
     options = parse_options(
@@ -58,8 +59,21 @@ def diff(
     return compare(contents[paths[0]], contents[paths[1]])
 
 
-def _checked_manifest(path: Path) -> Manifest:
-    return StoredPack.open(path.parent, manifests.load(path)).manifest
+def _checked_manifest(path: Path, progress: Progress | None) -> Manifest:
+    pack = StoredPack.open(path.parent, manifest := manifests.load(path))
+    if not manifests.has_data_file(manifest):
+        # Another save of the same model has the same header, so only a stamp or a hash tells them apart.
+        unchanged = unchanged_outputs(path.parent, path.name)
+        doubtful = {
+            number: file
+            for number, file in pack.files.items()
+            if manifest.files[number].name not in unchanged
+        }
+        with Workers(parse_options({}), progress) as workers:
+            for number in StoredPack(manifest, doubtful).damaged_extents(workers):
+                file = doubtful[manifest.extents[number].file]
+                raise PackError(f"{file.path} was edited or is out of date; name that file, or build again")
+    return manifest
 
 
 def _hashed(path: Path, workers: Workers, options: Options, translates: bool) -> Contents:

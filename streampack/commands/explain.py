@@ -29,6 +29,8 @@ def explain(
 
 def _difference(item: Item, before: Tensor, old: Manifest) -> str:
     extent = old.extents[before.extent]
+    if extent.key == item.key:
+        return "its file was missing or edited"
     return how_changed(
         Entry(before.fingerprint, extent.dtype, tuple(extent.shape)),
         Entry(item.fingerprint, item.tensor.dtype.name, item.tensor.shape),

@@ -17,7 +17,7 @@ from streampack.core.options import Options
 from streampack.engine.items import Item
 from streampack.pack.commit import Changes
 from streampack.pack.folder import listing
-from streampack.pack.manifest import options_of
+from streampack.pack.manifest import has_data_file, options_of
 from streampack.pack.manifest_pb2 import Manifest
 
 
@@ -39,6 +39,13 @@ def report_of(
         notes += _stale_objects(request.folder)
     if _newly_narrows_storage_only(build, options):
         notes.append("--dtype f16 narrows storage only; --compute f16 also does the arithmetic in f16")
+    if (
+        previous
+        and has_data_file(previous)
+        and not has_data_file(manifest)
+        and options_of(previous)["target"] == options.target
+    ):
+        notes.append(f"--target {options.target} no longer keeps a data file, so this folder's is dropped")
     notes += changes.notes(dry_run=options.dry_run)
     if options.name_map and description.obfuscator and not options.dry_run:
         side_files.write_name_map(Path(options.name_map), description.obfuscator.originals)

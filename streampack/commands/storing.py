@@ -23,6 +23,7 @@ from streampack.pack.datafile_commit import DataFileTransaction
 from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.ownership import Ownership
+from streampack.pack.stamps import unchanged_outputs
 
 
 class Storing(NamedTuple):
@@ -92,7 +93,9 @@ def into_containers(storing: Storing, writer: ContainerWriter) -> Iterator[Store
             measure_the_rest(items, manifest.extents, checkpoints.workers)
         storing.add_tensors(manifest)
         changed = set(filler.changed(checkpoints))
-        # Only an intact container is known to be ours, and may be removed.
-        check_containers(owned, owned.recorded.keys() - planned, checkpoints.workers)
-        transaction.plan(manifest, containers, changed)
+        # An old container that was edited is only replaced with a note, and is never removed.
+        doubtful = (changed & owned.recorded.keys()) - unchanged_outputs(owned.folder, owned.manifest_name)
+        check_containers(owned, doubtful | (owned.recorded.keys() - planned), checkpoints.workers)
+        edited = {name for name in doubtful if not owned.is_as_recorded(name)}
+        transaction.plan(manifest, containers, changed, edited)
         yield Stored(manifest, transaction, sum(file.size for file in manifest.files if file.name in changed))

@@ -8,6 +8,7 @@ from streampack.commands.describe import as_stored, describe, graph_digest, sour
 from streampack.commands.reports import Verification
 from streampack.core import dtypes
 from streampack.core.errors import ConversionError, PackError, UsageError, name_some, os_errors_as
+from streampack.core.fingerprints import key_of
 from streampack.core.limits import check_expansion
 from streampack.core.option_table import parse_options
 from streampack.core.options import Options
@@ -15,7 +16,6 @@ from streampack.core.recipes import Reduction
 from streampack.core.tensors import Tensor
 from streampack.engine.checking import StoredPack, intact_containers
 from streampack.engine.evaluation import needed_whole
-from streampack.engine.fingerprints import key_of
 from streampack.engine.planning import source_fingerprints
 from streampack.engine.spans import Job
 from streampack.engine.workers import Progress, Workers

@@ -5,8 +5,8 @@ from itertools import accumulate, pairwise
 
 from xxhash import xxh3_128_digest
 
+from streampack.core.fingerprints import CHUNK
 from streampack.core.recipes import Conversion
-from streampack.engine.fingerprints import CHUNK
 from streampack.engine.reading import thread_buffer
 from streampack.engine.spans import ChunkDigests, Outcome, Span
 

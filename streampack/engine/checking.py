@@ -14,8 +14,8 @@ from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 from streampack.core import dtypes
 from streampack.core.blobs import Blob, Stamp
 from streampack.core.errors import PackError, name_some
+from streampack.core.fingerprints import start_fingerprint
 from streampack.core.tensors import View
-from streampack.engine.fingerprints import start_fingerprint
 from streampack.engine.reading import chunks
 from streampack.engine.spans import Job
 from streampack.engine.workers import Workers

@@ -11,10 +11,10 @@ from itertools import repeat
 from typing import cast
 
 from streampack.core.dtypes import DType
+from streampack.core.fingerprints import CHUNK
 from streampack.core.recipes import Accumulator, Conversion, ConversionKernel, Recipe, Reduction, Space
 from streampack.core.statistics import ValueStatistics
 from streampack.core.tensors import Tensor, View
-from streampack.engine.fingerprints import CHUNK
 from streampack.engine.reading import chunks
 
 NO_CHUNK = memoryview(b"")

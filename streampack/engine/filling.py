@@ -14,7 +14,7 @@ from streampack.engine.items import Item
 from streampack.engine.planning import hash_leaves, job_for, record
 from streampack.engine.resume import Checkpoints
 from streampack.pack.containers import Container
-from streampack.pack.folder import check_encodable, check_space, listing, temporary_path, write_at
+from streampack.pack.folder import check_encodable, check_space, temporary_path, write_at
 from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import Extent, Manifest
 from streampack.pack.ownership import Ownership, is_behind_a_link
@@ -195,9 +195,9 @@ class Filler:
             if not is_behind_a_link(owned.folder, file.name)
         }
         same = intact_containers(owned.folder, self._manifest, alike, checkpoints.workers)
-        if same:
-            # Files that have our very bytes show that a manifest beside them is ours, however damaged.
-            owned.names |= {owned.manifest_name} & set(listing(owned.folder))
+        # A crash can leave an empty manifest. Beside files that have our very bytes, it is ours.
+        if same and (stamp := Stamp.at(owned.folder / owned.manifest_name)) and not stamp.size:
+            owned.names.add(owned.manifest_name)
         return [file.name for number, file in zip(self._due, files, strict=True) if number not in same]
 
 

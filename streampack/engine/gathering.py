@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streampack.core.fingerprints import SAMPLE
 from streampack.core.layouts import Chunked, Strided, Tiled, c_strides
 from streampack.core.tensors import View
-from streampack.engine.fingerprints import SAMPLE
 from streampack.storage import boxes
 from streampack.storage.boxes import Box, Shape
 from streampack.storage.strided import Array, apply_flags, gather, opaque

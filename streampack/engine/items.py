@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from xxhash import xxh3_128_digest
 
 from streampack.core.blobs import Blob
+from streampack.core.fingerprints import DIGEST_SIZE, hashed_leaf, key_of
 from streampack.core.recipes import Reduction
 from streampack.core.tensors import SCALE_SUFFIX, Tensor
-from streampack.engine.fingerprints import DIGEST_SIZE, hashed_leaf, key_of
 from streampack.storage.records import Memo, as_json
 
 # The part of a source file's memo that has the digests of its tensors.

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 
 from streampack.core.blobs import Blob
+from streampack.core.fingerprints import SAMPLE
 from streampack.core.tensors import Tensor
 from streampack.engine.checking import StoredPack
-from streampack.engine.fingerprints import SAMPLE
 from streampack.engine.items import Item, Known, recall
 from streampack.engine.resume import Checkpoints
 from streampack.engine.spans import Digests, Job

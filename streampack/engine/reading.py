@@ -4,9 +4,9 @@ import mmap
 import threading
 from collections.abc import Iterator
 
+from streampack.core.fingerprints import CHUNK
 from streampack.core.layouts import Literal, Runs, Zipped
 from streampack.core.tensors import View
-from streampack.engine.fingerprints import CHUNK
 from streampack.storage.members import stretch
 
 # Below this, a mapping costs more than the copy that it saves.

@@ -9,8 +9,8 @@ from pathlib import Path
 from xxhash import xxh3_128_hexdigest
 
 from streampack.core.blobs import Blob, Stamp
+from streampack.core.fingerprints import CHUNK, DIGEST_SIZE, elements_in, fingerprint_of, hashed_leaf
 from streampack.core.tensors import View
-from streampack.engine.fingerprints import CHUNK, DIGEST_SIZE, elements_in, fingerprint_of, hashed_leaf
 from streampack.engine.spans import ChunkDigests, Digests, Job, Outcome, Span
 from streampack.engine.units import Destination
 from streampack.engine.workers import Workers, bytes_of

@@ -12,9 +12,9 @@ from math import prod
 from pathlib import Path
 
 from streampack.core.blobs import Blob
+from streampack.core.fingerprints import CHUNK
 from streampack.core.layouts import Literal, Member, Runs, Tiled, Zipped
 from streampack.core.tensors import View
-from streampack.engine.fingerprints import CHUNK
 from streampack.engine.scratch import Recycler, Scratch, new_scratch
 from streampack.engine.spans import Access, Job, Span
 from streampack.storage import boxes, members

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from xxhash import xxh3_128_digest
 
 from streampack.core.errors import ConversionError, OutputError, os_errors_as
+from streampack.core.fingerprints import CHUNK, hashed_leaf
 from streampack.core.parsers import MAX_ALIGN
 from streampack.core.recipes import Recipe
 from streampack.engine.bundles import Write, bundled, run_bundle
 from streampack.engine.evaluation import NO_CHUNK, Evaluator
-from streampack.engine.fingerprints import CHUNK, hashed_leaf
 from streampack.engine.reading import chunks
 from streampack.engine.spans import ChunkDigests, Outcome, Span
 from streampack.pack.folder import start_writeback, write_at

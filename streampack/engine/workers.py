@@ -9,13 +9,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
+from streampack.core.fingerprints import CHUNK, elements_in, fingerprint_of, hashed_leaf
 from streampack.core.options import Options
 from streampack.core.recipes import Reduction
 from streampack.core.statistics import ValueStatistics
 from streampack.core.tensors import Tensor
 from streampack.engine.evaluation import needed_whole
 from streampack.engine.executors import Executor, Task
-from streampack.engine.fingerprints import CHUNK, elements_in, fingerprint_of, hashed_leaf
 from streampack.engine.reducing import Reducer, UnfitValuesError
 from streampack.engine.scratch import Scratch
 from streampack.engine.spans import Access, ChunkDigests, Digests, Job, Outcome, Span

@@ -1,12 +1,13 @@
 """From the path that the user gave to a Model. Readers find where tensors lie, and read no weights."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from streampack.core import registry
 from streampack.core.blobs import Blob
-from streampack.core.errors import SourceError, name_some, os_errors_as
+from streampack.core.errors import PackError, SourceError, name_some, os_errors_as
 from streampack.core.format import Format
 from streampack.core.options import Options
 from streampack.formats import unread
@@ -67,7 +68,21 @@ def read(source: Source, files: "SourceFiles", options: Options) -> "Model":
             raise SourceError(f"{first} holds no tensor, only {held}")
     check_model(str(first), model)
     model.notes += notes_on_choice(source.path, files, model)
+    model.notes += _notes_on_a_build_beside(source) if source.path.is_dir() else []
     return model
+
+
+def _notes_on_a_build_beside(source: Source) -> list[str]:
+    """For a model in an output folder that is neither a part of that build nor what it was built from."""
+    from streampack.pack import manifest as manifests
+    from streampack.pack.stamps import Stamps
+
+    with suppress(PackError):
+        manifest, last = manifests.find(source.path), source.entries[-1]
+        is_part = str(last.relative_to(source.path)) in manifests.file_names(manifests.load(manifest))
+        if not is_part and str(last.absolute()) not in Stamps.load(source.path).sources:
+            return [f"read {last.name!r}, not the build beside it; name {manifest.name!r} to convert that"]
+    return []
 
 
 def detect(file: Blob) -> Format:

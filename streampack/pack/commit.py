@@ -149,7 +149,7 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
 
 
 def is_metadata(name: str) -> bool:
-    """An index or metadata file is removed before the others, since a reader may take a lost chunk for fill values."""
+    """Such a file is removed before those that it describes, lest a lost chunk be read as fill values."""
     return name.endswith(".json")
 
 

@@ -8,6 +8,7 @@ import os
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
+from streampack.core.blobs import Stamp
 from streampack.core.interrupts import uninterrupted
 from streampack.pack import manifest as manifests
 from streampack.pack.commit import Transaction, is_metadata, remove_files, rename_files
@@ -25,11 +26,19 @@ class ContainerTransaction(Transaction):
         # Indexes that have not changed, but have to go and come back.
         self._indexes: list[Container] = []
 
-    def plan(self, manifest: Manifest, containers: Sequence[Container], changed: Collection[str]) -> None:
-        """`changed` are the containers that have been filled under their temporary names."""
+    def plan(
+        self,
+        manifest: Manifest,
+        containers: Sequence[Container],
+        changed: Collection[str],
+        edited: Collection[str],
+    ) -> None:
+        """`changed` have been filled under temporary names. `edited` are not as the last build left them."""
         for file in (file for file in manifest.files if file.name in changed):
             before = self._owned.recorded.get(file.name)
-            self._note_written(file.name, is_as_recorded=bool(before and before.key != file.key))
+            self._note_written(
+                file.name, is_as_recorded=bool(before and before.key != file.key and file.name not in edited)
+            )
         self._plan_removals(manifest)
         touched = [*changed, *self.changes.removed]
         folders = {"", *(inner for name in touched for inner in subfolders(name))} if len(touched) > 1 else ()
@@ -84,9 +93,14 @@ def finish_renames(manifest_path: Path) -> None:
         manifest = manifests.load(manifest_path)
     except manifests.DamagedManifestError:  # The build that follows replaces it.
         return
-    if waiting := [
-        file for file in waiting_files(folder, manifest) if not is_behind_a_link(folder, file.name)
-    ]:
+    committed = manifest_path.stat().st_ctime_ns
+
+    def may_be_replaced(file: File) -> bool:
+        """A file that was put there after the commit is the user's. The build that follows deals with it."""
+        found = Stamp.at(folder / file.name)
+        return (found is None or found.ctime_ns <= committed) and not is_behind_a_link(folder, file.name)
+
+    if (waiting := waiting_files(folder, manifest)) and all(map(may_be_replaced, waiting)):
         with uninterrupted():
             _publish(folder, waiting, lingering_files(folder, manifest))
 

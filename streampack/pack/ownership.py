@@ -131,7 +131,9 @@ def survey(folder: Path, tag: str, index_files: Iterable[str], stamps: Stamps) -
         # Without a data file, a file that still has its stamp shows that the folder is ours.
         earlier = Stamps.load(folder)
         untouched = {name for name in earlier.outputs if earlier.output_unchanged(folder, name)}
-        if names or untouched or manifests.has_magic(manifest_path):
+        # In a copy no stamp matches, but they still show that a damaged manifest was ours.
+        is_listed = manifest_path.name in earlier.outputs and manifest_path.is_file()
+        if names or untouched or is_listed or manifests.has_magic(manifest_path):
             names |= {manifest_path.name, *stamped}
         generated = (name for name in present if name in index_files or _SHARD_NAME.fullmatch(name))
         names.update([name for name in generated if _shows_a_sign(folder / name, names)])

@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 from streampack.core import dtypes
 from streampack.core.blobs import Stamp
 from streampack.core.errors import PackError, os_errors_as
+from streampack.core.fingerprints import fingerprint_of_bytes
 from streampack.pack import manifest as manifests
 from streampack.pack.containers import extents_by_file, holds_weights, open_container
 from streampack.pack.datafile import open_checked
 from streampack.pack.folder import as_path
 from streampack.pack.manifest_pb2 import Extent
 from streampack.pack.mapping import map_file
+from streampack.pack.stamps import unchanged_outputs
 
 # Linux allows a process about 65,000 mappings. Further files are mapped when their tensors are asked for.
 _MOST_MAPPED = 10_000
@@ -47,6 +49,7 @@ class Pack(Mapping[str, NDArray[Any]]):
     def _load(self) -> None:
         manifest = self._manifest = manifests.load(self._path)
         self._extents = {tensor.name: manifest.extents[tensor.extent] for tensor in manifest.tensors}
+        self._unchecked: set[str] = set()
         if manifests.has_data_file(manifest):
             descriptor = open_checked(self._path.parent, manifest)
             try:
@@ -58,6 +61,13 @@ class Pack(Mapping[str, NDArray[Any]]):
             self._by_file = extents_by_file(manifest)
             numbers = [number for number, extents in enumerate(self._by_file) if holds_weights(extents)]
             self._mappings = {number: self._container(number) for number in numbers[:_MOST_MAPPED]}
+            # Another save of the same model has the same header, so only a stamp or a hash tells them apart.
+            unchanged = unchanged_outputs(self._path.parent, self._path.name)
+            self._unchecked = {
+                name
+                for name, extent in self._extents.items()
+                if manifest.files[extent.file].name not in unchanged
+            }
 
     def _container(self, number: int) -> memoryview:
         file = self._manifest.files[number]
@@ -78,6 +88,11 @@ class Pack(Mapping[str, NDArray[Any]]):
             raise PackError("the pack is closed")
         extent = self._extents[name]
         stored, dtype = np.frombuffer(self._bytes(extent), np.uint8), dtypes.BY_NAME[extent.dtype]
+        if name in self._unchecked:
+            if fingerprint_of_bytes(dtype, tuple(extent.shape), stored.data) != extent.checksum:
+                file = self._path.parent / self._manifest.files[extent.file].name
+                raise PackError(f"{file} was edited or is out of date: {name!r} is not as it was built")
+            self._unchecked.discard(name)
         return stored if dtype.is_packed else stored.view(dtype.numpy()).reshape(tuple(extent.shape))
 
     def __contains__(self, name: object) -> bool:

@@ -110,6 +110,13 @@ def _replace(folder: Path, path: Path, lines: list[bytes]) -> None:
         raise
 
 
+def unchanged_outputs(folder: Path, manifest_name: str) -> set[str]:
+    """The files that are as the build which wrote this manifest left them, as far as stamps show."""
+    stamps = Stamps.load(folder)
+    is_current = stamps.output_unchanged(folder, manifest_name)
+    return {name for name in stamps.outputs if is_current and stamps.output_unchanged(folder, name)}
+
+
 def damaged_files(folder: Path) -> list[Path]:
     stamps, memos = stamps_path(folder), memos_path(folder)
     found = [stamps] if os.path.lexists(stamps) and not Stamps.load(folder).setup else []

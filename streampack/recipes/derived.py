@@ -43,7 +43,8 @@ class Derived(Recipe):
         numbers = xxh3_128_hexdigest(self.factors + self.offsets)
         order = self.rearranged.layout if isinstance(self.rearranged.layout, Strided) else None
         start = self.rearranged.offset - self.origin.offset
-        return f"derived {_KERNEL_VERSION} {start} {self.shape} {order} {self.axis} {len(self.factors)} {numbers}"
+        scaling = f"{self.axis} {len(self.factors)} {numbers}"
+        return f"derived {_KERNEL_VERSION} {start} {self.shape} {order} {scaling}"
 
     @property
     def formula(self) -> str:

@@ -11,10 +11,10 @@ from xxhash import xxh3_128_hexdigest
 
 from streampack.core.blobs import Blob
 from streampack.core.dtypes import BF16, F16, F32, F64, DType
+from streampack.core.fingerprints import CHUNK, SAMPLE
 from streampack.core.options import Options
 from streampack.core.statistics import ValueStatistics
 from streampack.core.tensors import Tensor, View
-from streampack.engine.fingerprints import CHUNK, SAMPLE
 from streampack.engine.spans import Job, Outcome, Span
 from streampack.engine.workers import Workers
 from streampack.recipes.cast import Cast

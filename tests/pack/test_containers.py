@@ -69,8 +69,9 @@ def test_a_fault_at_any_operation(tmp_path, out, monkeypatch, no_waiting, scenar
         assert_one_build(out, old, new)
         if not disk.has_struck:
             break
+        # Files that `lose` has put back are newer than the manifest, and so are taken for the user's.
         is_committed = (out / "model.manifest").exists() and stored(out) == new
-        assert build(sources[1]).converted == 0 or not is_committed
+        assert build(sources[1]).converted == 0 or not is_committed or lost
         assert_exported_and_tidy(out, new)
 
     assert {"pwrite", "fsync", "replace"} <= set(disk.operations)
@@ -204,6 +205,51 @@ def test_a_file_that_a_killed_build_did_not_replace_is_still_ours(tmp_path, out)
     assert not streampack.verify(out).ok
     assert streampack.build(save(source, layers(3)), out, **CONTAINERS["shards"]).notes == []
     assert_exported_and_tidy(out, contents(layers(3)))
+
+
+def test_a_file_that_the_user_saved_after_a_kill_is_not_lost(tmp_path, out):
+    source = save(tmp_path / "m", layers(2))
+    killed_at("replace", "out/model.safetensors", source, "-o", out, "--target", "safetensors")
+    time.sleep(0.02)
+    mine = save(out / "model.safetensors", {"w0": random(5, 40, 40), "w1": random(6, 40, 40)})
+    before = mine.read_bytes()
+    with pytest.raises(streampack.OutputError, match="would overwrite or delete the source"):
+        streampack.build(mine, out, target="pack")
+    assert streampack.build(source, out, target="pack").notes[0].startswith("left 'model.safetensors'")
+    assert mine.read_bytes() == before
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_another_save_with_the_same_header_is_noticed(tmp_path, out, incremental):
+    source = save(tmp_path / "m", layers(2))
+    streampack.build(source, out, target="safetensors")
+    save(out / "model.safetensors", layers(2) | {"w1": random(6, 40, 40)})
+    with streampack.open(out) as pack:
+        assert np.array_equal(pack["w0"], layers(2)["w0"])
+        with pytest.raises(streampack.PackError, match="'w1' is not as it was built"):
+            pack["w1"]
+    with pytest.raises(streampack.PackError, match="edited or is out of date"):
+        streampack.diff(out, source)
+    save(source, layers(2) | {"w0": random(7, 40, 40)})
+    report = streampack.build(source, out, target="safetensors", incremental=incremental)
+    assert report.notes == ["restored 'model.safetensors': missing, edited or out of date"]
+
+
+def test_whose_a_damaged_manifest_is(tmp_path, out):
+    source = save(tmp_path / "m", layers(2))
+    streampack.build(source, tmp_path / "first", target="zarr")
+    shutil.copytree(tmp_path / "first", out)
+    (out / "model.manifest").write_text("junk")
+    streampack.build(save(source, new := {"w0": random(5, 3)}), out, target="zarr", incremental=True)
+    assert_exported_and_tidy(out, contents(new))
+
+    shutil.rmtree(out / ".streampack")
+    (out / "model.manifest").write_text("my notes")
+    with pytest.raises(
+        streampack.OutputError, match=r"model\.manifest exists and streampack did not write it"
+    ):
+        streampack.build(source, out, target="zarr")
+    assert (out / "model.manifest").read_text() == "my notes"
 
 
 def test_verify_names_a_file_that_a_killed_build_did_not_remove(tmp_path, out):

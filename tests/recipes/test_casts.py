@@ -8,7 +8,7 @@ from support import cast, contents, random, raw_safetensors, save, stored
 
 import streampack
 from streampack.core import dtypes
-from streampack.engine.fingerprints import CHUNK
+from streampack.core.fingerprints import CHUNK
 from streampack.formats.safetensors.codes import TO_CODE
 from streampack.recipes.kernels import cast as casts
 

@@ -7,7 +7,7 @@ from streampack.core.blobs import Blob
 from streampack.core.errors import PackError, SourceError
 from streampack.core.model import Model
 from streampack.core.options import Options
-from streampack.core.tensors import View
+from streampack.core.tensors import SCALE_SUFFIX, View
 from streampack.engine.checking import StoredPack
 from streampack.formats.writing import stored_graph
 from streampack.pack import manifest as manifests
@@ -29,4 +29,8 @@ def read(file: Blob, files: SourceFiles, options: Options) -> Model:
             dtypes.BY_NAME[extent.dtype], tuple(extent.shape), blob, extent.offset
         )
         model.fingerprints[view] = extent.checksum
+    if not manifest.graph and manifests.scale_names(manifest):
+        model.notes.append(
+            f"its int8 tensors are codes, which a reader has to multiply by NAME{SCALE_SUFFIX}"
+        )
     return model

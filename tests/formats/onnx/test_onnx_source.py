@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 from support import cast, contents, files, layers, make_model, mlp, random, run, save_model, stored
 
 import streampack
-from streampack.engine.fingerprints import CHUNK
+from streampack.core.fingerprints import CHUNK
 from streampack.graph.element_types import FROM_ONNX
 from streampack.storage.wire import length_field, varint
 

@@ -31,7 +31,8 @@ def graph(tmp_path):
 @pytest.mark.parametrize("target", sorted(set(registry.target_names(*registry.built_in())) - {"flappie"}))
 def test_its_tensors_come_back_as_they_are_stored(graph, tmp_path, out, target):
     streampack.build(graph, out, target=target, dtype="f16")
-    streampack.build(out, tmp_path / "again", target="safetensors")
+    notes = streampack.build(out, tmp_path / "again", target="safetensors").notes
+    assert not any("beside it" in note for note in notes)
     assert sorted(content for *_, content in stored(tmp_path / "again").values()) == sorted(
         content for *_, content in stored(out).values()
     )
@@ -71,8 +72,17 @@ def test_a_model_beside_the_build_stays_the_source(tmp_path):
     save(tmp_path / "model.safetensors", layers(2))
     for _ in range(2):
         streampack.build(tmp_path, tmp_path, dtype="f16", target="pack")
-    streampack.build(tmp_path, tmp_path, target="pack")
+    assert streampack.build(tmp_path, tmp_path, target="pack").notes == []
     assert stored(tmp_path) == contents(layers(2))
+
+
+def test_another_model_beside_the_build_gets_a_note(tmp_path, out):
+    streampack.build(save(tmp_path / "m", layers(2)), out)
+    save(out / "reference.safetensors", layers(1))
+    assert streampack.build(out, tmp_path / "again").notes == [
+        "read 'reference.safetensors', not the build beside it; name 'model.manifest' to convert that"
+    ]
+    assert streampack.build(out / "model.manifest", tmp_path / "again").tensors == 2
 
 
 def test_damage_is_refused(tmp_path, out):

@@ -200,5 +200,5 @@ def test_metadata_that_is_not_unicode_is_skipped_with_a_note(tmp_path, out, targ
     header = {"__metadata__": {"a": "\ud800", "\udc00": "b", "c": "d"}, "w": entry}
     (tmp_path / "m").write_bytes(raw_safetensors(header, b"x"))
     assert len(streampack.build(tmp_path / "m", out, target=target).skipped) == 2
-    streampack.build(out, tmp_path / "again", target="safetensors")
+    streampack.build(out / "model.manifest", tmp_path / "again", target="safetensors")
     assert safetensors.safe_open(tmp_path / "again/model.safetensors", "np").metadata() == {"c": "d"}

@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from xxhash import xxh3_128, xxh3_128_digest
 
+from streampack.core.dtypes import DType
 from streampack.core.tensors import Tensor, View
 
 # Elements per chunk. Fingerprints are built from chunk digests, so this is part of the format.
@@ -26,6 +27,12 @@ def start_fingerprint(tensor: Tensor) -> xxh3_128:
 
 def fingerprint_of(tensor: Tensor, chunk_digests: bytes | bytearray) -> bytes:
     return xxh3_128_digest(_heading(tensor.dtype.name, tensor.shape) + chunk_digests)
+
+
+def fingerprint_of_bytes(dtype: DType, shape: tuple[int, ...], content: memoryview) -> bytes:
+    size = dtype.nbytes(CHUNK)
+    digests = (xxh3_128_digest(content[start : start + size]) for start in range(0, len(content), size))
+    return xxh3_128_digest(b"".join([_heading(dtype.name, shape), *digests]))
 
 
 @lru_cache(maxsize=1024)
