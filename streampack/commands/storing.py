@@ -98,4 +98,7 @@ def into_containers(storing: Storing, writer: ContainerWriter) -> Iterator[Store
         check_containers(owned, doubtful | (owned.recorded.keys() - planned), checkpoints.workers)
         edited = {name for name in doubtful if not owned.is_as_recorded(name)}
         transaction.plan(manifest, containers, changed, edited)
-        yield Stored(manifest, transaction, sum(file.size for file in manifest.files if file.name in changed))
+        numbers = {number for number, file in enumerate(manifest.files) if file.name in changed}
+        yield Stored(
+            manifest, transaction, sum(extent.length for extent in manifest.extents if extent.file in numbers)
+        )

@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -242,7 +243,8 @@ def test_a_source_that_changes_midway_is_named(cluster, source, out):
 
 
 def test_seams_that_do_not_arrive_are_an_error(cluster, source, out, monkeypatch):
-    monkeypatch.setattr(leases.os, "pread", lambda descriptor, size, offset: bytes(size))
+    blind = vars(os) | {"pread": lambda descriptor, size, offset: bytes(size)}
+    monkeypatch.setattr(leases, "os", SimpleNamespace(**blind))
     with pytest.raises(ClusterError, match="does not show here"):
         streampack.build(source, out, scheduler=cluster.address, **OPTIONS)
 

@@ -54,7 +54,7 @@ def test_one_result_of_a_node_and_a_weight_become_inputs(tmp_path, out):
     [
         ({"output_node": "thrid"}, "no value or node 'thrid'"),
         ({"input_node": "x=40"}, "has 2 axes, not 1"),
-        ({"input_node": "x=false"}, "for TensorFlow graphs"),
+        ({"input_node": "x=false"}, "only takes a shape"),
         ({"input_node": "x=3,a"}, "NAME=SHAPE"),
         ({"input_node": ["x", "x=1,40"]}, "twice"),
     ],

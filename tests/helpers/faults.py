@@ -79,8 +79,10 @@ class FaultyDisk:
         status = os.fstat(descriptor)
         names = self._names(self.folder)
         if stat.S_ISDIR(status.st_mode):
-            folders = {path.parent for path in (*names, *self.synced_names) if path.parent.is_dir()}
-            synced = {folder for folder in folders if os.path.samestat(status, folder.stat())}
+            folders = {path.parent for path in names.keys() | self.synced_names}
+            synced = {
+                folder for folder in folders if folder.is_dir() and os.path.samestat(status, folder.stat())
+            }
             self.synced_names = {
                 **{path: inode for path, inode in self.synced_names.items() if path.parent not in synced},
                 **{path: inode for path, inode in names.items() if path.parent in synced},
@@ -89,8 +91,12 @@ class FaultyDisk:
             self._synced[status.st_ino] = self._content(status.st_ino)
 
     def _names(self, folder, everything=False):
-        paths = (path for path in Path(folder).rglob("*") if everything or path.parent.name != ".streampack")
-        names = {path: path.stat().st_ino for path in paths if path.is_file()}
+        names = {
+            Path(path): os.stat(path).st_ino
+            for parent, _, files in os.walk(folder)
+            if everything or not parent.endswith(".streampack")
+            for path in (f"{parent}/{name}" for name in files)
+        }
         for path, inode in names.items():
             if inode not in self._held:
                 self._held[inode] = os.open(path, os.O_RDONLY)

@@ -67,7 +67,11 @@ def ending(names: Iterable[str], *suffixes: str) -> list[str]:
 
 def indexes(names: Iterable[str], *suffixes: str) -> list[str]:
     """The indexes of shards that have one of these suffixes."""
-    return [name for name in names if (match := _INDEX.fullmatch(name)) and match[1].lower() in suffixes]
+    return [
+        name
+        for name in ending(names, ".json")
+        if (match := _INDEX.fullmatch(name)) and match[1].lower() in suffixes
+    ]
 
 
 def shard(name: str) -> Shard | None:
@@ -112,6 +116,8 @@ def other_ranks(name: str, names: Iterable[str]) -> list[str]:
 
 def other_parts(name: str, names: Iterable[str]) -> list[str]:
     """The other files of a numbered series that states no total, such as model-00001.safetensors."""
+    if not _COUNTED.fullmatch(name):
+        return []
     matches = {other: match.group(1, 3) for other in names if (match := _COUNTED.fullmatch(other))}
     return [other for other, series in matches.items() if other != name and series == matches.get(name)]
 

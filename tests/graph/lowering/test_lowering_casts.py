@@ -18,7 +18,8 @@ from streampack import ConversionError
 
 pytestmark = [
     pytest.mark.tensorflow,
-    [pytest.mark.usefixtures("no_waiting"), pytest.mark.parametrize("target", ["mace", "barracuda"])],
+    pytest.mark.usefixtures("no_waiting"),
+    pytest.mark.parametrize("target", ["mace", "barracuda"]),
 ]
 node = helper.make_node
 CHAINS = [
