@@ -74,7 +74,7 @@ def compare(suite: ModuleType, rounds: int, other: str) -> bool:
             cases = suite.make_cases()
             sides[side] = {name: case for name, case in cases.items() if case.command[0] == STREAMPACK}
             for case in sides[side].values():
-                case.command = [command, *case.command[1:]]
+                case.command[0] = command  # In place, since a case's preparation may hold the same list.
             suite.prepare(cases)
     order = [(side, case) for side, cases in sides.items() for case in cases.values()]
     for number in range(rounds):

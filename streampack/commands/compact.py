@@ -82,9 +82,8 @@ def _rewrite(
             row.extent = item.extent
 
     with Workers(options, progress) as workers, Journal(folder, old.identity, dry_run=False) as journal:
-        by_name = {item.name: item for item in items}
         storing = Storing(
-            heading, by_name, add_tensors, options, owned, old, journal, Checkpoints(workers, journal)
+            heading, items, str, add_tensors, options, owned, old, journal, Checkpoints(workers, journal)
         )
         if isinstance(writer, ContainerWriter):
             _check_containers(old, owned, workers)

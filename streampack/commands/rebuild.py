@@ -94,7 +94,8 @@ def _rebuild(
             # Compute and write the new ones, and then publish the build.
             storing = Storing(
                 heading=_heading(description, writer, templates),
-                items={description.stored_name(item.name): item for item in items},
+                items=items,
+                stored_name=description.stored_name,
                 add_tensors=partial(_add_tensors, description, items),
                 options=options,
                 owned=owned,

@@ -1,6 +1,6 @@
 """Putting a build's tensors into its folder: into the data file, or into the target's containers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -30,7 +30,8 @@ class Storing(NamedTuple):
     """What is to be stored, and what that takes."""
 
     heading: Manifest  # the fields that do not depend on the tensors' values or places
-    items: Mapping[str, Item]  # by the names that they are stored under
+    items: list[Item]
+    stored_name: Callable[[str], str]  # It differs from the item's name under --obfuscate.
     # Adds the rows of the tensors to the manifest, once the items have their keys and extents.
     add_tensors: Callable[[Manifest], None]
     options: Options
@@ -50,7 +51,7 @@ class Stored(NamedTuple):
 def into_data_file(storing: Storing, writer: DataFileWriter, *, appends: bool) -> Iterator[Stored]:
     """Unless it `appends` to the old data file, it starts a new one."""
     options, owned, old, workers = storing.options, storing.owned, storing.old, storing.checkpoints.workers
-    items, measure = list(storing.items.values()), bool(options.report)
+    items, measure = storing.items, bool(options.report)
     data = DataWriter(owned.folder, old.manifest if old and appends else None, options.align, storing.journal)
     with DataFileTransaction(owned, data, storing.journal) as transaction:
         append(items, data, old, storing.checkpoints, measure=measure)
@@ -70,10 +71,11 @@ def into_data_file(storing: Storing, writer: DataFileWriter, *, appends: bool) -
 @contextmanager
 def into_containers(storing: Storing, writer: ContainerWriter) -> Iterator[Stored]:
     owned, journal, checkpoints = storing.owned, storing.journal, storing.checkpoints
-    items, measure = list(storing.items.values()), bool(storing.options.report)
+    items, measure = storing.items, bool(storing.options.report)
     manifest = storing.heading  # It is completed in place.
+    by_name = {storing.stored_name(item.name): item for item in items}
     contents = Contents(
-        tensors={name: item.tensor for name, item in storing.items.items()},
+        tensors={name: item.tensor for name, item in by_name.items()},
         metadata=manifest.metadata,
         graph=manifest.graph,
         source_graph_checksum=manifest.source_graph_checksum,
@@ -85,7 +87,7 @@ def into_containers(storing: Storing, writer: ContainerWriter) -> Iterator[Store
         owned.refuse_foreign_tree(name, planned)
         if name not in planned:  # A reader could prefer it to the files of this build.
             owned.refuse_foreign(name)
-    filler = Filler(manifest, containers, storing.items, owned, storing.old)
+    filler = Filler(manifest, containers, by_name, owned, storing.old)
     journal.write_to(dict.fromkeys(filler.temporaries().values(), 0))
     with ContainerTransaction(owned, journal) as transaction:
         filler.fill(journal, checkpoints, measure=measure)

@@ -10,6 +10,7 @@ from functools import lru_cache
 from xxhash import xxh3_128, xxh3_128_digest
 
 from streampack.core.dtypes import DType
+from streampack.core.recipes import Reduction
 from streampack.core.tensors import Tensor, View
 
 # Elements per chunk. Fingerprints are built from chunk digests, so this is part of the format.
@@ -52,5 +53,7 @@ def key_of(tensor: Tensor, leaf_digests: bytes) -> bytes:
 
 def hashed_leaf(tensor: Tensor) -> View | None:
     """The tensor's only leaf, if that is streamed, so that computing the tensor also gives its key."""
+    if type(source := tensor.source) is View and not isinstance(tensor, Reduction):
+        return source  # This is by far the most common case.
     leaves = tensor.leaves
     return leaves[0] if len(leaves) == 1 and leaves[0] is tensor.streamed else None

@@ -142,6 +142,8 @@ class Options:
     def __init__(self, values: Mapping[str, Any] = {}, declared: Sequence[Option[Any]] = ()) -> None:
         """`values` are parsed ones, by name. `declared` are all the options that this build knows."""
         self._values, self.declared = values, declared
+        # Some are read for each of a million tensors, and a plain attribute is quicker than a descriptor.
+        vars(self).update({option.name: self[option] for option in COMMON_OPTIONS})
 
     def __getitem__(self, option: Option[T]) -> T:
         return cast(T, self._values.get(option.name, option.default))

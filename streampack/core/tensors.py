@@ -6,6 +6,7 @@ not frozen, since frozen dataclasses are slow to create and a model can have a m
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -94,7 +95,7 @@ class View(Tensor):
 
     @property
     def place(self) -> str:
-        place = f"{self.offset} {self.dtype.name} {self.shape}"
+        place = f"{self.offset} {_type_text(self.dtype.name, self.shape)}"
         return place if self.layout is None or isinstance(self.layout, Runs) else f"{place} {self.layout}"
 
     @property
@@ -103,6 +104,12 @@ class View(Tensor):
         if not isinstance(self.layout, Zipped):
             return self.offset
         return self.layout.member.offset + (0 if self.layout.member.deflated else self.offset)
+
+
+@lru_cache(maxsize=1024)
+def _type_text(dtype: str, shape: tuple[int, ...]) -> str:
+    """Most tensors of a model share a few shapes, and printing a tuple is slow."""
+    return f"{dtype} {shape}"
 
 
 def shape_fault(shape: Sequence[object]) -> str | None:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 
 from xxhash import xxh3_128_digest
 
@@ -14,6 +15,7 @@ from streampack.storage.records import Memo, as_json
 
 # The part of a source file's memo that has the digests of its tensors.
 DIGESTS_TOPIC = "tensors"
+_SAMPLE_OF = attrgetter("sample")
 
 
 @dataclass(slots=True)
@@ -55,7 +57,7 @@ class Item:
     @property
     def probe(self) -> bytes:
         if self._probe is None:
-            self._probe = key_of(self.tensor, b"".join([known.sample for known in self.known]))
+            self._probe = key_of(self.tensor, b"".join(map(_SAMPLE_OF, self.known)))
         return self._probe
 
     @property
@@ -68,8 +70,13 @@ class Item:
     @property
     def key(self) -> bytes | None:
         """None until each leaf has been hashed."""
-        if self._key is None and all(fingerprints := [known.fingerprint for known in self.known]):
-            self._key = key_of(self.tensor, b"".join(fingerprints))
+        if self._key is None:
+            fingerprints = b""
+            for known in self.known:
+                if not known.fingerprint:
+                    return None
+                fingerprints += known.fingerprint
+            self._key = key_of(self.tensor, fingerprints)
         return self._key
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
@@ -23,6 +24,7 @@ from streampack.storage.files import LocalFile
 CHECKPOINT_BYTES = 32 << 20
 # Hashing alone is this many times faster, and has no disk to wait for.
 _HASHING_FACTOR = 8
+_FILE_OF = attrgetter("file")
 
 
 class Checkpoints:
@@ -70,7 +72,7 @@ class Checkpoints:
 
     def _entry(self, job: Job, position: int, digests: ChunkDigests) -> Entry:
         output = "" if job.offset is None else digests.output.hex()
-        trusted = all(self._is_trusted(leaf.file) for leaf in job.tensor.leaves)
+        trusted = all(map(self._is_trusted, map(_FILE_OF, job.tensor.leaves)))
         return Entry(self._identity(job), position, digests.source.hex(), output, trusted, True, job.file)
 
     def _identity(self, job: Job) -> str:

@@ -68,14 +68,13 @@ class Workers:
             elements_in(part.source, job.tensor) if part.source else 0
             for job, part in zip(jobs, done, strict=True)
         ]
-        self._bytes_due += sum(
-            bytes_of(job, start, job.count_due) for job, start in zip(jobs, starts, strict=True)
-        )
+        stops = [job.count_due for job in jobs]
+        self._bytes_due += sum(map(bytes_of, jobs, starts, stops))
         # For each job that is a reduction, the fingerprint that its pass found for its source.
         reduced: dict[Tensor, bytes] = {}
         units = (
             Unit(spans, destination, self._mapped)
-            for spans in self._batches(self._spans(jobs, starts, reduced))
+            for spans in self._batches(self._spans(jobs, starts, stops, reduced))
         )
         results: list[Digests] = []
         with self.executor.writing(destination), closing(self._in_order(units)) as outcomes:
@@ -87,7 +86,7 @@ class Workers:
                 source += outcome.digests.source
                 output += outcome.digests.output
                 statistics = statistics and reduce(ValueStatistics.plus, outcome.statistics, statistics)
-                if span.stop == span.job.count_due:
+                if span.stop == stops[index]:
                     checksum = fingerprint_of(tensor, output)
                     if (leaf := hashed_leaf(tensor)) is None:
                         fingerprint = reduced.get(tensor, b"") if reduced else b""
@@ -108,20 +107,20 @@ class Workers:
         self._progress(self.bytes_read + done, self._bytes_due + due)
 
     def _spans(
-        self, jobs: Sequence[Job], starts: Sequence[int], reduced: dict[Tensor, bytes]
+        self, jobs: Sequence[Job], starts: Sequence[int], stops: Sequence[int], reduced: dict[Tensor, bytes]
     ) -> Iterator[Span]:
         """In the order of the jobs. It also fills `reduced`, which `run` describes.
 
         Before a span that needs an input whole, the Reducer computes that input with a nested call of `run`.
         """
-        due = [job for job, start in zip(jobs, starts, strict=True) if start < job.count_due]
+        due = [job for job, start, stop in zip(jobs, starts, stops, strict=True) if start < stop]
         stager = Stager(due, self._window, self._scratch_folder, self._run_all)
         wholes = [needed_whole(job.tensor) or () for job in due]
         names = (job.name for job in due)
         reducer = Reducer(zip(names, wholes, strict=True), self._scratch_folder, self.run, self.executor)
         following = iter(wholes)
-        for job, start in zip(jobs, starts, strict=True):
-            tensor, view, count = job.tensor, job.tensor.streamed, job.count_due
+        for job, start, count in zip(jobs, starts, stops, strict=True):
+            tensor, view = job.tensor, job.tensor.streamed
             if start == count:
                 # `run` gives a job its result when its last span ends, so a finished job needs an empty one.
                 yield Span(job, Access(None), start, start)

@@ -58,7 +58,7 @@ class Stamps(NamedTuple):
         return Stamps(outputs={name: [] for name in self.outputs}, all_fit_int8=self.all_fit_int8)
 
     def output_unchanged(self, folder: Path, name: str) -> bool:
-        return _matches(Stamp.at(folder / name), self.outputs.get(name))
+        return _matches(Stamp.at(os.path.join(folder, name)), self.outputs.get(name))
 
     def nothing_changed(self, folder: Path, entries: Sequence[str], tag: str) -> bool:
         return (

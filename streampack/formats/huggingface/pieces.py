@@ -18,6 +18,7 @@ from streampack.storage.sources import SourceFiles
 _OPTIMIZER_STATE = re.compile(
     r"(^|\.)(exp_(avg|inf)\w*|max_exp_avg_sq|momentum_buffer|square_avg|param_groups\..*|state\.\d+\.\w+)$"
 )
+_OPTIMIZER_WORDS = "exp_", "momentum_buffer", "square_avg", "param_groups.", "state."
 _RANDOM_STATE = re.compile(r"(cpu|cuda|torch|torch_(cuda_)?manual_seed|\w*rng\w*)(\.\w+)*")
 _MAX_FILES_SHOWN = 8
 _ADAPTER = re.compile(r"[._]lora[._](A|B|up|down|embedding_[AB])\b")
@@ -26,7 +27,7 @@ _ADAPTER = re.compile(r"[._]lora[._](A|B|up|down|embedding_[AB])\b")
 def notes_on_choice(source: Path, files: SourceFiles, model: Model) -> list[str]:
     """`source` is the path that the user gave. A folder with only training state is refused."""
     first = Path(files.opened()[0].path)
-    state = [name for name in model.tensors if _is_training_state(name, model)]
+    state = _training_state(model)
     if state and len(state) == len(model.tensors) and source.is_dir():
         raise SourceError(f"{source} is a folder with no model in it, only training state ({first.name!r})")
     notes = []
@@ -47,9 +48,21 @@ def notes_on_choice(source: Path, files: SourceFiles, model: Model) -> list[str]
     return notes
 
 
-def _is_training_state(name: str, model: Model) -> bool:
-    is_bytes = model.tensors[name].dtype.name == "uint8"
-    return not model.graph and bool((_RANDOM_STATE.fullmatch if is_bytes else _OPTIMIZER_STATE.search)(name))
+def _training_state(model: Model) -> list[str]:
+    if model.graph:
+        return []
+    # One look at all names is much quicker than the pattern on each.
+    text = "\n".join(model.tensors)
+    may_have_optimizer = any(word in text for word in _OPTIMIZER_WORDS)
+    return [
+        name
+        for name, tensor in model.tensors.items()
+        if (
+            _RANDOM_STATE.fullmatch(name)
+            if tensor.dtype.name == "uint8"
+            else may_have_optimizer and _OPTIMIZER_STATE.search(name)
+        )
+    ]
 
 
 def _of_folder(folder: Path, files: SourceFiles) -> Iterator[str]:
