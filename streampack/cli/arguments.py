@@ -22,9 +22,11 @@ _READING: tuple[Option[Any], ...] = Options.subtree, Options.raw_dtype
 
 
 def parse(words: list[str]) -> dict[str, Any]:
-    root, commands = _parsers(registry.built_in())
-    if words[:1] == ["build"] and any(
-        flag in ("-h", "--help") or (flag.startswith("--") and flag not in commands["build"].flags)
+    # Making parsers is a good part of a build that has nothing to do, so that gets only its own.
+    is_build = words[:1] == ["build"]
+    root, commands = _parsers(registry.built_in(), only_build=is_build)
+    if is_build and any(
+        flag in ("-h", "--help") or (flag not in commands["build"].flags and flag[:2] != "-o")
         for flag in flags_in(words)
     ):
         root, commands = _parsers(list(registry.formats()))
@@ -42,7 +44,7 @@ def parse(words: list[str]) -> dict[str, Any]:
     return vars(arguments)
 
 
-def _parsers(formats: Sequence[Format]) -> tuple[Parser, Mapping[str, Parser]]:
+def _parsers(formats: Sequence[Format], *, only_build: bool = False) -> tuple[Parser, Mapping[str, Parser]]:
     # Without abbreviations, a new option cannot break an old command.
     root = Parser(
         prog="streampack", description="Convert very large models, incrementally.", allow_abbrev=False
@@ -57,6 +59,8 @@ def _parsers(formats: Sequence[Format]) -> tuple[Parser, Mapping[str, Parser]]:
         return sub
 
     _add_build_arguments(command("build", "convert a model into an output folder"), formats)
+    if only_build:
+        return root, commands.choices
     inspect = command("inspect", "list the tensors and ops of a source or an output folder")
     inspect.add_argument("path", metavar="PATH")
     add_options(inspect.add_argument, _READING)

@@ -146,8 +146,8 @@ class Screen:
         found: set[str] = set()
         questions = {}
         for file, listed in by_file.items():
-            text = "\n".join(f"{tensors[name].source.place} {recipe_of(name)}" for name in listed)
-            question = xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
+            parts = [*(tensors[name].source.place for name in listed), *map(recipe_of, listed)]
+            question = xxh3_128_hexdigest("\n".join(parts).encode(errors="surrogatepass"))
             asked, positions = json.loads(self.files.memo(file).get(topic, "[null, null]"))
             if asked == question:
                 found.update(listed[position] for position in positions)
