@@ -90,9 +90,8 @@ def _rewrite(
             writing = into_containers(storing, writer)
         else:
             keys = [extent.key for extent in old.manifest.extents]
-            is_compact = [commit.end for commit in old.manifest.commits] == [
-                old.size
-            ] and keys == clean_order(items)
+            is_one_commit = [commit.end for commit in old.manifest.commits] == [old.size]
+            is_compact = is_one_commit and keys == clean_order(items)
             # Otherwise each extent is checked as it is copied.
             if is_compact and (faults := old.faults(workers)):
                 raise DamagedDataError(f"{faults[0]}; build again to mend it")

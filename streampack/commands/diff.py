@@ -19,7 +19,7 @@ from streampack.formats import sources
 from streampack.pack import manifest as manifests
 from streampack.pack.folder import as_path
 from streampack.pack.manifest_pb2 import Manifest
-from streampack.pack.stamps import unchanged_outputs
+from streampack.pack.stamps import unstamped_outputs
 from streampack.storage.sources import SourceFiles
 
 
@@ -63,11 +63,9 @@ def _checked_manifest(path: Path, progress: Progress | None) -> Manifest:
     pack = StoredPack.open(path.parent, manifest := manifests.load(path))
     if not manifests.has_data_file(manifest):
         # Another save of the same model has the same header, so only a stamp or a hash tells them apart.
-        unchanged = unchanged_outputs(path.parent, path.name)
+        unstamped = unstamped_outputs(path.parent, path.name, (file.name for file in manifest.files))
         doubtful = {
-            number: file
-            for number, file in pack.files.items()
-            if manifest.files[number].name not in unchanged
+            number: file for number, file in pack.files.items() if manifest.files[number].name in unstamped
         }
         with Workers(parse_options({}), progress) as workers:
             for number in StoredPack(manifest, doubtful).damaged_extents(workers):

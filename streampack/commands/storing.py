@@ -23,7 +23,7 @@ from streampack.pack.datafile_commit import DataFileTransaction
 from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.ownership import Ownership
-from streampack.pack.stamps import unchanged_outputs
+from streampack.pack.stamps import unstamped_outputs
 
 
 class Storing(NamedTuple):
@@ -96,7 +96,7 @@ def into_containers(storing: Storing, writer: ContainerWriter) -> Iterator[Store
         storing.add_tensors(manifest)
         changed = set(filler.changed(checkpoints))
         # An old container that was edited is only replaced with a note, and is never removed.
-        doubtful = (changed & owned.recorded.keys()) - unchanged_outputs(owned.folder, owned.manifest_name)
+        doubtful = unstamped_outputs(owned.folder, owned.manifest_name, changed & owned.recorded.keys())
         check_containers(owned, doubtful | (owned.recorded.keys() - planned), checkpoints.workers)
         edited = {name for name in doubtful if not owned.is_as_recorded(name)}
         transaction.plan(manifest, containers, changed, edited)

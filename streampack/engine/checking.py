@@ -19,7 +19,7 @@ from streampack.core.tensors import View
 from streampack.engine.reading import chunks
 from streampack.engine.spans import Job
 from streampack.engine.workers import Workers
-from streampack.pack.containers import extents_by_file, holds_weights, open_container
+from streampack.pack.containers import extents_by_file, files_with_weights, open_container
 from streampack.pack.datafile import MARK_SIZE, DamagedDataError, mark, open_checked
 from streampack.pack.manifest import has_data_file
 from streampack.pack.manifest_pb2 import Extent, File, Manifest
@@ -45,12 +45,11 @@ class StoredPack:
                 )
             finally:
                 os.close(descriptor)
-        by_file = extents_by_file(manifest)
-        numbers = (number for number, extents in enumerate(by_file) if holds_weights(extents))
-        return cls(
-            manifest,
-            {number: container_blob(folder, manifest.files[number], by_file[number]) for number in numbers},
-        )
+        files = {
+            number: container_blob(folder, manifest.files[number], extents)
+            for number, extents in files_with_weights(manifest).items()
+        }
+        return cls(manifest, files)
 
     @property
     def size(self) -> int:

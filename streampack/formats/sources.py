@@ -79,8 +79,10 @@ def _notes_on_a_build_beside(source: Source) -> list[str]:
 
     with suppress(PackError):
         manifest, last = manifests.find(source.path), source.entries[-1]
-        is_part = str(last.relative_to(source.path)) in manifests.file_names(manifests.load(manifest))
-        if not is_part and str(last.absolute()) not in Stamps.load(source.path).sources:
+        # The manifest can be large, so the cheaper answers come first.
+        if last == manifest or str(last.absolute()) in Stamps.load(source.path).sources:
+            return []
+        if str(last.relative_to(source.path)) not in manifests.file_names(manifests.load(manifest)):
             return [f"read {last.name!r}, not the build beside it; name {manifest.name!r} to convert that"]
     return []
 

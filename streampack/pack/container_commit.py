@@ -78,16 +78,11 @@ class ContainerTransaction(Transaction):
         return [staged_path(self._folder, file).name for file in self._files] if self._is_published else ()
 
 
-def waiting_files(folder: Path, manifest: Manifest) -> list[File]:
-    """Those that a killed build committed, but did not rename."""
-    staged = {name for name in listing(folder) if name.startswith(STAGED_PREFIX)}
-    return [file for file in manifest.files if staged_path(folder, file).name in staged] if staged else []
-
-
 def finish_renames(manifest_path: Path) -> None:
     """Those of a killed build. This has to come before anything else is written."""
     folder = manifest_path.parent
-    if not any(name.startswith(STAGED_PREFIX) for name in listing(folder)) or not manifest_path.is_file():
+    staged = {name for name in listing(folder) if name.startswith(STAGED_PREFIX)}
+    if not staged or not manifest_path.is_file():
         return
     try:
         manifest = manifests.load(manifest_path)
@@ -100,7 +95,8 @@ def finish_renames(manifest_path: Path) -> None:
         found = Stamp.at(folder / file.name)
         return (found is None or found.ctime_ns <= committed) and not is_behind_a_link(folder, file.name)
 
-    if (waiting := waiting_files(folder, manifest)) and all(map(may_be_replaced, waiting)):
+    waiting = [file for file in manifest.files if staged_path(folder, file).name in staged]
+    if waiting and all(map(may_be_replaced, waiting)):
         with uninterrupted():
             _publish(folder, waiting, lingering_files(folder, manifest))
 

@@ -1,7 +1,7 @@
 """Containers: a target's own files, which hold their tensors in place of a data file (format version 2)."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -54,8 +54,10 @@ def extents_by_file(manifest: Manifest) -> list[list[Extent]]:
     return found
 
 
-def holds_weights(extents: Iterable[Extent]) -> bool:
-    return any(extent.length for extent in extents)
+def files_with_weights(manifest: Manifest) -> dict[int, list[Extent]]:
+    """The extents of each container that holds any weights, by its number."""
+    numbered = enumerate(extents_by_file(manifest))
+    return {number: extents for number, extents in numbered if any(extent.length for extent in extents)}
 
 
 @contextmanager

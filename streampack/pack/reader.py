@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
@@ -12,12 +13,12 @@ from streampack.core.blobs import Stamp
 from streampack.core.errors import PackError, os_errors_as
 from streampack.core.fingerprints import fingerprint_of_bytes
 from streampack.pack import manifest as manifests
-from streampack.pack.containers import extents_by_file, holds_weights, open_container
+from streampack.pack.containers import files_with_weights, open_container
 from streampack.pack.datafile import open_checked
 from streampack.pack.folder import as_path
 from streampack.pack.manifest_pb2 import Extent
 from streampack.pack.mapping import map_file
-from streampack.pack.stamps import unchanged_outputs
+from streampack.pack.stamps import unstamped_outputs
 
 # Linux allows a process about 65,000 mappings. Further files are mapped when their tensors are asked for.
 _MOST_MAPPED = 10_000
@@ -58,15 +59,16 @@ class Pack(Mapping[str, NDArray[Any]]):
             finally:
                 os.close(descriptor)
         else:
-            self._by_file = extents_by_file(manifest)
-            numbers = [number for number, extents in enumerate(self._by_file) if holds_weights(extents)]
-            self._mappings = {number: self._container(number) for number in numbers[:_MOST_MAPPED]}
+            self._by_file = files_with_weights(manifest)
+            self._mappings = {
+                number: self._container(number) for number in islice(self._by_file, _MOST_MAPPED)
+            }
             # Another save of the same model has the same header, so only a stamp or a hash tells them apart.
-            unchanged = unchanged_outputs(self._path.parent, self._path.name)
+            doubtful = unstamped_outputs(
+                self._path.parent, self._path.name, (file.name for file in manifest.files)
+            )
             self._unchecked = {
-                name
-                for name, extent in self._extents.items()
-                if manifest.files[extent.file].name not in unchanged
+                name for name, extent in self._extents.items() if manifest.files[extent.file].name in doubtful
             }
 
     def _container(self, number: int) -> memoryview:

@@ -110,11 +110,11 @@ def _replace(folder: Path, path: Path, lines: list[bytes]) -> None:
         raise
 
 
-def unchanged_outputs(folder: Path, manifest_name: str) -> set[str]:
-    """The files that are as the build which wrote this manifest left them, as far as stamps show."""
+def unstamped_outputs(folder: Path, manifest_name: str, names: Iterable[str]) -> set[str]:
+    """Those of `names` that no stamp shows to be as the build which wrote this manifest left them."""
     stamps = Stamps.load(folder)
     is_current = stamps.output_unchanged(folder, manifest_name)
-    return {name for name in stamps.outputs if is_current and stamps.output_unchanged(folder, name)}
+    return {name for name in names if not (is_current and stamps.output_unchanged(folder, name))}
 
 
 def damaged_files(folder: Path) -> list[Path]:
