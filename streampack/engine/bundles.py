@@ -1,17 +1,15 @@
 """Small tensors side by side in one buffer, so that they share the calls that read, convert and write."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from xxhash import xxh3_128_digest
 
 from streampack.core.fingerprints import CHUNK
 from streampack.core.recipes import Conversion
+from streampack.engine.output import Write
 from streampack.engine.reading import thread_buffer
 from streampack.engine.spans import ChunkDigests, Outcome, Span
-
-# Takes the bytes, the name of a file in the output folder, and the offset there.
-Write = Callable[[memoryview, str, int], None]
 
 
 def bundled(spans: Iterable[Span]) -> Iterator[list[Span]]:

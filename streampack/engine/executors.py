@@ -1,14 +1,16 @@
 """Where units run: on this machine's threads, unless `cluster/` takes them elsewhere."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from typing import Protocol
 
 from streampack.core.options import Options
 from streampack.core.parsers import MIN_MEMORY
+from streampack.engine.direct import BUFFER, DirectWrites, is_worthwhile
+from streampack.engine.output import Destination
 from streampack.engine.spans import Outcome
-from streampack.engine.units import Destination, Unit, run_unit
+from streampack.engine.units import Unit, run_spans, run_unit
 
 _LARGEST_WINDOW = 16 << 20
 # What a worker holds besides its window: a few copies of one chunk.
@@ -34,6 +36,7 @@ class Executor:
         self._count = max(1, min(options.jobs, options.max_memory // (2 * _SCRATCH)))
         self.window = min(_LARGEST_WINDOW, max(MIN_MEMORY, options.max_memory // self._count - _SCRATCH))
         self.threads = ThreadPoolExecutor(self._count, "streampack")
+        self._direct: DirectWrites | None = None
 
     def close(self) -> None:
         self.threads.shutdown()
@@ -49,7 +52,41 @@ class Executor:
     @contextmanager
     def writing(self, destination: Destination | None) -> Iterator[None]:
         """Around the units that have this destination."""
-        yield
+        if not (destination and self.window >= 2 * BUFFER and is_worthwhile(destination)):
+            yield
+            return
+        with closing(DirectWrites(destination, self._count)) as self._direct:
+            try:
+                yield
+            finally:
+                self._direct = None
 
     def submit(self, unit: Unit) -> Task:
+        if unit.destination and self._direct:
+            return _DirectTask(self.threads, unit, self._direct)
         return self.threads.submit(run_unit, unit)
+
+
+class _DirectTask:
+    """A unit whose last writes go on after its worker has turned to the next."""
+
+    def __init__(self, threads: ThreadPoolExecutor, unit: Unit, direct: DirectWrites) -> None:
+        writes = self._writes = list[Future[None]]()
+
+        def run() -> list[Outcome]:
+            with direct.writer(writes) as write:
+                return run_spans(unit, write)
+
+        self._computing = threads.submit(run)
+
+    def result(self) -> list[Outcome]:
+        if error := self.exception():
+            raise error
+        return self._computing.result()
+
+    def cancel(self) -> bool:
+        return self._computing.cancel()
+
+    def exception(self) -> BaseException | None:
+        errors = [self._computing.exception(), *(write.exception() for write in self._writes)]
+        return next(filter(None, errors), None)

@@ -11,6 +11,8 @@ from streampack.storage.members import stretch
 
 # Below this, a mapping costs more than the copy that it saves.
 _SMALLEST_WINDOW = 256 << 10
+# Mapped pages count as our memory.
+_LARGEST_WINDOW = 4 << 20
 _THREAD = threading.local()
 
 
@@ -69,19 +71,19 @@ def _recut(pieces: Iterator[memoryview], size: int) -> Iterator[memoryview]:
 
 
 def _plain_chunks(view: View, descriptor: int, start: int, stop: int, mapped: bool) -> Iterator[memoryview]:
-    ranges = _ranges(start, stop)
     nbytes = view.dtype.nbytes
-    offset = view.offset + nbytes(start)
-    size = nbytes(stop - start)
-    if mapped and size >= _SMALLEST_WINDOW and (window := view.file.map(descriptor, offset, size)):
-        for first, last in ranges:
-            yield window[nbytes(first - start) : nbytes(last - start)]
-    else:
-        buffer = thread_buffer(nbytes(min(CHUNK, stop - start)))
-        for first, last in ranges:
-            chunk = buffer[: nbytes(last - first)]
-            view.file.read_into(descriptor, chunk, offset + nbytes(first - start))
-            yield chunk
+    step, end = nbytes(CHUNK), view.offset + nbytes(stop)
+    longest = max(step, _LARGEST_WINDOW - _LARGEST_WINDOW % step)
+    for offset in range(view.offset + nbytes(start), end, longest):
+        size = min(longest, end - offset)
+        window = view.file.map(descriptor, offset, size) if mapped and size >= _SMALLEST_WINDOW else None
+        for first in range(0, size, step):
+            if window:
+                yield window[first : first + step]
+            else:
+                count = min(step, size - first)
+                view.file.read_into(descriptor, chunk := thread_buffer(count)[:count], offset + first)
+                yield chunk
 
 
 def thread_buffer(size: int) -> memoryview:

@@ -12,8 +12,8 @@ from xxhash import xxh3_128_hexdigest
 from streampack.core.blobs import Blob, Stamp
 from streampack.core.fingerprints import CHUNK, DIGEST_SIZE, elements_in, fingerprint_of, hashed_leaf
 from streampack.core.tensors import View
+from streampack.engine.output import Destination
 from streampack.engine.spans import ChunkDigests, Digests, Job, Outcome, Span
-from streampack.engine.units import Destination
 from streampack.engine.workers import Workers, bytes_of
 from streampack.pack.folder import sync
 from streampack.pack.journal import Entry, Journal, Work
@@ -63,7 +63,7 @@ class Checkpoints:
                     saving.result()
                 saving, entries, unsaved = background.submit(save, entries), [], 0
 
-        destination = Destination(str(folder), str(self._journal.path)) if folder else None
+        destination = Destination(str(folder), str(self._journal.path), _ends(jobs)) if folder else None
         with ThreadPoolExecutor(1, "streampack-sync") as background:
             results = self.workers.run(jobs, record, destination, done)
         if saving:
@@ -115,3 +115,11 @@ class Checkpoints:
         for job, work in zip(jobs, works, strict=True):
             self.bytes_resumed += bytes_of(job, 0, elements_in(work.source, job.tensor))
         return [ChunkDigests(bytes(work.source), bytes(work.output or work.source)) for work in works]
+
+
+def _ends(jobs: Sequence[Job]) -> dict[str, int]:
+    last: dict[str, Job] = {}
+    for job in jobs:
+        if job.offset is not None and job.offset >= (last.setdefault(job.file, job).offset or 0):
+            last[job.file] = job
+    return {file: (job.offset or 0) + job.tensor.nbytes for file, job in last.items()}

@@ -3,31 +3,20 @@
 Units and their results are plain, picklable values, so any executor can run them.
 """
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from itertools import groupby
 from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
 
-from streampack.core.errors import ConversionError, OutputError, os_errors_as
+from streampack.core.errors import ConversionError
 from streampack.core.fingerprints import CHUNK, hashed_leaf
-from streampack.core.parsers import MAX_ALIGN
 from streampack.core.recipes import Recipe
-from streampack.engine.bundles import Write, bundled, run_bundle
+from streampack.engine.bundles import bundled, run_bundle
 from streampack.engine.evaluation import NO_CHUNK, Evaluator
+from streampack.engine.output import Destination, Write, writer
 from streampack.engine.reading import chunks
 from streampack.engine.spans import ChunkDigests, Outcome, Span
-from streampack.pack.folder import start_writeback, write_at
-
-# Among scattered writes, a shorter stretch is left to share a disk write with its neighbours.
-_SMALLEST_WRITEBACK = 256 << 10
-
-
-class Destination(NamedTuple):
-    folder: str
-    journal: str
 
 
 class Unit(NamedTuple):
@@ -86,51 +75,3 @@ def _run_span(span: Span, descriptor: int, write: Write, mapped: bool) -> Outcom
             content.append(bytes(output))
     digests = ChunkDigests(b"".join(source_digests or output_digests), b"".join(output_digests))
     return Outcome(digests, statistics, summary, b"".join(content))
-
-
-@contextmanager
-def writer(destination: Destination | None, *, writes_back: bool = True) -> Iterator[Write]:
-    if destination is None:
-        yield lambda chunk, file, offset: None
-        return
-    output = _Output(destination, writes_back)
-    try:
-        yield output.write
-    finally:
-        output.close()
-
-
-class _Output:
-    """Keeps only the last file open, since a unit can reach hundreds."""
-
-    def __init__(self, destination: Destination, writes_back: bool) -> None:
-        self._destination, self._writes_back = destination, writes_back
-        self._file, self._descriptor = "", -1
-        # The stretches that were written in that file, with their padding.
-        self._written: list[list[int]] = []
-
-    def write(self, chunk: memoryview, file: str, offset: int) -> None:
-        with suppress(OSError):
-            os.utime(self._destination.journal)  # This shows a resumed build that the write was ours.
-        with os_errors_as(OutputError, f"cannot write the weights in {self._destination.folder}"):
-            if file != self._file:
-                self.close()
-                self._file, self._descriptor = (
-                    file,
-                    os.open(os.path.join(self._destination.folder, file), os.O_WRONLY),
-                )
-            write_at(self._descriptor, chunk, offset)
-        if self._written and 0 <= offset - self._written[-1][1] <= MAX_ALIGN:
-            self._written[-1][1] = offset + len(chunk)
-        else:
-            self._written.append([offset, offset + len(chunk)])
-
-    def close(self) -> None:
-        if self._file:
-            descriptor, written, self._file, self._written = self._descriptor, self._written, "", []
-            try:
-                for start, stop in written if self._writes_back else ():
-                    if len(written) == 1 or stop - start >= _SMALLEST_WRITEBACK:
-                        start_writeback(descriptor, start, stop)
-            finally:
-                os.close(descriptor)

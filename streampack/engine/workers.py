@@ -16,11 +16,12 @@ from streampack.core.statistics import ValueStatistics
 from streampack.core.tensors import Tensor
 from streampack.engine.evaluation import needed_whole
 from streampack.engine.executors import Executor, Task
+from streampack.engine.output import Destination
 from streampack.engine.reducing import Reducer, UnfitValuesError
 from streampack.engine.scratch import Scratch
 from streampack.engine.spans import Access, ChunkDigests, Digests, Job, Outcome, Span
 from streampack.engine.staging import Stager, cut
-from streampack.engine.units import Destination, Unit
+from streampack.engine.units import Unit
 
 # Called with the source bytes done so far, and those known to be due.
 Progress = Callable[[int, int], None]

@@ -28,6 +28,8 @@ from streampack.storage import records
 from streampack.storage.files import current_stamp
 from streampack.storage.records import Memo
 
+_POLL_SECONDS = 0.002
+
 
 class Stamps(NamedTuple):
     # The release, its templates and the options.
@@ -85,7 +87,7 @@ class Stamps(NamedTuple):
         stamps = {name: Stamp.at(folder / name) for name in names}
         newest = max((stamp.ctime_ns for stamp in stamps.values() if stamp), default=0)
         # Whoever edits a file after we return must do so in a later tick.
-        time.sleep(min(max(newest + TICK_NS - time.time_ns(), 0), TICK_NS) / 1e9)
+        _wait_for_tick(folder, newest)
         return self._replace(outputs={name: list(stamp or ()) for name, stamp in stamps.items()})
 
     def save(self, folder: Path, memos: dict[str, tuple[Stamp, Memo]]) -> None:
@@ -93,6 +95,17 @@ class Stamps(NamedTuple):
         _replace(folder, memos_path(folder), [records.encode(len(lines)), *lines])
         stamps = self._replace(memo_file=list(Stamp.at(memos_path(folder)) or ()))
         _replace(folder, stamps_path(folder), [records.encode(stamps._asdict())])
+
+
+def _wait_for_tick(folder: Path, newest: int) -> None:
+    """Until the file system gives a later time. Touching the folder shows that, often at once."""
+    deadline = time.monotonic_ns() + min(newest + TICK_NS - time.time_ns(), TICK_NS)
+    while time.monotonic_ns() < deadline:
+        with suppress(OSError):
+            os.utime(folder)
+        if (stamp := Stamp.at(folder)) and stamp.ctime_ns > newest:
+            return
+        time.sleep(_POLL_SECONDS)
 
 
 def _replace(folder: Path, path: Path, lines: list[bytes]) -> None:

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
+from streampack.core.dtypes import F32, DType
+from streampack.core.tensors import Tensor
+
 
 class ChannelRun(NamedTuple):
     """A stretch of the range that can be viewed with the shape (repeats, channels, elements of each)."""
@@ -11,6 +14,9 @@ class ChannelRun(NamedTuple):
     part: slice
     shape: tuple[int, int, int]
     channels: slice
+
+    def bytes_in(self, chunk: memoryview, dtype: DType) -> memoryview:
+        return chunk[self.part.start * dtype.block_bytes : self.part.stop * dtype.block_bytes]
 
 
 def channel_runs(shape: tuple[int, ...], axis: int, start: int, count: int) -> Iterator[ChannelRun]:
@@ -26,5 +32,18 @@ def channel_runs(shape: tuple[int, ...], axis: int, start: int, count: int) -> I
             found = 1, min(left // inner, channels - channel), inner
         else:
             found = left // (channels * inner), channels, inner
-        yield ChannelRun(slice(done, done + prod(found)), found, slice(channel, channel + found[1]))
-        done += prod(found)
+        yield ChannelRun(slice(done, done := done + prod(found)), found, slice(channel, channel + found[1]))
+
+
+class ChannelFactors(NamedTuple):
+    """As f32: one factor for all, or one for each index of the axis; and as many offsets, or none."""
+
+    source: Tensor
+    axis: int
+    factors: bytes
+    offsets: bytes
+
+    def runs(self, start: int, count: int) -> Iterator[ChannelRun]:
+        if len(self.factors) == F32.block_bytes:
+            return channel_runs((1, self.source.count), 0, start, count)
+        return channel_runs(self.source.shape, self.axis, start, count)

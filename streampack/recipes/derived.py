@@ -1,13 +1,17 @@
 """A weight that a graph pass has transposed, reshaped, cut or scaled."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xxhash import xxh3_128_hexdigest
 
+from streampack import native
 from streampack.core.dtypes import DType
 from streampack.core.layouts import Strided
 from streampack.core.recipes import Kernel, Recipe
 from streampack.core.tensors import Tensor, View
+from streampack.recipes.channels import ChannelFactors
+from streampack.recipes.twins.scaling import ScalingTwin
 
 # Stored keys hold it. Raise it when the results change.
 _KERNEL_VERSION = 1
@@ -53,8 +57,13 @@ class Derived(Recipe):
     def kernel(self, name: str) -> Kernel:
         if not self.factors:
             return lambda start, parts: parts[0]
-        from streampack.recipes.kernels.scaling import scaled
+        scaling = ChannelFactors(self.rearranged, self.axis, self.factors, self.offsets)
 
-        return lambda start, parts: scaled(
-            self.rearranged, self.axis, self.factors, self.offsets, start, parts[0]
+        def numpy_kernel(start: int, parts: Sequence[memoryview]) -> memoryview:
+            from streampack.recipes.kernels.scaling import scaled
+
+            return scaled(scaling, start, parts[0])
+
+        return (
+            ScalingTwin(scaling, numpy_kernel) if native.takes(self.rearranged.dtype.name) else numpy_kernel
         )

@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from streampack import native
 from streampack.core.dtypes import F32, INT8, DType
 from streampack.core.recipes import Accumulator, Conversion, ConversionKernel, Part, Reduction, Space
 from streampack.core.tensors import Tensor
 from streampack.recipes.channels import channel_runs
+from streampack.recipes.twins import int8 as twins
 
 # Stored keys hold it. Raise it when the results change.
 _KERNEL_VERSION = 1
@@ -33,9 +35,10 @@ class Scales(Reduction):
         return f"scales {_KERNEL_VERSION} {self.axis}{' f16' * self.for_f16}"
 
     def summarize(self, summary: Any, start: int, chunk: memoryview) -> Any:
-        from streampack.recipes.kernels.int8 import summarize
+        from streampack.recipes.kernels import int8
 
-        return summarize(self.source, self.axis, summary, start, chunk)
+        find_largest = twins.find_largest if native.takes(self.source.dtype.name) else int8.find_largest
+        return int8.summarize(self.source, self.axis, summary, start, chunk, find_largest)
 
     def accumulator(self, name: str, result: Space, offset: int) -> Accumulator:
         from streampack.recipes.kernels.int8 import ScalesAccumulator
@@ -70,6 +73,8 @@ class Quantized(Conversion):
         return [Part(0, start, stop), *(Part(1, run.channels.start, run.channels.stop) for run in runs)]
 
     def kernel(self, name: str) -> ConversionKernel:
+        if native.takes(self.source.dtype.name):
+            return twins.QuantizeTwin(self.source, self.scale_axis)
         from streampack.recipes.kernels.int8 import QuantizeKernel
 
         return QuantizeKernel(self.source, self.scale_axis)

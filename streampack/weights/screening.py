@@ -1,11 +1,12 @@
 """Looking at a tensor's values before its dtype is chosen, to see what narrowing would do to them."""
 
 import json
+import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import compress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_128_hexdigest
 
@@ -20,9 +21,6 @@ from streampack.engine.workers import Workers
 from streampack.recipes.cast import Cast
 from streampack.recipes.int8 import Scales
 from streampack.storage.sources import SourceFiles
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 # The casts that lose exponents, and the smallest number that each result can be.
 _SMALLEST = {
@@ -192,12 +190,24 @@ def _sample_middles(
     return small, unknown
 
 
-def _are_small(values: bytes, rows: int, source: DType, target: DType) -> "NDArray[Any]":
+def _are_small(values: bytes, rows: int, source: DType, target: DType) -> list[bool]:
     """For each row, whether nearly all of its values are too small for the target."""
+    # The values' top bytes nearly always settle it, which spares most builds the import of numpy.
+    doubts = values[source.block_bytes - 1 :: source.block_bytes].translate(_could_be_small(source, target))
+    width = len(doubts) // rows
+    if all(doubts.count(1, row * width, (row + 1) * width) < _MAX_FLUSHED * width for row in range(rows)):
+        return [False] * rows
     import numpy as np
 
     # Without the sign, a float's bits order like its magnitude, and numpy compares them faster than bf16.
     unsigned = f"u{source.block_bytes}"
     least = np.array([_ENOUGH_STEPS * _SMALLEST[source, target]], source.numpy()).view(unsigned) << 1
     magnitudes = np.frombuffer(values, unsigned).reshape(rows, -1) << 1
-    return np.asarray((magnitudes < least).mean(axis=1) >= _MAX_FLUSHED)
+    return list((magnitudes < least).mean(axis=1) >= _MAX_FLUSHED)
+
+
+@cache
+def _could_be_small(source: DType, target: DType) -> bytes:
+    """For each top byte of a value, 1 or 0. That of a bf16 is that of an f32."""
+    top = struct.pack("<d" if source == F64 else "<f", _ENOUGH_STEPS * _SMALLEST[source, target])[-1]
+    return bytes(byte & 0x7F <= top for byte in range(256))

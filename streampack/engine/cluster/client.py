@@ -19,8 +19,9 @@ from streampack.core.options import Options
 from streampack.engine.cluster import transport
 from streampack.engine.cluster.leases import Lease, copy_seams, lease_file, run_leased
 from streampack.engine.executors import Executor, Task
+from streampack.engine.output import Destination
 from streampack.engine.spans import Outcome
-from streampack.engine.units import Destination, Unit, run_unit
+from streampack.engine.units import Unit, run_unit
 from streampack.storage.files import current_stamp
 
 # In seconds.

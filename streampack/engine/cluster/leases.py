@@ -17,8 +17,9 @@ from typing import NamedTuple
 from xxhash import xxh3_128
 
 from streampack.core.errors import ClusterError, OutputError, os_errors_as
+from streampack.engine.output import writer
 from streampack.engine.spans import Outcome
-from streampack.engine.units import Unit, run_spans, writer
+from streampack.engine.units import Unit, run_spans
 from streampack.pack.folder import drop_cached, temporary_path, write_at, write_file
 
 PAGE = 64 << 10  # the largest that Linux commonly has

@@ -16,7 +16,10 @@ from xxhash import xxh3_128_digest
 from streampack.core.blobs import Stamp
 from streampack.core.errors import UsageError
 from streampack.formats.c import TEMPLATE_FOLDER, template_files, text
+from streampack.formats.c.bytecode import bytecode_cache
 from streampack.pack.ownership import BANNER
+
+_SYNTAX: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
 
 
 class Renderer:
@@ -83,9 +86,9 @@ def _environment(
         loader=ChoiceLoader([given, built_in, PrefixLoader({"default": built_in})]),
         auto_reload=False,
         undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
+        # The sandbox's checks are part of the compiled code.
+        bytecode_cache=None if overrides else bytecode_cache(_SYNTAX),
+        **_SYNTAX,
     )
     environment.filters.update(
         c_string=text.string_literal, c_lines=text.string_lines, c_numbers=text.number_lines, zip=zip

@@ -1,12 +1,13 @@
 """The two passes of int8: finding each channel's scale, and dividing by it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
 import numpy as np
 
-from streampack.core.dtypes import F32
+from streampack.core.dtypes import F32, DType
 from streampack.core.errors import ConversionError
 from streampack.core.recipes import Space
 from streampack.core.tensors import Tensor
@@ -19,24 +20,38 @@ _CHANNELS_AT_ONCE = 1 << 16
 
 
 class Summary(NamedTuple):
-    # The largest magnitudes of runs of channels, by each run's first channel and length.
-    maxima: dict[tuple[int, int], Array]
+    # The largest magnitudes of runs of channels as f32, by each run's first channel and length.
+    maxima: dict[tuple[int, int], bytearray]
     # Some of the values, which show whether int8 can span the tensor.
     sample: bytearray
 
 
-def summarize(source: Tensor, axis: int, summary: Summary | None, start: int, chunk: memoryview) -> Summary:
+def find_largest(dtype: DType, run: ChannelRun, chunk: memoryview, largest: bytearray) -> None:
+    """Raise the f32 of each of the run's channels to the largest magnitude there."""
+    bits = np.frombuffer(chunk, f"u{dtype.block_bytes}")[run.part].reshape(run.shape)
+    # The bits of magnitudes order like integers, with NaN on top.
+    found = (bits & (1 << dtype.bits - 1) - 1).max(axis=(0, 2)).view(dtype.numpy())
+    with np.errstate(all="ignore"):
+        known = np.frombuffer(largest, np.float32)
+        np.maximum(known, found.astype(np.float32), out=known)
+
+
+def summarize(
+    source: Tensor,
+    axis: int,
+    summary: Summary | None,
+    start: int,
+    chunk: memoryview,
+    find_largest: Callable[[DType, ChannelRun, memoryview, bytearray], None],
+) -> Summary:
     maxima, sample = summary = summary or Summary({}, bytearray())
     dtype, stride = source.dtype, _sample_stride(source.count)
     bits = np.frombuffer(chunk, f"u{dtype.block_bytes}")
     sample += bits[-start % stride :: stride].tobytes()
-    # The bits of magnitudes order like integers, with NaN on top.
-    magnitudes = bits & (1 << dtype.bits - 1) - 1
-    for run in channel_runs(source.shape, axis, start, len(magnitudes)):
-        largest = magnitudes[run.part].reshape(run.shape).max(axis=(0, 2))
-        key = run.channels.start, len(largest)
-        with np.errstate(all="ignore"):
-            maxima[key] = np.maximum(largest.view(dtype.numpy()).astype(np.float32), maxima.get(key, 0))
+    for run in channel_runs(source.shape, axis, start, len(bits)):
+        if (key := (run.channels.start, run.shape[1])) not in maxima:
+            maxima[key] = bytearray(F32.nbytes(run.shape[1]))
+        find_largest(dtype, run, chunk, maxima[key])
     return summary
 
 
@@ -53,7 +68,7 @@ class ScalesAccumulator:
     def add(self, summary: Summary) -> None:
         self._sample += summary.sample
         for (first, count), largest in summary.maxima.items():
-            self._write(first, np.maximum(self._read(first, count), largest))
+            self._write(first, np.maximum(self._read(first, count), np.frombuffer(largest, np.float32)))
 
     def finish(self) -> str | None:
         source, total = self._source, self._source.shape[self._axis]
@@ -96,6 +111,7 @@ def _scales_of(name: str, source: Tensor, for_f16: bool, largest: Array) -> Arra
     return np.minimum(scales, np.nextafter(_F32.max / np.float32(LARGEST), np.float32(0)))
 
 
+@lru_cache(maxsize=1024)
 def _sample_stride(count: int) -> int:
     """For about a thousand elements, spread over all axes."""
     stride = max(count // 1024, min(count // 128, 7), 1)
@@ -121,7 +137,7 @@ class QuantizeKernel:
     def __init__(self, source: Tensor, axis: int) -> None:
         self._source, self._axis = source, axis
         self._steps, self._output = np.empty(0, np.float32), np.empty(0, np.int8)
-        self._runs: list[tuple[ChannelRun, Array]] = []
+        self._runs: list[tuple[ChannelRun, memoryview]] = []
 
     def __call__(self, start: int, parts: Sequence[memoryview]) -> memoryview:
         values = widened(parts[0], self._source.dtype)
@@ -129,18 +145,29 @@ class QuantizeKernel:
             self._steps, self._output = np.empty(len(values), np.float32), np.empty(len(values), np.int8)
         steps, output = self._steps[: len(values)], self._output[: len(values)]
         runs = channel_runs(self._source.shape, self._axis, start, len(values))
-        self._runs = [
-            (run, np.frombuffer(scales, np.float32)[:, None])
-            for run, scales in zip(runs, parts[1:], strict=True)
-        ]
+        self._runs = list(zip(runs, parts[1:], strict=True))
         # Only a source that changes under us can give a value out of range, and then nothing is committed.
         with np.errstate(all="ignore"):
             for run, scales in self._runs:
-                np.divide(values[run.part].reshape(run.shape), scales, out=steps[run.part].reshape(run.shape))
+                np.divide(
+                    values[run.part].reshape(run.shape),
+                    _column(scales),
+                    out=steps[run.part].reshape(run.shape),
+                )
             np.rint(steps, out=output, casting="unsafe")
         return output.data.cast("B")
 
     def restored(self) -> Array:
-        return np.concatenate(
-            [(self._output[run.part].reshape(run.shape) * scales).ravel() for run, scales in self._runs]
-        )
+        return dequantized(self._output.data, self._runs)
+
+
+def dequantized(chunk: memoryview, runs: Sequence[tuple[ChannelRun, memoryview]]) -> Array:
+    """Each run comes with the scales of its channels."""
+    integers = np.frombuffer(chunk, np.int8)
+    return np.concatenate(
+        [(integers[run.part].reshape(run.shape) * _column(scales)).ravel() for run, scales in runs]
+    )
+
+
+def _column(scales: memoryview) -> Array:
+    return np.frombuffer(scales, np.float32)[:, None]

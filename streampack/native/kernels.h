@@ -1,0 +1,62 @@
+/* The kernels, as plain C that knows nothing of Python. No pointer has to be aligned. */
+#ifndef STREAMPACK_KERNELS_H
+#define STREAMPACK_KERNELS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum encoding { F32, F16, BF16, FLOAT8, EXPONENT8 };
+
+struct float_format {
+    const char *name; /* numpy's or ml_dtypes' */
+    enum encoding encoding;
+    size_t size;
+    uint32_t fraction_bits, bias;
+    uint32_t largest_code; /* of a finite value */
+    float largest;
+    bool has_negative_zero; /* If not, that code is the NaN. */
+};
+
+/* A stretch of a tensor, viewed with this shape. Each index of the middle axis is a channel. */
+struct channel_run {
+    size_t repeats, channels, inner;
+};
+
+/* A matrix whose rows are contiguous, and start `pitch` bytes apart. */
+struct rows {
+    char *start;
+    ptrdiff_t pitch;
+};
+
+/* One table is compiled for each instruction set. All give the same bytes. */
+struct kernels {
+    const char *name;
+    /* False if a value is not finite or is beyond the target's largest. The output then means nothing. */
+    bool (*cast)(const struct float_format *from, const struct float_format *to, const char *input,
+                 char *output, size_t count);
+    /* Raises each channel's f32 in `largest` to its largest magnitude. NaN counts as the largest of all. */
+    void (*find_largest)(const struct float_format *from, struct channel_run run, const char *input,
+                         char *largest);
+    /* Divides by each channel's f32 scale, and rounds to int8. */
+    void (*quantize)(const struct float_format *from, struct channel_run run, const char *input,
+                     const char *scales, char *output);
+    /* Gives f32. `offsets` may be NULL. False if a result may not be finite, as for `cast`. */
+    bool (*scale)(const struct float_format *from, struct channel_run run, const char *input,
+                  const char *factors, const char *offsets, char *output);
+    /* The input has `height` rows of `width` elements, each of 1, 2, 4 or 8 bytes. */
+    void (*transpose)(struct rows input, struct rows output, size_t height, size_t width, size_t size);
+};
+
+extern const struct kernels portable_kernels, avx2_kernels, avx512_kernels;
+
+/* The last entry has no name. */
+extern const struct float_format float_formats[];
+
+/* NULL for an unknown name. */
+const struct float_format *float_format_named(const char *name);
+
+/* The tables that this CPU can run, from the fastest on. NULL after the last. */
+const struct kernels *supported_kernels(size_t index);
+
+#endif
