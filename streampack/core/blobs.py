@@ -1,6 +1,7 @@
 """Blobs: the bytes that tensors are views of, as they were when the build first saw them."""
 
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -53,6 +54,13 @@ class Blob(NamedTuple):
     def read_into(self, descriptor: int, buffer: memoryview, offset: int) -> None:
         """Fill the buffer or fail."""
         raise NotImplementedError
+
+    def read_runs(
+        self, descriptor: int, offsets: Sequence[int], size: int, buffer: memoryview, pitch: int
+    ) -> None:
+        """Read `size` bytes at each offset, to places that are `pitch` bytes apart."""
+        for index, offset in enumerate(offsets):
+            self.read_into(descriptor, buffer[index * pitch : index * pitch + size], offset)
 
     def map(self, descriptor: int, offset: int, size: int) -> memoryview | None:
         """These bytes without a copy, if this kind of blob can do that."""

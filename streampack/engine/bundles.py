@@ -1,72 +1,129 @@
-"""Small tensors side by side in one buffer, so that they share the calls that read, convert and write."""
+"""Small tensors side by side in one job, so that they share the work of planning, reading and writing.
+
+A bundle's tensor is flat, and no longer than a chunk. It has a digest for each member, where any other job
+has one for each chunk.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from xxhash import xxh3_128_digest
 
-from streampack.core.fingerprints import CHUNK
+from streampack.core.errors import ConversionError
+from streampack.core.fingerprints import CHUNK, DIGEST_SIZE, fingerprint_of
 from streampack.core.recipes import Conversion
+from streampack.core.tensors import View
 from streampack.engine.output import Write
-from streampack.engine.reading import thread_buffer
-from streampack.engine.spans import ChunkDigests, Outcome, Span
+from streampack.engine.reading import chunks, thread_buffer
+from streampack.engine.spans import ChunkDigests, Digests, Job, Members, Outcome
+
+_MOST_MEMBERS = 256
 
 
-def bundled(spans: Iterable[Span]) -> Iterator[list[Span]]:
-    """In order. Those of a list are converted alike, and together no longer than a chunk."""
-    bundle: list[Span] = []
-    kind, count = None, 0
-    for span in spans:
-        following = _kind(span)
-        if bundle and (kind is None or following != kind or count + span.stop - span.start > CHUNK):
-            yield bundle
-            bundle, count = [], 0
-        bundle.append(span)
-        kind, count = following, count + span.stop - span.start
-    if bundle:
-        yield bundle
+def bundled(jobs: Iterable[Job]) -> list[Job]:
+    """In order. It depends on the jobs alone, so a resumed build finds its bundles in the journal."""
+    found: list[Job] = []
+    members: list[Job] = []
+    counts: list[int] = []
+    kind, total = None, 0
+    for job in jobs:
+        following, count = _kind(job), job.tensor.count
+        if members and (following != kind or not 0 < count <= CHUNK - total or len(members) == _MOST_MEMBERS):
+            found.append(_joined(members, counts))
+            members, counts, total = [], [], 0
+        if following and count:
+            members.append(job)
+            counts.append(count)
+            kind, total = following, total + count
+        else:
+            found.append(job)
+    return [*found, _joined(members, counts)] if members else found
 
 
-def _kind(span: Span) -> object:
-    """Equal for spans that can share a buffer, and None for one that cannot."""
-    job, view, tensor = span.job, span.access.view, span.job.tensor
-    if span.start or not view or view.layout or view.dtype.is_packed or job.measure or job.reduction:
+def _kind(job: Job) -> object:
+    """Equal for jobs that can share a buffer, and None for one that cannot."""
+    _, tensor, file, offset, limit, _, measure, returns_bytes, reduction, members = job
+    view = tensor.source
+    if type(view) is not View or view.layout or view.dtype.block_length > 1:
+        return None
+    if limit is not None or measure or returns_bytes or reduction or members:
         return None
     if tensor is view:
-        return view.dtype, job.file, job.returns_bytes
-    is_simple = isinstance(tensor, Conversion) and tensor.IS_POINTWISE and tensor.source is view
-    return (view.dtype, job.file, tensor.formula) if is_simple and not job.returns_bytes else None
+        return view.file, view.dtype, file, offset is None
+    if isinstance(tensor, Conversion) and tensor.IS_POINTWISE:
+        return view.file, view.dtype, file, offset is None, tensor.text
+    return None
 
 
-def run_bundle(spans: Sequence[Span], descriptor: int, write: Write) -> list[Outcome]:
-    job, views = spans[0].job, [span.access.view for span in spans if span.access.view]
-    counts = list(accumulate((span.stop for span in spans), initial=0))
-    bounds = [count * views[0].dtype.block_bytes for count in counts]
-    source = thread_buffer(bounds[-1])[: bounds[-1]]
-    for offset, start, stop in _stretches([view.offset for view in views], bounds):
-        views[0].file.read_into(descriptor, source[start:stop], offset)
-    source_digests = output_digests = [xxh3_128_digest(source[a:b]) for a, b in pairwise(bounds)]
-    if job.returns_bytes:
-        return [
-            Outcome(ChunkDigests(digest, digest), content=bytes(source[a:b]))
-            for digest, (a, b) in zip(source_digests, pairwise(bounds), strict=True)
-        ]
-    output = source
-    if isinstance(job.tensor, Conversion):
-        output = job.tensor.kernel(job.name)(0, [source])
-        bounds = [count * job.tensor.dtype.block_bytes for count in counts]
-        output_digests = [xxh3_128_digest(output[a:b]) for a, b in pairwise(bounds)]
-    for offset, start, stop in _stretches([span.job.offset for span in spans], bounds):
+def _joined(jobs: list[Job], counts: list[int]) -> Job:
+    first = jobs[0]
+    if len(jobs) == 1:
+        return first
+    views = [job.tensor.leaves[0] for job in jobs]
+    flat = View(views[0].dtype, (sum(counts),), views[0].file, views[0].offset)
+    members = Members(
+        names=[job.name for job in jobs],
+        counts=counts,
+        sources=[view.offset for view in views],
+        outputs=[job.offset for job in jobs if job.offset is not None],
+    )
+    tensor = replace(first.tensor, source=flat) if isinstance(first.tensor, Conversion) else flat
+    return Job(first.name, tensor, first.file, first.offset, members=members)
+
+
+def unbundled(jobs: Iterable[Job], bundles: Sequence[Job], results: Sequence[Digests]) -> Iterator[Digests]:
+    """The result of each of the jobs, from those of the bundles that were made of them."""
+    following = iter(jobs)
+    for bundle, result in zip(bundles, results, strict=True):
+        if not result.members:
+            next(following)
+            yield result
+            continue
+        (source, output), is_copy = result.members, isinstance(bundle.tensor, View)
+        for start in range(0, len(output), DIGEST_SIZE):
+            tensor, stop = next(following).tensor, start + DIGEST_SIZE
+            checksum = fingerprint_of(tensor, output[start:stop])
+            fingerprint = checksum if is_copy else fingerprint_of(tensor.source, source[start:stop])
+            yield Digests(fingerprint, checksum, result.resumed, None)
+
+
+def run_bundle(job: Job, members: Members, descriptor: int, write: Write, *, mapped: bool) -> Outcome:
+    tensor, view = job.tensor, job.tensor.leaves[0]
+    counts = list(accumulate(members.counts, initial=0))
+    source_bounds = [count * view.dtype.block_bytes for count in counts]
+    output_bounds = [count * tensor.dtype.block_bytes for count in counts]
+    if len(stretches := _stretches(members.sources, source_bounds)) == 1:
+        source = next(chunks(view, descriptor, 0, counts[-1], mapped=mapped))
+    else:
+        source = thread_buffer(source_bounds[-1])[: source_bounds[-1]]
+        for offset, start, stop in stretches:
+            view.file.read_into(descriptor, source[start:stop], offset)
+    # Short hashes hold the GIL, so they come after the kernel has brought the bytes into the cache.
+    output = _converted(tensor, members, source, source_bounds) if isinstance(tensor, Conversion) else source
+    source_digests = _digests(source, source_bounds)
+    output_digests = source_digests if output is source else _digests(output, output_bounds)
+    for offset, start, stop in _stretches(members.outputs, output_bounds):
         write(output[start:stop], job.file, offset)
-    return [Outcome(digests) for digests in map(ChunkDigests, source_digests, output_digests)]
+    return Outcome(ChunkDigests(source_digests, output_digests))
 
 
-def _stretches(offsets: Sequence[int | None], bounds: Sequence[int]) -> list[list[int]]:
+def _converted(tensor: Conversion, members: Members, source: memoryview, bounds: list[int]) -> memoryview:
+    try:
+        return tensor.kernel(members.names[0])(0, [source])
+    except ConversionError:
+        # One by one, the message names the right tensor.
+        for name, (start, stop) in zip(members.names, pairwise(bounds), strict=True):
+            tensor.kernel(name)(0, [source[start:stop]])
+        raise
+
+
+def _digests(content: memoryview, bounds: list[int]) -> bytes:
+    return b"".join([xxh3_128_digest(content[start:stop]) for start, stop in pairwise(bounds)])
+
+
+def _stretches(offsets: Sequence[int], bounds: Sequence[int]) -> list[tuple[int, int, int]]:
     """Joins the parts of a buffer that follow each other in the file too: its offset, and their bounds."""
-    found: list[list[int]] = []
-    for offset, (start, stop) in zip(offsets, pairwise(bounds), strict=True):
-        if found and found[-1][2] == start and offset == found[-1][0] + start - found[-1][1]:
-            found[-1][2] = stop
-        elif offset is not None:
-            found.append([offset, start, stop])
-    return found
+    shifts = [offset - start for offset, start in zip(offsets, bounds, strict=False)]
+    firsts = [index for index, shift in enumerate(shifts) if not index or shift != shifts[index - 1]]
+    return [(offsets[first], bounds[first], bounds[end]) for first, end in pairwise([*firsts, len(offsets)])]

@@ -1,9 +1,10 @@
 """Where units run: on this machine's threads, unless `cluster/` takes them elsewhere."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from streampack.core.options import Options
 from streampack.core.parsers import MIN_MEMORY
@@ -12,7 +13,10 @@ from streampack.engine.output import Destination
 from streampack.engine.spans import Outcome
 from streampack.engine.units import Unit, run_spans, run_unit
 
+T = TypeVar("T")
+
 _LARGEST_WINDOW = 16 << 20
+_LARGEST_SHARE = 256 << 20
 # What a worker holds besides its window: a few copies of one chunk.
 _SCRATCH = 4 << 20
 
@@ -34,7 +38,9 @@ class Executor:
     def __init__(self, options: Options) -> None:
         self._max_memory = options.max_memory
         self._count = max(1, min(options.jobs, options.max_memory // (2 * _SCRATCH)))
-        self.window = min(_LARGEST_WINDOW, max(MIN_MEMORY, options.max_memory // self._count - _SCRATCH))
+        # Each worker's part of the memory, and the source bytes that it takes at once.
+        self.share = min(_LARGEST_SHARE, options.max_memory // self._count)
+        self.window = min(_LARGEST_WINDOW, max(MIN_MEMORY, self.share - _SCRATCH))
         self.threads = ThreadPoolExecutor(self._count, "streampack")
         self._direct: DirectWrites | None = None
 
@@ -48,6 +54,19 @@ class Executor:
     def width(self, least_memory: int) -> int:
         """The same for units."""
         return self.local_width(least_memory)
+
+    def in_order(self, tasks: Iterable[Callable[[], T]], least_memory: int) -> Generator[T, None, None]:
+        """The results of tasks that run on this machine, a few at a time."""
+        pending: deque[Future[T]] = deque()
+        try:
+            for task in tasks:
+                if len(pending) == self.local_width(least_memory):
+                    yield pending.popleft().result()
+                pending.append(self.threads.submit(task))
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            abandon(pending)
 
     @contextmanager
     def writing(self, destination: Destination | None) -> Iterator[None]:
@@ -90,3 +109,8 @@ class _DirectTask:
     def exception(self) -> BaseException | None:
         errors = [self._computing.exception(), *(write.exception() for write in self._writes)]
         return next(filter(None, errors), None)
+
+
+def abandon(futures: Iterable[Future[Any] | Task]) -> None:
+    for future in [future for future in futures if not future.cancel()]:
+        future.exception()

@@ -31,7 +31,8 @@ def shape_of(view: View) -> Shape:
     return view.shape or (1,)
 
 
-def plan(view: View, window: int) -> Plan:
+def plan(view: View, window: int, share: int = 0) -> Plan:
+    """To spare a scratch file, a slab may take a worker's whole `share` of the memory."""
     shape, size, layout = shape_of(view), view.dtype.block_bytes, view.layout
     cell, strides, least_memory = shape, None, 0
     if isinstance(layout, Strided):
@@ -47,7 +48,7 @@ def plan(view: View, window: int) -> Plan:
         return boxes.grain_of(cell, strides, read // size) if strides else cell
 
     slab = boxes.slab_around(shape, grain(_SHORTEST_READ))
-    is_direct = prod(slab) * size <= max(window, least_memory)
+    is_direct = prod(slab) * size <= max(window, share, least_memory)
     return Plan(
         boxes.grown(shape, slab, min(window, _SLAB) // size) if is_direct else None,
         boxes.grown(shape, grain(_GOOD_READ), min(window, _TILE) // size),

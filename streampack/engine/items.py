@@ -18,7 +18,7 @@ DIGESTS_TOPIC = "tensors"
 _SAMPLE_OF = attrgetter("sample")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Known:
     """The digests of a place in a source file. Empty until it is read."""
 

@@ -5,13 +5,17 @@ on its key, which takes a full read. Probes break that circle: a tensor whose pr
 certainly new, so it is hashed and converted in the same pass. Only the others are hashed first.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
 from operator import attrgetter
 
+from xxhash import xxh3_128_digest
+
 from streampack.core.blobs import Blob
-from streampack.core.fingerprints import SAMPLE
-from streampack.core.tensors import Tensor
+from streampack.core.fingerprints import SAMPLE, fingerprint_of
+from streampack.core.tensors import Tensor, View
 from streampack.engine.checking import StoredPack
+from streampack.engine.excerpts import excerpts
 from streampack.engine.items import Item, Known, recall
 from streampack.engine.resume import Checkpoints
 from streampack.engine.spans import Digests, Job
@@ -62,29 +66,39 @@ def _learn_fingerprint(item: Item, digests: Digests) -> None:
 
 
 def _sample(items: list[Item], workers: Workers) -> None:
-    jobs, known = _leaf_jobs(items, attrgetter("sample"), limit=SAMPLE)
-    for leaf, digests in zip(known, workers.run(jobs), strict=True):
-        leaf.sample = digests.fingerprint
+    plain: list[View] = []
+    plain_known: list[Known] = []
+    jobs, job_known = [], []
+    for name, leaf, known in _lacking(items, attrgetter("sample")):
+        if leaf.layout is None and 0 not in leaf.shape:
+            plain.append(leaf)
+            plain_known.append(known)
+        else:
+            jobs.append(Job(name, leaf, limit=SAMPLE, is_sample=True))
+            job_known.append(known)
+    for indexes, size, content in excerpts(plain, SAMPLE, workers.executor):
+        for index, start in zip(indexes, count(0, size), strict=False):
+            digest = xxh3_128_digest(content[start : start + size])
+            plain_known[index].sample = fingerprint_of(plain[index], digest)
+    for known, digests in zip(job_known, workers.run(jobs), strict=True):
+        known.sample = digests.fingerprint
 
 
 def hash_leaves(items: list[Item], workers: Checkpoints | Workers) -> None:
-    jobs, known = _leaf_jobs(items, attrgetter("fingerprint"))
-    for leaf, digests in zip(known, workers.run(jobs), strict=True):
-        leaf.fingerprint = digests.fingerprint
+    lacking = list(_lacking(items, attrgetter("fingerprint")))
+    results = workers.run([Job(name, leaf) for name, leaf, _ in lacking])
+    for (_, _, known), digests in zip(lacking, results, strict=True):
+        known.fingerprint = digests.fingerprint
 
 
-def _leaf_jobs(
-    items: list[Item], digest_of: Callable[[Known], bytes], limit: int | None = None
-) -> tuple[list[Job], list[Known]]:
-    """A job for each leaf that lacks this digest. A leaf that several tensors share is read once."""
-    jobs: dict[int, Job] = {}
-    lacking: dict[int, Known] = {}
+def _lacking(items: list[Item], digest_of: Callable[[Known], bytes]) -> Iterator[tuple[str, View, Known]]:
+    """Each leaf that lacks this digest, with its tensor's name. One that several tensors share comes once."""
+    seen: set[Known] = set()
     for item in items:
-        for leaf, known in zip(item.tensor.leaves, item.known, strict=True):
-            if not digest_of(known):
-                jobs[id(known)] = Job(item.name, leaf, limit=limit, is_sample=limit is not None)
-                lacking[id(known)] = known
-    return list(jobs.values()), list(lacking.values())
+        for index, known in enumerate(item.known):
+            if not digest_of(known) and known not in seen:
+                seen.add(known)
+                yield item.name, item.tensor.leaves[index], known
 
 
 def job_for(

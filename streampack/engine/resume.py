@@ -1,7 +1,7 @@
 """Running jobs so that a killed build can go on: skipping what the journal has, and adding to it."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from operator import attrgetter
@@ -12,6 +12,7 @@ from xxhash import xxh3_128_hexdigest
 from streampack.core.blobs import Blob, Stamp
 from streampack.core.fingerprints import CHUNK, DIGEST_SIZE, elements_in, fingerprint_of, hashed_leaf
 from streampack.core.tensors import View
+from streampack.engine.bundles import bundled, unbundled
 from streampack.engine.output import Destination
 from streampack.engine.spans import ChunkDigests, Digests, Job, Outcome, Span
 from streampack.engine.workers import Workers, bytes_of
@@ -40,8 +41,12 @@ class Checkpoints:
         self._absolute = cache(os.path.abspath)
         self.bytes_resumed = 0
 
-    def run(self, jobs: Sequence[Job], folder: Path | None = None) -> list[Digests]:
-        """Like Workers.run. Without the folder that has the jobs' files, nothing is written."""
+    def run(self, jobs: Sequence[Job], folder: Path | None = None) -> Iterator[Digests]:
+        """Like Workers.run. With the folder that has the jobs' files, their results are written."""
+        bundles = bundled(jobs)
+        return unbundled(jobs, bundles, self._run_bundled(bundles, folder))
+
+    def _run_bundled(self, jobs: Sequence[Job], folder: Path | None) -> list[Digests]:
         done = self._finished_parts(jobs, folder)
         entries = [self._entry(job, 0, part) for job, part in zip(jobs, done, strict=True) if part.source]
         unsaved = 0
@@ -65,7 +70,7 @@ class Checkpoints:
 
         destination = Destination(str(folder), str(self._journal.path), _ends(jobs)) if folder else None
         with ThreadPoolExecutor(1, "streampack-sync") as background:
-            results = self.workers.run(jobs, record, destination, done)
+            results = self.workers.run_bundled(jobs, record, destination, done)
         if saving:
             saving.result()
         return results
@@ -77,7 +82,8 @@ class Checkpoints:
 
     def _identity(self, job: Job) -> str:
         leaves = "".join([f"{self._absolute(leaf.file.path)!r} {leaf.place} " for leaf in job.tensor.leaves])
-        return xxh3_128_hexdigest(f"{leaves}{job.tensor.formula} {job.file!r} {job.offset}".encode())
+        places = job.members and (job.members.counts, job.members.sources, job.members.outputs)
+        return xxh3_128_hexdigest(f"{leaves}{job.tensor.formula} {job.file!r} {job.offset} {places}".encode())
 
     def _finished_parts(self, jobs: Sequence[Job], folder: Path | None) -> list[ChunkDigests]:
         if not (known := self._journal.work):
@@ -87,10 +93,10 @@ class Checkpoints:
         # The index of a job, whether it is the source, and the part that should have these digests.
         doubts: list[tuple[int, bool, Job, bytearray]] = []
         for index, (job, work) in enumerate(zip(jobs, works, strict=True)):
-            shape = (elements_in(work.source, job.tensor),)
+            shape, members = (elements_in(work.source, job.tensor),), job.members
             if work.output:
                 offset, stamp = job.offset or 0, stamp_of(job.file)
-                if not stamp or offset + job.tensor.dtype.shape_nbytes(shape) > stamp.size:
+                if not stamp or any(part.stop > stamp.size for part in job.output_ranges(0, shape[0])):
                     works[index] = Work()
                     continue
                 if not work.output_trusted:
@@ -100,13 +106,15 @@ class Checkpoints:
                         LocalFile(os.path.join(folder or "", job.file), stamp),
                         offset,
                     )
-                    doubts.append((index, False, Job("", written), work.output))
+                    stored = members and members._replace(sources=members.outputs, outputs=())
+                    doubts.append((index, False, Job("", written, members=stored), work.output))
             if not work.source_trusted and work.output and (leaf := hashed_leaf(job.tensor)):
-                doubts.append((index, True, Job("", leaf, limit=shape[0]), work.source))
+                read = members and members._replace(outputs=())
+                doubts.append((index, True, Job("", leaf, limit=shape[0], members=read), work.source))
             elif not work.source_trusted:
                 works[index] = Work()
 
-        found = self.workers.run([part for _, _, part, _ in doubts])
+        found = self.workers.run_bundled([part for _, _, part, _ in doubts])
         for (index, is_source, part, digests), result in zip(doubts, found, strict=True):
             if result.fingerprint != fingerprint_of(part.tensor, digests):
                 if is_source:  # then the layout may differ too
@@ -118,8 +126,9 @@ class Checkpoints:
 
 
 def _ends(jobs: Sequence[Job]) -> dict[str, int]:
-    last: dict[str, Job] = {}
+    ends: dict[str, int] = {}
     for job in jobs:
-        if job.offset is not None and job.offset >= (last.setdefault(job.file, job).offset or 0):
-            last[job.file] = job
-    return {file: (job.offset or 0) + job.tensor.nbytes for file, job in last.items()}
+        for part in job.output_ranges(0, job.tensor.count):
+            if part.stop > ends.get(job.file, 0):
+                ends[job.file] = part.stop
+    return ends

@@ -11,6 +11,15 @@ from streampack.core.statistics import ValueStatistics
 from streampack.core.tensors import Tensor, View
 
 
+class Members(NamedTuple):
+    """The tensors of a bundle, which bundles.py describes."""
+
+    names: Sequence[str]
+    counts: Sequence[int]
+    sources: Sequence[int]  # their offsets in the source's file
+    outputs: Sequence[int]  # and in the output's, if they are written
+
+
 class Job(NamedTuple):
     name: str  # for messages
     tensor: Tensor
@@ -22,10 +31,21 @@ class Job(NamedTuple):
     measure: bool = False
     returns_bytes: bool = False
     reduction: Reduction | None = None  # It also gets a summary of the result.
+    members: Members | None = None
 
     @property
     def count_due(self) -> int:
         return self.tensor.count if self.limit is None else min(self.limit, self.tensor.count)
+
+    def output_ranges(self, start: int, stop: int) -> list[range]:
+        """The bytes of its file that these elements go to."""
+        nbytes = self.tensor.dtype.nbytes
+        if self.offset is None or start == stop:
+            return []
+        if self.members:
+            places = zip(self.members.outputs, self.members.counts, strict=True)
+            return [range(offset, offset + nbytes(count)) for offset, count in places]
+        return [range(self.offset + nbytes(start), self.offset + nbytes(stop))]
 
 
 class Access(NamedTuple):
@@ -70,3 +90,4 @@ class Digests(NamedTuple):
     checksum: bytes  # the fingerprint of the result
     resumed: bool  # An earlier run had done all of the job.
     statistics: ValueStatistics | None  # if the job asked for them, and all of it was done now
+    members: ChunkDigests | None = None  # of a bundle

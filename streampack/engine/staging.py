@@ -18,6 +18,7 @@ from streampack.core.tensors import View
 from streampack.engine.scratch import Recycler, Scratch, new_scratch
 from streampack.engine.spans import Access, Job, Span
 from streampack.storage import boxes, members
+from streampack.engine.executors import Executor
 
 # A member up to this size is streamed as one span: short enough for Ctrl-C and for a checkpoint.
 LARGEST_STREAMED = 128 << 20
@@ -31,12 +32,13 @@ class Stager:
     def __init__(
         self,
         jobs: Sequence[Job],
-        window: int,
+        executor: Executor,
         folder: Path | None,
         run_all: Callable[[Iterable[Callable[[], None]], int], None],
     ) -> None:
         """`run_all` runs tasks on the workers, given the bytes that each one cannot do without."""
-        self._window, self._folder, self._run_all = window, folder, run_all
+        self._window, self._share = executor.window, executor.share
+        self._folder, self._run_all = folder, run_all
         self._users = Counter(filter(None, (_member_of(job.tensor.streamed) for job in jobs)))
         self._unpacked: dict[tuple[Blob, Member], tuple[Blob, int]] = {}
 
@@ -56,7 +58,7 @@ class Stager:
 
         from streampack.engine import gathering
 
-        plan = gathering.plan(view, self._window)
+        plan = gathering.plan(view, self._window, self._share)
         if job.is_sample:
             return cut(job, Access(view, None, plan.least_memory), start, step)
         if plan.slab:

@@ -3,16 +3,15 @@
 Units and their results are plain, picklable values, so any executor can run them.
 """
 
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from itertools import groupby
 from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
 
-from streampack.core.errors import ConversionError
 from streampack.core.fingerprints import CHUNK, hashed_leaf
 from streampack.core.recipes import Recipe
-from streampack.engine.bundles import bundled, run_bundle
+from streampack.engine.bundles import run_bundle
 from streampack.engine.evaluation import NO_CHUNK, Evaluator
 from streampack.engine.output import Destination, Write, writer
 from streampack.engine.reading import chunks
@@ -34,23 +33,16 @@ def run_spans(unit: Unit, write: Write) -> list[Outcome]:
     results = []
     for file, spans in groupby(unit.spans, key=lambda span: span.access.view and span.access.view.file):
         with file.open() if file else nullcontext(-1) as descriptor:
-            for bundle in bundled(spans):
-                results += _run_together(bundle, descriptor, write, unit.mapped)
+            results += [_run_span(span, descriptor, write, unit.mapped) for span in spans]
     return results
-
-
-def _run_together(spans: list[Span], descriptor: int, write: Write, mapped: bool) -> list[Outcome]:
-    if len(spans) > 1:
-        # After an error they are run one by one, so that the message names the right tensor.
-        with suppress(ConversionError):
-            return run_bundle(spans, descriptor, write)
-    return [_run_span(span, descriptor, write, mapped) for span in spans]
 
 
 def _run_span(span: Span, descriptor: int, write: Write, mapped: bool) -> Outcome:
     job, (view, slab, _, ready), first, stop = span
     if first == stop:
         return Outcome(ChunkDigests(b"", b""))
+    if job.members:
+        return run_bundle(job, job.members, descriptor, write, mapped=mapped)
     tensor, starts = job.tensor, range(first, stop, CHUNK)
     evaluate = Evaluator(job.name, tensor, ready) if isinstance(tensor, Recipe) else None
     hashes_leaf = evaluate and hashed_leaf(tensor)

@@ -2,20 +2,20 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import closing
 from functools import reduce
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from streampack.core.fingerprints import CHUNK, elements_in, fingerprint_of, hashed_leaf
 from streampack.core.options import Options
 from streampack.core.recipes import Reduction
 from streampack.core.statistics import ValueStatistics
 from streampack.core.tensors import Tensor
+from streampack.engine.bundles import bundled, unbundled
 from streampack.engine.evaluation import needed_whole
-from streampack.engine.executors import Executor, Task
+from streampack.engine.executors import Executor, Task, abandon
 from streampack.engine.output import Destination
 from streampack.engine.reducing import Reducer, UnfitValuesError
 from streampack.engine.scratch import Scratch
@@ -54,13 +54,20 @@ class Workers:
         self.executor.close()
 
     def run(
+        self, jobs: Sequence[Job], on_span: Callable[[Span, Outcome], None] = lambda span, outcome: None
+    ) -> list[Digests]:
+        """The digests of each job. Nothing is written."""
+        bundles = bundled(jobs)
+        return list(unbundled(jobs, bundles, self.run_bundled(bundles, on_span)))
+
+    def run_bundled(
         self,
         jobs: Sequence[Job],
         on_span: Callable[[Span, Outcome], None] = lambda span, outcome: None,
         destination: Destination | None = None,
         done: Sequence[ChunkDigests] = (),
     ) -> list[Digests]:
-        """The digests of each job. When this returns or raises, no thread is still writing.
+        """For jobs whose small ones are bundled. When this returns or raises, no thread is still writing.
 
         `done` has, for each job, the digests of first chunks that need no doing.
         """
@@ -93,7 +100,9 @@ class Workers:
                         fingerprint = reduced.get(tensor, b"") if reduced else b""
                     else:
                         fingerprint = checksum if leaf is tensor else fingerprint_of(leaf, source)
-                    results.append(Digests(fingerprint, checksum, 0 < span.start == span.stop, statistics))
+                    members = ChunkDigests(bytes(source), bytes(output)) if span.job.members else None
+                    is_resumed = 0 < span.start == span.stop
+                    results.append(Digests(fingerprint, checksum, is_resumed, statistics, members))
                 on_span(span, outcome)
         return results
 
@@ -115,7 +124,7 @@ class Workers:
         Before a span that needs an input whole, the Reducer computes that input with a nested call of `run`.
         """
         due = [job for job, start, stop in zip(jobs, starts, stops, strict=True) if start < stop]
-        stager = Stager(due, self._window, self._scratch_folder, self._run_all)
+        stager = Stager(due, self.executor, self._scratch_folder, self._run_all)
         wholes = [needed_whole(job.tensor) or () for job in due]
         names = (job.name for job in due)
         reducer = Reducer(zip(names, wholes, strict=True), self._scratch_folder, self.run, self.executor)
@@ -165,17 +174,9 @@ class Workers:
             yield batch
 
     def _run_all(self, tasks: Iterable[Callable[[], None]], least_memory: int) -> None:
-        pending: deque[Future[None]] = deque()
-        try:
-            for task in tasks:
-                if len(pending) == self.executor.local_width(least_memory):
-                    pending.popleft().result()
-                    self._progress(self.bytes_read, self._bytes_due)
-                pending.append(self.executor.threads.submit(task))
-            while pending:
-                pending.popleft().result()
-        finally:
-            _abandon(pending)
+        with closing(self.executor.in_order(tasks, least_memory)) as finished:
+            for _ in finished:
+                self._progress(self.bytes_read, self._bytes_due)
 
     def _in_order(self, units: Iterator[Unit]) -> Generator[tuple[Span, Outcome], None, None]:
         pending: deque[tuple[Unit, Task]] = deque()
@@ -194,7 +195,7 @@ class Workers:
                 if following:
                     pending.append((following, self.executor.submit(following)))
         finally:
-            _abandon(task for _, task in pending)
+            abandon(task for _, task in pending)
 
 
 def bytes_of(job: Job, start: int, stop: int) -> int:
@@ -202,8 +203,3 @@ def bytes_of(job: Job, start: int, stop: int) -> int:
     if job.is_sample or isinstance(job.tensor, Reduction):
         return 0
     return (job.tensor.streamed or job.tensor).dtype.nbytes(stop - start)
-
-
-def _abandon(futures: Iterable[Future[Any] | Task]) -> None:
-    for future in [future for future in futures if not future.cancel()]:
-        future.exception()

@@ -54,15 +54,30 @@ INLINE void transpose_square(struct rows input, struct rows output, size_t top, 
         memcpy(element(output, left + row, top, size), &rows[row], sizeof(line));
 }
 
+INLINE size_t smaller(size_t a, size_t b)
+{
+    return a < b ? a : b;
+}
+
+/* A strip of the input is one cache line wide, so it becomes a few output rows that are written in order. */
+INLINE void transpose_strip(struct rows input, struct rows output, size_t height, size_t left, size_t right,
+                            size_t size)
+{
+    const size_t side = sizeof(line) / size, tile = CACHE_LINE / size;
+
+    for (size_t top = 0; top < height; top += tile)
+        for (size_t column = left; column < right; column += side)
+            for (size_t row = top; row < smaller(top + tile, height); row += side)
+                transpose_square(input, output, row, column, size);
+}
+
 INLINE void transpose_sized(struct rows input, struct rows output, size_t height, size_t width, size_t size)
 {
-    const size_t side = sizeof(line) / size, tile = 4 * CACHE_LINE / size;
+    const size_t side = sizeof(line) / size, tile = CACHE_LINE / size;
     const size_t square_height = height - height % side, square_width = width - width % side;
 
-    for (size_t top = 0; top < square_height; top += tile)
-        for (size_t left = 0; left < square_width; left += side)
-            for (size_t row = top; row < top + tile && row < square_height; row += side)
-                transpose_square(input, output, row, left, size);
+    for (size_t left = 0; left < square_width; left += tile)
+        transpose_strip(input, output, square_height, left, smaller(left + tile, square_width), size);
     for (size_t row = 0; row < height; row++)
         for (size_t column = row < square_height ? square_width : 0; column < width; column++)
             memcpy(element(output, column, row, size), element(input, row, column, size), size);

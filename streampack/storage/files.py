@@ -5,9 +5,11 @@ import mmap
 import os
 import re
 import stat
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from streampack import native
 from streampack.core.blobs import Blob, Stamp
 from streampack.core.errors import SourceError, os_errors_as
 
@@ -33,6 +35,14 @@ class LocalFile(Blob):
             if not (count := os.preadv(descriptor, [buffer], offset)):
                 raise self.changed()
             buffer, offset = buffer[count:], offset + count
+
+    def read_runs(
+        self, descriptor: int, offsets: Sequence[int], size: int, buffer: memoryview, pitch: int
+    ) -> None:
+        done = 0
+        if size and native.is_active():
+            done = native.extension.read_runs(descriptor, array("q", offsets), size, buffer, pitch)
+        super().read_runs(descriptor, offsets[done:], size, buffer[done * pitch :], pitch)
 
     def read_at(self, descriptor: int, offset: int, size: int) -> bytes:
         content = os.pread(descriptor, size, offset)

@@ -1,13 +1,13 @@
 """Gathering strided elements from a file, in blocks that stay in cache."""
 
 from collections.abc import Sequence
-from itertools import product
 from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streampack import native
 from streampack.core.blobs import Blob
 from streampack.core.dtypes import DType
 from streampack.core.layouts import Strided, c_strides, reach
@@ -17,7 +17,7 @@ Array = NDArray[Any]
 _BLOCK = 1 << 20
 # Reading over a gap of this many bytes is cheaper than another system call.
 _GAP = 4 << 10
-_CACHE_LINE = 64
+_CACHE_LINE, _VECTOR = 64, 16
 
 
 def opaque(dtype: DType) -> np.dtype[Any]:
@@ -59,14 +59,30 @@ def _gather(out: Array, file: Blob, descriptor: int, offset: int, strides: list[
             _gather(part, file, descriptor, offset + start * strides[axis], strides)
         return
     buffer = np.empty(size, np.uint8)
-    block = buffer.data
-    starts = product(
-        *(range(0, out.shape[axis] * (strides[axis] or 1), strides[axis] or 1) for axis in range(outer))
-    )
-    for position, steps in zip(range(0, size, pitch), starts, strict=True):
-        file.read_into(descriptor, block[position : position + run], offset + sum(steps))
+    starts = np.array(offset, np.int64)
+    for axis in range(outer):
+        starts = np.add.outer(starts, np.arange(out.shape[axis]) * strides[axis])
+    file.read_runs(descriptor, starts.ravel().tolist(), run, buffer.data, pitch)
     pitches = [stride * pitch for stride in c_strides(out.shape[:outer])]
-    out[...] = np.ndarray(out.shape, out.dtype, buffer, 0, (*pitches, *strides[outer:]))
+    rearrange(np.ndarray(out.shape, out.dtype, buffer, 0, (*pitches, *strides[outer:])), out)
+
+
+def rearrange(values: Array, out: Array) -> None:
+    """Copy the values. If that transposes them, the C kernel does it in tiles."""
+    along, across = _contiguous_axis(values), _contiguous_axis(out)
+    if along is None or across is None or along == across or out.itemsize > 8 or not native.is_active():
+        out[...] = values
+    else:
+        order = [*(axis for axis in range(out.ndim) if axis not in (along, across)), across, along]
+        native.extension.transpose(values.transpose(order), out.transpose(order))
+
+
+def _contiguous_axis(array: Array) -> int | None:
+    """None unless it is long enough to fill a vector."""
+    axes = enumerate(zip(array.shape, array.strides, strict=True))
+    return next(
+        (axis for axis, (size, step) in axes if step == array.itemsize and size * step >= _VECTOR), None
+    )
 
 
 def apply_flags(values: Array, dtype: DType, layout: Strided) -> None:

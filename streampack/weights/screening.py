@@ -16,6 +16,7 @@ from streampack.core.fingerprints import CHUNK, SAMPLE
 from streampack.core.options import Options
 from streampack.core.statistics import ValueStatistics
 from streampack.core.tensors import Tensor, View
+from streampack.engine.excerpts import excerpts
 from streampack.engine.spans import Job, Outcome, Span
 from streampack.engine.workers import Workers
 from streampack.recipes.cast import Cast
@@ -68,7 +69,7 @@ class Screen:
         def find(names: list[str]) -> Iterator[str]:
             # A few values nearly always show that a tensor is safe. Zeros show nothing, as in an embedding's
             # padding row, so then more is read.
-            small, unknown = _sample_middles(tensors, wanted, names)
+            small, unknown = self._sample_middles(tensors, wanted, names)
             for first in (SAMPLE, CHUNK):
                 unknown = self._filter_by_start(tensors, unknown, first, is_small)
             names = small + unknown
@@ -109,6 +110,31 @@ class Screen:
 
     def _workers(self) -> Workers:
         return Workers(self.options, scratch_folder=self.scratch_folder)
+
+    def _sample_middles(
+        self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType], names: list[str]
+    ) -> tuple[list[str], list[str]]:
+        """Returns the tensors that have small values in their middle, and those for which that is unknown."""
+        small, unknown = list[str](), list[str]()
+        by_target: dict[DType, dict[str, View]] = {}
+        for name in names:
+            view = tensors[name].source
+            if isinstance(view, View) and view.layout is None and view.count >= _MIDDLE_SAMPLE:
+                by_target.setdefault(wanted[name], {})[name] = view
+            else:
+                unknown.append(name)
+        for target, plain in by_target.items():
+            listed, views = list(plain), list(plain.values())
+            with self._workers() as workers:
+                for indexes, size, content in excerpts(
+                    views, _MIDDLE_SAMPLE, workers.executor, from_middle=True
+                ):
+                    are_small = _are_small(content, len(indexes), views[indexes[0]].dtype, target)
+                    for row, index in compress(enumerate(indexes), are_small):
+                        (small if any(content[row * size : (row + 1) * size]) else unknown).append(
+                            listed[index]
+                        )
+        return small, unknown
 
     def _filter_by_start(
         self, tensors: Mapping[str, Tensor], names: list[str], first: int, test: Callable[[str, bytes], bool]
@@ -157,37 +183,6 @@ class Screen:
             positions = [position for position, name in enumerate(by_file[file]) if name in found]
             self.files.memo(file)[topic] = json.dumps([question, positions])
         return [name for name in tensors if name in found] if found else []
-
-
-def _sample_middles(
-    tensors: Mapping[str, Tensor], wanted: Mapping[str, DType], names: list[str]
-) -> tuple[list[str], list[str]]:
-    """Returns the tensors that have small values in their middle, and those for which that is unknown.
-
-    Plain tensors are read in bulk: a job for each would add a third to a build of very many small ones.
-    """
-    small, unknown = list[str](), list[str]()
-    groups: dict[tuple[Blob, DType, DType], dict[str, View]] = {}
-    for name in names:
-        if (
-            isinstance(view := tensors[name].source, View)
-            and view.layout is None
-            and view.count >= _MIDDLE_SAMPLE
-        ):
-            groups.setdefault((view.file, view.dtype, wanted[name]), {})[name] = view
-        else:
-            unknown.append(name)
-    for (file, source, target), views in groups.items():
-        size = source.nbytes(_MIDDLE_SAMPLE)
-        with file.open() as descriptor:
-            middles = (
-                view.offset + source.nbytes((view.count - _MIDDLE_SAMPLE) // 2) for view in views.values()
-            )
-            parts = [file.read_at(descriptor, offset, size) for offset in middles]
-        are_small = _are_small(b"".join(parts), len(views), source, target)
-        for name, part in compress(zip(views, parts, strict=True), are_small):
-            (small if any(part) else unknown).append(name)
-    return small, unknown
 
 
 def _are_small(values: bytes, rows: int, source: DType, target: DType) -> list[bool]:

@@ -44,11 +44,7 @@ def lease_file(folder: Path) -> Iterator[Path]:
 
 def _ranges(unit: Unit) -> list[range]:
     """What it writes, in order."""
-    return [
-        range(job.offset + job.tensor.dtype.nbytes(start), job.offset + job.tensor.dtype.nbytes(stop))
-        for job, _, start, stop in unit.spans
-        if job.offset is not None and start < stop
-    ]
+    return [part for job, _, start, stop in unit.spans for part in job.output_ranges(start, stop)]
 
 
 class _Zones:

@@ -1,8 +1,9 @@
 """Rendering the tensor shards, with or without their bytes."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
@@ -64,16 +65,17 @@ def rows_of(found: list[TensorShard]) -> dict[int, tuple[str, int]]:
     return {member.number: (shard.name, row) for shard in found for row, member in enumerate(shard.members)}
 
 
-def _extents(members: list[shards.Member]) -> list[dict[str, Any]]:
+def _extents(members: list[shards.Member], kind: Callable[..., Any] = dict) -> list[Any]:
+    """Users' templates get dicts. Jinja2 is quicker with attributes."""
     return [
-        {
-            "dtype": extent.dtype,
-            "shape": extent.shape[:],
-            "key": extent.key.hex(),
-            "offset": extent.offset,
-            "length": extent.length,
-            "position": position,
-        }
+        kind(
+            dtype=extent.dtype,
+            shape=extent.shape[:],
+            key=extent.key.hex(),
+            offset=extent.offset,
+            length=extent.length,
+            position=position,
+        )
         for _, extent, position in members
     ]
 
@@ -87,7 +89,9 @@ def _lazily_rendered(
     name = f"tensor_{xxh3_64_hexdigest(identity + repr(variables).encode() + places)}"
 
     def text(_: Path) -> Iterator[bytes]:
-        yield render(f"tensor.{render.suffix}", shard=name, extents=_extents(members), **variables)
+        yield render(
+            f"tensor.{render.suffix}", shard=name, extents=_extents(members, SimpleNamespace), **variables
+        )
 
     return name, Streamed(text, 0)
 
