@@ -1,5 +1,7 @@
 """The part of a build that writes nothing, which `verify --source` repeats."""
 
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -11,11 +13,11 @@ from streampack.core.limits import check_expansion
 from streampack.core.model import Model
 from streampack.core.obfuscation import Obfuscator
 from streampack.core.options import Options
+from streampack.core.readings import recording
 from streampack.formats import sources
 from streampack.formats.sources import Source
 from streampack.formats.writing import Writer, writer_for
 from streampack.graph.precision import advice_of
-from streampack.storage.sources import SourceFiles
 from streampack.weights.precision import check_fixed_dtypes, choose_dtypes
 from streampack.weights.screening import Screen
 from streampack.weights.select import drop_graph, select
@@ -42,7 +44,7 @@ def source_checksum(source_graph_digest: bytes, fingerprints: dict[str, bytes]) 
 
 
 def graph_digest(model: Model) -> bytes:
-    return xxh3_128_digest(model.graph.serialized() if model.graph else b"")
+    return model.graph.digest() if model.graph else xxh3_128_digest(b"")
 
 
 def _cut(model: Model, options: Options) -> Model:
@@ -85,10 +87,35 @@ def source_notes(model: Model) -> list[str]:
     return notes
 
 
-def describe(source: Source, files: SourceFiles, writer: Writer, screen: Screen) -> Description:
-    options = writer.options
+def describe(
+    source: Source, writer: Writer, screen: Screen, earlier_graph: bytes | None = None
+) -> Description:
+    """With `earlier_graph`, which is that of the previous manifest, the passes only run if they have to."""
+    options, files = writer.options, screen.files
     model = sources.read(source, files, options)
     digest = graph_digest(model)
+    run = partial(_run_passes, source, model, writer, screen)
+    # Under --obfuscate, no file in the output folder may hold the names.
+    if model.graph and earlier_graph is not None and not options.obfuscate:
+        from streampack.commands.recalling import recalled_or_run
+
+        model, lowered, is_translated = recalled_or_run(model, digest, earlier_graph, screen, run)
+    else:
+        files.shared_memo.clear()
+        model, lowered, is_translated = run()
+
+    # This comes last, so that it covers the names that lowering made, and messages have the user's names.
+    obfuscator = Obfuscator(options.obfuscate) if options.obfuscate else None
+    if obfuscator and lowered:
+        lowered = writer.parse_graph(lowered).obfuscated(obfuscator)
+    return Description(model, lowered, digest, obfuscator, is_translated)
+
+
+def _run_passes(source: Source, model: Model, writer: Writer, screen: Screen) -> tuple[Model, bytes, bool]:
+    """Also gives the lowered graph, and whether the source's was translated."""
+    options, files = writer.options, screen.files
+    with recording(None):  # The graph's digest covers this read.
+        model = replace(model, graph=model.graph and model.graph.loaded())
     is_translated = writer.IS_LOWERING or bool(model.graph and model.graph.IS_TRANSLATED)
     model = _cut(model, options)
 
@@ -114,10 +141,4 @@ def describe(source: Source, files: SourceFiles, writer: Writer, screen: Screen)
         model = choose_dtypes(model, options, set(left_out), screen, advice)
     check_expansion(str(source.entries[0]), model)
     model.notes += notes + source_notes(model)
-    lowered = writer.lower(model)
-
-    # This comes last, so that it covers the names that lowering made, and messages have the user's names.
-    obfuscator = Obfuscator(options.obfuscate) if options.obfuscate else None
-    if obfuscator and lowered:
-        lowered = writer.parse_graph(lowered).obfuscated(obfuscator)
-    return Description(model, lowered, digest, obfuscator, is_translated)
+    return model, writer.lower(model), is_translated

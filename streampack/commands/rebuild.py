@@ -69,7 +69,7 @@ def _rebuild(
     checks_int8_first |= bool(options.incremental and owned.previous and not stamps.all_fit_int8)
     screen = Screen(files, options, None if options.dry_run else folder, checks_int8_first)
     try:
-        description = describe(source, files, writer, screen)
+        description = describe(source, writer, screen, owned.previous.graph if owned.previous else b"")
     except StreampackError:
         request.admit(files.sought)  # A save in progress may be the cause.
         raise
@@ -108,6 +108,7 @@ def _rebuild(
                 writing = into_containers(storing, writer)
             else:
                 compaction = old and reason_to_compact(old, items, options, journal, writer.MAX_DATA_BYTES)
+                writer.memo = files.shared_memo
                 writing = into_data_file(storing, writer, appends=not compaction)
             with writing as (manifest, transaction, bytes_written):
                 remember(items, files.memo)

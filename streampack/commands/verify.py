@@ -112,7 +112,7 @@ def _differences(
     files = SourceFiles()
     screen = Screen(files, options, checks_int8_first=True)
     try:
-        description = describe(sources.locate(source), files, writer := writer_for(options), screen)
+        description = describe(sources.locate(source), writer := writer_for(options), screen)
     except (UsageError, ConversionError) as error:
         yield f"{source} does not fit the options of this build: {error}"
         return

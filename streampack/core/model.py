@@ -1,7 +1,10 @@
 """A model: named tensors and, if the source has one, a graph."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
+
+from xxhash import xxh3_128_digest
 
 from streampack.core.blobs import Blob
 from streampack.core.errors import UsageError
@@ -63,8 +66,14 @@ class Graph:
     TARGETS: ClassVar[str] = ""
 
     def serialized(self) -> bytes:
-        """Equal graphs must give equal bytes."""
+        """Equal graphs must give equal bytes, and different graphs different ones."""
         raise NotImplementedError
+
+    def digest(self) -> bytes:
+        return xxh3_128_digest(self.serialized())
+
+    def loaded(self) -> "Graph":
+        return self
 
     def outline(self) -> Outline:
         raise NotImplementedError
@@ -86,3 +95,16 @@ class Graph:
     def notes_on_dropping(self) -> list[str]:
         """What is lost with it that a user might take for weights."""
         return []
+
+
+class UnreadGraph(Graph):
+    """The graph of a file that an earlier build has read. Only `digest` and `loaded` may be called."""
+
+    def __init__(self, digest: bytes, load: Callable[[], Graph]) -> None:
+        self._digest, self._load = digest, load
+
+    def digest(self) -> bytes:
+        return self._digest
+
+    def loaded(self) -> Graph:
+        return self._load()

@@ -12,6 +12,7 @@ from typing import cast
 
 from streampack.core.dtypes import DType
 from streampack.core.fingerprints import CHUNK
+from streampack.core.readings import declared
 from streampack.core.recipes import Accumulator, Conversion, ConversionKernel, Recipe, Reduction, Space
 from streampack.core.statistics import ValueStatistics
 from streampack.core.tensors import Tensor, View
@@ -129,6 +130,7 @@ def computed_chunks(name: str, tensor: Tensor, stop: int | None = None) -> Itera
             yield evaluate(start, min(start + CHUNK, stop), chunk) if evaluate else chunk
 
 
+@declared
 def read_whole(name: str, tensor: Tensor) -> bytes:
     """For a tensor that has to stand inside a graph. The caller bounds its size."""
     return b"".join(map(bytes, computed_chunks(name, tensor)))

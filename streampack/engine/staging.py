@@ -15,10 +15,10 @@ from streampack.core.blobs import Blob
 from streampack.core.fingerprints import CHUNK
 from streampack.core.layouts import Literal, Member, Runs, Tiled, Zipped
 from streampack.core.tensors import View
+from streampack.engine.executors import Executor
 from streampack.engine.scratch import Recycler, Scratch, new_scratch
 from streampack.engine.spans import Access, Job, Span
 from streampack.storage import boxes, members
-from streampack.engine.executors import Executor
 
 # A member up to this size is streamed as one span: short enough for Ctrl-C and for a checkpoint.
 LARGEST_STREAMED = 128 << 20

@@ -10,6 +10,7 @@ from typing import Self
 
 from streampack.core.fingerprints import CHUNK, elements_in, fingerprint_of, hashed_leaf
 from streampack.core.options import Options
+from streampack.core.readings import note_read
 from streampack.core.recipes import Reduction
 from streampack.core.statistics import ValueStatistics
 from streampack.core.tensors import Tensor
@@ -39,6 +40,7 @@ class Workers:
         executor: Executor | None = None,
     ) -> None:
         """Without a folder, scratch files go to the system's temporary one."""
+        note_read()  # Other threads do not see the caller's record.
         self._scratch_folder = scratch_folder
         self.executor = executor or Executor(options)
         self._window = self.executor.window

@@ -13,6 +13,7 @@ from streampack.pack.containers import Container, Contents
 from streampack.pack.generated import GeneratedFile
 from streampack.pack.manifest import options_of
 from streampack.pack.manifest_pb2 import Manifest
+from streampack.storage.records import Memo
 from streampack.weights.select import drop_graph
 
 
@@ -55,6 +56,11 @@ class DataFileWriter(Writer):
 
     # The size above which its runtime cannot load the data file.
     MAX_DATA_BYTES: ClassVar[int | None] = None
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        # What `emit` may keep for the next build with these options. Each topic has to hold a key of its own.
+        self.memo: Memo = {}
 
     def templates(self) -> dict[str, str]:
         """The user's own, by name. The manifest keeps them, so that `compact` can call `emit` again."""

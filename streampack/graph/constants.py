@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
+from streampack.core.fingerprints import CHUNK
+from streampack.core.readings import declared
 from streampack.core.tensors import Tensor
-from streampack.engine.evaluation import computed_chunks
+from streampack.engine.evaluation import computed_chunks, read_whole
 from streampack.graph import walk
 from streampack.graph.dataflow import Value
 from streampack.graph.element_types import FROM_ONNX
@@ -55,29 +57,47 @@ def numbers_of(constant: TensorProto, tensors: Tensors) -> Iterator[NDArray[Any]
 
     Yields nothing unless they are real and at least 16 bits wide.
     """
-    dtype = FROM_ONNX.get(constant.data_type)
-    if dtype is None or dtype.bits < 16 or dtype.name.startswith("complex"):
+    if not _has_numbers(constant):
         return
-    if (name := walk.placeholder_name(constant)) is not None:
-        yield from (part.copy() for part in parts_of(tensors[name].source))
-    else:
+    if (name := walk.placeholder_name(constant)) is None:
         with suppress(ValueError, TypeError):  # the runtime will report a malformed constant
             yield numpy_helper.to_array(constant).ravel()
+    elif (tensor := tensors[name].source).count > CHUNK:
+        yield from (part.copy() for part in _parts_of(tensor))
+    elif tensor.count:
+        yield np.frombuffer(read_whole(name, tensor), tensor.dtype.numpy())
 
 
-def parts_of(tensor: Tensor, limit: int | None = None) -> Iterator[NDArray[Any]]:
+def _has_numbers(constant: TensorProto) -> bool:
+    dtype = FROM_ONNX.get(constant.data_type)
+    return dtype is not None and dtype.bits >= 16 and not dtype.name.startswith("complex")
+
+
+def need_of_constant(constant: TensorProto, tensors: Tensors) -> Need:
+    if _has_numbers(constant) and (name := walk.placeholder_name(constant)) is not None:
+        return need_of_tensor(tensors[name].source)
+    return need_of(numbers_of(constant, tensors))
+
+
+@declared
+def need_of_tensor(tensor: Tensor) -> Need:
+    return need_of(_parts_of(tensor))
+
+
+def _parts_of(tensor: Tensor, limit: int | None = None) -> Iterator[NDArray[Any]]:
     """The tensor's values in chunks. Each chunk is only valid until the next one is read."""
     return (np.frombuffer(chunk, tensor.dtype.numpy()) for chunk in computed_chunks("", tensor, limit))
 
 
+@declared
 def is_tiny(tensor: Tensor) -> bool:
     """Whether a weight is nonzero, but all below f16's normal range.
 
     Its first values nearly always show that it is not, so they are checked first.
     """
     leaf = tensor.leaves[0]
-    parts = (part for limit in (MAX_SMALL_CONSTANT, None) for part in parts_of(leaf, limit))
-    return all(_largest(part) < SMALLEST_NORMAL for part in parts) and bool(need_of(parts_of(leaf)))
+    parts = (part for limit in (MAX_SMALL_CONSTANT, None) for part in _parts_of(leaf, limit))
+    return all(_largest(part) < SMALLEST_NORMAL for part in parts) and bool(need_of_tensor(leaf))
 
 
 def _largest(values: NDArray[Any]) -> float:

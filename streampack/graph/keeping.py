@@ -35,7 +35,9 @@ def keep_by_purpose(
             reasons.advisory[name] = purpose.value
         elif purpose != Purpose.ADDEND:
             doubtful[name] = dtype
-    for name, statistics in screen.statistics(model.tensors, doubtful).items():
+    for name, statistics in screen.statistics(
+        {name: model.tensors[name] for name in doubtful}, doubtful
+    ).items():
         if harmed := [purpose for purpose in purposes[name] if is_harmed(purpose, statistics, wanted[name])]:
             reasons.advisory[name] = harmed[0].value
 

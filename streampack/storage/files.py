@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from streampack import native
 from streampack.core.blobs import Blob, Stamp
 from streampack.core.errors import SourceError, os_errors_as
+from streampack.core.readings import note_read
 
 # A chunk's file or subfolder is named by its coordinates, perhaps after a "c".
 _CHUNK_NAME = re.compile(r"(c|\d+)(\..*)?")
@@ -20,6 +21,7 @@ _CHUNK_NAME = re.compile(r"(c|\d+)(\..*)?")
 class LocalFile(Blob):
     @contextmanager
     def open(self) -> Iterator[int]:
+        note_read()
         with os_errors_as(SourceError, f"cannot read {self.path}"):
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
@@ -67,6 +69,7 @@ class ChunkFolder(Blob):
 
     @contextmanager
     def open(self) -> Iterator[int]:
+        note_read()
         with os_errors_as(SourceError, f"cannot read {self.path}"):
             descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
             try:

@@ -29,6 +29,7 @@ _QUICK_TO_SYNC = 64 << 20
 # After this many seconds without a change, a file of any size can be given a reliable stamp.
 RESTED_AFTER = max(_COARSE_TICK_NS, _RECENT_NS) / 1e9
 
+_SHARED = ""  # in place of a path
 _SYNC_PIECE = 32 << 20
 _WRITE_AND_WAIT = 7  # all three flags of sync_file_range
 
@@ -43,7 +44,10 @@ class SourceFiles:
         self._files: dict[str, Blob] = {}
         self._memos: dict[Blob, Memo] = {}
         self._trusted: set[str] = set()
+        self._unchanged: set[Blob] = set()
         self.sought: StampsByPath = {}
+        # No stamp vouches for this memo, so each of its topics has to hold a key of its own.
+        self.shared_memo: Memo = earlier[_SHARED][1] if earlier and _SHARED in earlier else {}
 
     def open(self, path: Path, role: str = "") -> Blob:
         """`role` says why the file is needed, should it be missing."""
@@ -72,6 +76,8 @@ class SourceFiles:
         self._files[key], self.sought[Path(key)] = file, file.stamp
         stamp, memo = (self._earlier or {}).get(key, (None, {}))
         self._memos[file] = memo if stamp == file.stamp else {}
+        if stamp == file.stamp:
+            self._unchanged.add(file)
         if stamp == file.stamp or (self._earlier is not None and _bring_to_rest(file.stamp, mappable)):
             self._trusted.add(key)
         return stamp == file.stamp
@@ -92,6 +98,10 @@ class SourceFiles:
     def is_trusted(self, file: Blob) -> bool:
         """False for a source file whose stamp could miss a change."""
         return file not in self._memos or str(Path(file.path).absolute()) in self._trusted
+
+    def is_unchanged(self, file: Blob) -> bool:
+        """Whether it is certain to be as the last build read it."""
+        return file in self._unchanged
 
     def memo(self, file: Blob) -> Memo:
         return self._memos[file]
@@ -119,7 +129,8 @@ class SourceFiles:
         return {key: list(file.stamp) if key in self._trusted else None for key, file in self._files.items()}
 
     def memos(self) -> dict[str, tuple[Stamp, Memo]]:
-        return {
+        shared = {_SHARED: (Stamp(0, 0, 0, 0, 0), self.shared_memo)} if self.shared_memo else {}
+        return shared | {
             key: (file.stamp, self._memos[file]) for key, file in self._files.items() if key in self._trusted
         }
 

@@ -14,6 +14,7 @@ from streampack.core.blobs import Blob
 from streampack.core.dtypes import BF16, F16, F32, F64, DType
 from streampack.core.fingerprints import CHUNK, SAMPLE
 from streampack.core.options import Options
+from streampack.core.readings import declared
 from streampack.core.statistics import ValueStatistics
 from streampack.core.tensors import Tensor, View
 from streampack.engine.excerpts import excerpts
@@ -46,10 +47,13 @@ class Screen:
     checks_int8_first: bool = False
     found_unfit_for_int8: bool = False
 
+    @declared
     def statistics(
         self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType]
     ) -> dict[str, ValueStatistics]:
         """Measure the conversion of each `wanted` tensor, by converting all of it without storing it."""
+        if not wanted:
+            return {}
         jobs = [Job(name, Cast(tensors[name].source, wanted[name], "clamp"), measure=True) for name in wanted]
         with self._workers() as workers:
             results = workers.run(jobs)
@@ -58,6 +62,7 @@ class Screen:
             for name, digests in zip(wanted, results, strict=True)
         }
 
+    @declared
     def flushed(self, tensors: Mapping[str, Tensor], wanted: Mapping[str, DType]) -> list[str]:
         """The tensors whose values are all, or nearly all, too small for their new dtype."""
 
@@ -81,6 +86,7 @@ class Screen:
         losing = (name for name, dtype in wanted.items() if (tensors[name].source.dtype, dtype) in _SMALLEST)
         return self._cached("flushed", tensors, losing, lambda name: wanted[name].name, find)
 
+    @declared
     def with_large_values(self, tensors: Mapping[str, Tensor], limit: float) -> list[str]:
         """The tensors that have a magnitude above the limit among their first values."""
 
@@ -96,6 +102,7 @@ class Screen:
 
         return self._cached("large", tensors, tensors, lambda name: str(limit), find)
 
+    @declared
     def too_wide(self, scales: Mapping[str, Scales]) -> list[str]:
         """The tensors whose range of values int8 cannot span."""
 

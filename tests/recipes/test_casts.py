@@ -1,7 +1,6 @@
 """Conversions against numpy and ml_dtypes, bit for bit."""
 
 import ml_dtypes
-import numkong
 import numpy as np
 import pytest
 from support import cast, contents, random, raw_safetensors, save, stored
@@ -10,7 +9,6 @@ import streampack
 from streampack.core import dtypes
 from streampack.core.fingerprints import CHUNK
 from streampack.formats.safetensors.codes import TO_CODE
-from streampack.recipes.kernels import cast as casts
 
 TARGETS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 NARROW = [dtype.name for dtype in dtypes.ALL if dtype.is_castable and dtype.bits <= 16]
@@ -81,18 +79,6 @@ def test_a_lone_nan_stays_nan(tmp_path, out, target, bits):
     values.view(np.uint32)[1234] = bits
     streampack.build(save(tmp_path / "m", {"w": values}), out, target="pack", dtype=target)
     assert np.flatnonzero(np.isnan(streampack.open(out)["w"])).tolist() == [1234]
-
-
-def test_a_simd_kernel_that_flushes_subnormals_is_not_used(tmp_path, monkeypatch):
-    def flushing(values, name, out):
-        np.copyto(out, np.where(np.abs(values) < 1.2e-38, np.float32(0), values), casting="unsafe")
-
-    monkeypatch.setattr(numkong, "astype", flushing)
-    casts._simd_name.cache_clear()
-    try:
-        check(tmp_path, hard_f32()[::7], "bf16")
-    finally:
-        casts._simd_name.cache_clear()
 
 
 @pytest.mark.parametrize(

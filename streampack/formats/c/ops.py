@@ -4,12 +4,12 @@ An op is a node's type, domain and plain attributes. The wiring is all the rest,
 offset. So renaming a value or moving a tensor changes no op's bytes.
 """
 
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from streampack.formats.onnx.skeleton import CHILDREN
+from streampack.formats.onnx.schema import CHILDREN
 from streampack.storage.wire import Scanner
 
 _OP_TYPE, _ATTRIBUTE, _DOMAIN = 4, 5, 7
@@ -26,7 +26,6 @@ _GAP = 16
 
 
 class SplitGraph(NamedTuple):
-    wiring: bytes
     # Byte counts to take from the wiring and from the ops in turn, which gives the graph back.
     steps: list[int]
     ops: list[bytes]
@@ -65,8 +64,12 @@ def split_graph(model: bytes) -> SplitGraph:
 
     visit("model", 0, len(model))
     turns += [len(model), len(model)]
-    wiring = b"".join([model[start:end] for start, end in zip(turns[::2], turns[1::2], strict=False)])
-    return SplitGraph(wiring, [end - start for start, end in pairwise(turns)], list(filter(None, ops)))
+    return SplitGraph([end - start for start, end in pairwise(turns)], list(filter(None, ops)))
+
+
+def wiring_of(model: bytes, steps: list[int]) -> bytes:
+    turns = list(accumulate(steps, initial=0))
+    return b"".join([model[start:end] for start, end in zip(turns[::2], turns[1::2], strict=False)])
 
 
 def cut_ops(ops: list[bytes]) -> list[bytes]:

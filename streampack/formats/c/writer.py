@@ -8,13 +8,14 @@ from streampack.core.options import Options
 from streampack.formats.c import EMBED, TEMPLATES, text
 from streampack.formats.c.overrides import read_overrides
 from streampack.formats.c.rendering import Renderer
-from streampack.formats.c.tensors import TensorShard, render_shard, rows_of, tensor_shards
+from streampack.formats.c.tensors import TensorShard, rows_of, tensor_shards
 from streampack.formats.onnx.writer import OnnxGraphWriter
 from streampack.graph.element_types import TO_ONNX
 from streampack.pack.datafile import mark
 from streampack.pack.generated import GeneratedFile
 from streampack.pack.manifest import options_of
 from streampack.pack.manifest_pb2 import Manifest
+from streampack.storage.records import Memo
 
 LARGE_ARRAY = 64 << 20
 # The bounds on alignment: 16 suits every dtype, and linkers and loaders honour at most 4096.
@@ -47,7 +48,7 @@ class CWriter(OnnxGraphWriter):
         embed, align = embedding(options_of(manifest))
         render = Renderer(manifest.templates, tag, embed=embed, align=align)
         tensors = tensor_shards(manifest, render, embed, align)
-        op_files, graph_variables = _graph(manifest, tensors if embed != "none" else None, render)
+        op_files, graph_variables = _graph(manifest, tensors if embed != "none" else [], render, self.memo)
         shard_files = [*op_files, *(shard.file for shard in tensors)]
 
         variables = {
@@ -106,22 +107,11 @@ def _name_table(manifest: Manifest, shards: list[TensorShard]) -> dict[str, Any]
 
 
 def _graph(
-    manifest: Manifest, embedded: list[TensorShard] | None, render: Renderer
+    manifest: Manifest, embedded: list[TensorShard], render: Renderer, memo: Memo
 ) -> tuple[list[GeneratedFile], dict[str, Any]]:
     if not manifest.graph:
         return [], {"op_shards": [], "wiring": [], "steps": [], "graph_size": 0}
-    from streampack.formats.c.ops import cut_ops, split_graph
-    from streampack.formats.onnx.binding import bind
+    from streampack.formats.c.graph import graph_files
 
-    places = {
-        member.number: (shard.name, member.position) for shard in embedded or () for member in shard.members
-    }
-    wiring, steps, ops = split_graph(bind(manifest, places))
-    shards = [render_shard(render, "op", blocks=text.blocks(content)) for content in cut_ops(ops)]
-    files = [GeneratedFile(f"{name}.c", content, is_index=False) for name, content in sorted(set(shards))]
-    return files, {
-        "op_shards": [name for name, _ in shards],
-        "wiring": text.blocks(wiring),
-        "steps": steps,
-        "graph_size": sum(steps),
-    }
+    places = {member.number: (shard.name, member.position) for shard in embedded for member in shard.members}
+    return graph_files(manifest, places, render, memo)

@@ -1,193 +1,51 @@
-"""ONNX: finds each tensor of a model, inline or external, and leaves a placeholder in its place."""
+"""Reading an ONNX model. If only its external data has changed, the graph is only read on demand."""
 
-from collections.abc import Iterable
-from functools import partial
-from itertools import count, pairwise
-from math import prod
-from pathlib import Path
-
-from onnx import FunctionProto, GraphProto, ModelProto, TensorProto
-from onnx.helper import tensor_dtype_to_field
+import json
+from functools import cache
+from typing import TYPE_CHECKING
 
 from streampack.core import dtypes
 from streampack.core.blobs import Blob
-from streampack.core.errors import SourceError
-from streampack.core.model import Model
+from streampack.core.layouts import Run, Runs
+from streampack.core.model import Model, UnreadGraph
 from streampack.core.options import Options
-from streampack.core.tensors import Tensor, View, shape_fault
-from streampack.formats.huggingface.cache import in_one_hub_cache
-from streampack.formats.onnx.skeleton import NUMBER_FIELDS, RAW_DATA, Skeleton
-from streampack.graph import walk
-from streampack.graph.element_types import FROM_ONNX
-from streampack.graph.onnx_graph import OnnxGraph
-from streampack.storage.runs import entries_for
-from streampack.storage.skeleton import SMALL_TENSOR, Payload, layout_of
+from streampack.core.tensors import View
+from streampack.formats.onnx.external import DataFiles
+from streampack.storage.records import as_json
 from streampack.storage.sources import SourceFiles
-from streampack.storage.wire import Scanner, WireError
 
-_VALUE_FIELDS = [
-    TensorProto.DESCRIPTOR.fields_by_number[number].name for number in (RAW_DATA, *NUMBER_FIELDS)
-]
+if TYPE_CHECKING:
+    from streampack.formats.onnx.extracting import Extracted
+
+_TOPIC = "onnx"
 
 
 def read(file: Blob, files: SourceFiles, options: Options) -> Model:
-    try:
-        with file.open() as descriptor:
-            skeleton = Skeleton(Scanner(partial(file.read_at, descriptor), file.size))
-        _check_structure(skeleton.model)
-        return Model(_Extractor(file, files, skeleton).extract_all(), OnnxGraph(skeleton.model))
-    except WireError as error:
-        raise SourceError(f"{file.path} is truncated, damaged or not valid ONNX: {error}") from None
+    data_files, memo = DataFiles(file, files), files.memo(file)
+
+    def extracted() -> "Extracted":
+        from streampack.formats.onnx.extracting import extract
+
+        return extract(file, data_files)
+
+    if _TOPIC not in memo:
+        graph, tensors, locations = extracted()
+        if locations:
+            rows = [_row(name, view, locations.get(name)) for name, view in tensors.items()]
+            memo[_TOPIC] = as_json([graph.digest().hex(), rows])
+        return Model(dict(tensors), graph)
+    digest, rows = json.loads(memo[_TOPIC])
+    model = Model({}, UnreadGraph(bytes.fromhex(digest), lambda: extracted().graph))
+    shared = cache(lambda *shape: shape)  # Most tensors have one of a few shapes.
+    for name, dtype, shape, location, offset, runs in rows:
+        holder = file if location is None else data_files.open(name, location)
+        layout = None if runs is None else Runs(tuple(Run(*run) for run in runs))
+        model.tensors[name] = view = View(dtypes.BY_NAME[dtype], shared(*shape), holder, offset, layout)
+        if location is not None:
+            data_files.check_reach(name, view)
+    return model
 
 
-class _Extractor:
-    def __init__(self, file: Blob, files: SourceFiles, skeleton: Skeleton) -> None:
-        self._file = file
-        self._files = files
-        self._skeleton = skeleton
-        self._data_files: dict[str, Blob] = {}
-
-    def extract_all(self) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
-        repeats: dict[str, count[int]] = {}
-        # The main graph's initializers come first, so they always keep their names.
-        for slot in walk.slots(self._skeleton.model):
-            payload = self._skeleton.take_payload(slot.tensor)
-            if not _is_weight(slot, payload):
-                continue
-            name = base = slot.name or "tensor"
-            if not isinstance(name, str):
-                raise self._fault(name, "has a name that is not valid UTF-8")
-            while name in tensors:
-                name = f"{base}#{next(repeats.setdefault(base, count(2)))}"
-            tensors[name] = self._view(name, slot.tensor, payload)
-            for field in _VALUE_FIELDS:
-                slot.tensor.ClearField(field)
-            walk.set_external(slot.tensor, location=name)
-        return tensors
-
-    def _fault(self, name: str, what: str) -> SourceError:
-        return SourceError(f"{self._file.path}: tensor {name!r} {what}")
-
-    def _view(self, name: str, tensor: TensorProto, payload: Payload) -> View:
-        shape = tuple(tensor.dims[:])
-        if (dtype := FROM_ONNX.get(tensor.data_type)) is None:
-            raise self._fault(name, f"has the data type {tensor.data_type}, which is unknown or has no size")
-        if wrong_shape := shape_fault(shape):
-            raise self._fault(name, wrong_shape)
-        if tensor.HasField("segment"):
-            raise self._fault(name, "is split into segments, which no runtime reads")
-        if tensor.data_location == TensorProto.EXTERNAL:
-            return self._external_view(name, tensor, dtype)
-
-        def expect(found: int, needed: int, unit: str) -> None:
-            if found != needed:
-                raise self._fault(
-                    name, f"holds {found} {unit}, but {dtype.name} {list(shape)} needs {needed}"
-                )
-
-        if payload.raw:
-            expect(payload.raw[1], dtype.shape_nbytes(shape), "bytes")
-            return View(dtype, shape, self._file, payload.raw[0])
-        field = TensorProto.DESCRIPTOR.fields_by_name[tensor_dtype_to_field(tensor.data_type)]
-        runs = payload.runs.get(field.number, [])
-        expect(sum(run.entries for run in runs), entries_for(dtype, prod(shape)), f"values in {field.name}")
-        offset = runs[0].offset if runs else payload.position
-        return View(dtype, shape, self._file, offset, layout_of(runs))
-
-    def _external_view(self, name: str, tensor: TensorProto, dtype: dtypes.DType) -> View:
-        entries = {entry.key: entry.value for entry in tensor.external_data[:]}
-        location, numbers = (
-            entries.get("location", ""),
-            [entries.get(key) or "0" for key in ("offset", "length")],
-        )
-        if not isinstance(location, str) or not all(
-            n.isascii() and n.isdigit() and len(n) < 20 for n in numbers
-        ):
-            raise self._fault(name, f"has a malformed location, offset or length: {entries}")
-        offset, length = map(int, numbers)
-        view = View(dtype, tuple(tensor.dims[:]), self._data_file(name, location), offset)
-        if length not in (0, view.nbytes):
-            raise self._fault(
-                name, f"has the length {length}, but its dtype and shape need {view.nbytes} bytes"
-            )
-        if offset + view.nbytes > view.file.size:
-            raise SourceError(
-                f"{view.file.path} is truncated, or the offsets in {self._file.path} are wrong: tensor "
-                f"{name!r} ends at byte {offset + view.nbytes}, outside the file of {view.file.size} bytes"
-            )
-        return view
-
-    def _data_file(self, name: str, location: str) -> Blob:
-        if location not in self._data_files:
-            file = self._files.open_beside(self._file, location, f"the external data of {name!r}")
-            # Any file is valid external data, so a link could smuggle a private file into the output.
-            model, target = Path(self._file.path), Path(file.path).resolve()
-            is_beside = any(map(target.is_relative_to, (model.parent.resolve(), model.resolve().parent)))
-            if not is_beside and not in_one_hub_cache(model.resolve(), target):
-                raise SourceError(
-                    f"{file.path} escapes the model's folder through a link to {target}; "
-                    "keep the model and its data in one folder, and link to both or to neither"
-                )
-            self._data_files[location] = file
-        return self._data_files[location]
-
-
-def _is_weight(slot: walk.Slot, payload: Payload) -> bool:
-    """Whether the tensor is taken out of the graph.
-
-    Strings stay in it, and so do the shapes and scalars of Constant nodes.
-    """
-    tensor = slot.tensor
-    if payload.stripped or tensor.data_location == TensorProto.EXTERNAL:
-        return True
-    if tensor.data_type == TensorProto.STRING:
-        return False
-    dtype = FROM_ONNX.get(tensor.data_type)
-    if slot.role == "initializer" or (dtype and dtype.shape_nbytes(tensor.dims) >= SMALL_TENSOR):
-        return True
-    # Some exporters write every weight as a Constant node, biases too.
-    return slot.role == "constant" and dtype is not None and dtype.is_float and len(tensor.dims) > 0
-
-
-def _check_structure(model: ModelProto) -> None:
-    """Protobuf has no end marker, so a file cut between two fields parses without an error."""
-    if not model.HasField("graph"):
-        raise WireError("it has no graph")
-    if not model.opset_import:
-        raise WireError("it imports no opset")
-    domains = {entry.domain for entry in model.opset_import}
-    if "ai.onnx" in domains:
-        domains.add("")
-    _check_values(model.graph, [])
-    for function in model.functions:
-        _check_values(function, [])
-    for node in model.graph.node:
-        if node.domain not in domains and not node.domain.startswith(walk.RUNTIME_DOMAINS):
-            raise WireError(f"it imports no opset for the domain {node.domain!r} of {node.op_type}")
-
-
-def _check_values(body: GraphProto | FunctionProto, outer: list[set[str]]) -> None:
-    scopes = [walk.defined_values(body) | {""}, *outer]
-    _check_text(scopes[0])
-    if isinstance(body, GraphProto):
-        names = sorted(tensor.name for tensor in body.initializer)
-        for name, following in pairwise(names):
-            if name == following:
-                raise WireError(f"it has two initializers named {name!r}")
-    used = [output if isinstance(output, str | bytes) else output.name for output in body.output]
-    used += [name for node in body.node for name in node.input[:]]
-    _check_text(dict.fromkeys(text for node in body.node for text in (node.op_type, node.domain)))
-    for subgraph in walk.inner_graphs(body):
-        _check_values(subgraph, scopes)
-    for scope in scopes:
-        used = [value for value in used if value not in scope]
-    if used:
-        raise WireError(f"nothing defines the value {used[0]!r}")
-
-
-def _check_text(names: Iterable[str | bytes]) -> None:
-    """Protobuf hands over a string that is not UTF-8 as bytes."""
-    for name in names:
-        if isinstance(name, bytes):
-            raise WireError(f"the name {name!r} is not valid UTF-8")
+def _row(name: str, view: View, location: str | None) -> tuple[object, ...]:
+    runs = view.layout.runs if isinstance(view.layout, Runs) else None
+    return name, view.dtype.name, view.shape, location, view.offset, runs

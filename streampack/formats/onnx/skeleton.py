@@ -5,24 +5,13 @@ import os
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
+from streampack.formats.onnx.schema import CHILDREN, EXTERNAL_DATA
 from streampack.storage.skeleton import Payload, Schema, Stripper
 from streampack.storage.wire import FIXED32, FIXED64, VARINT, Scanner, WireError, length_field
 
 RAW_DATA = 9
 # TensorProto's repeated number fields, and the wire type of their entries.
 NUMBER_FIELDS = {4: FIXED32, 5: VARINT, 7: VARINT, 10: FIXED64, 11: VARINT}
-_EXTERNAL_DATA = 13
-
-# The fields that lead from each message towards tensors.
-CHILDREN = {
-    "model": {7: "graph", 20: "training", 25: "function"},
-    "training": {1: "graph", 2: "graph"},
-    "function": {7: "node", 11: "attribute"},
-    "graph": {1: "node", 5: "tensor", 15: "sparse"},
-    "node": {5: "attribute"},
-    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
-    "sparse": {1: "tensor", 2: "tensor"},
-}
 
 
 class Skeleton:
@@ -39,7 +28,7 @@ class Skeleton:
             raise WireError("it is not a valid ModelProto") from None
 
     def _index_field(self, index: int) -> bytes:
-        return length_field(_EXTERNAL_DATA, self._encoded_key + length_field(2, b"%d" % index))
+        return length_field(EXTERNAL_DATA, self._encoded_key + length_field(2, b"%d" % index))
 
     def take_payload(self, tensor: TensorProto) -> Payload:
         entries = tensor.external_data

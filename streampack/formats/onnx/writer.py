@@ -64,4 +64,4 @@ class OnnxWriter(OnnxGraphWriter):
     def emit(self, manifest: Manifest) -> list[GeneratedFile]:
         from streampack.formats.onnx.binding import bind
 
-        return [GeneratedFile(f"{self.tag}.onnx", bind(manifest, {}), is_index=True)]
+        return [GeneratedFile(f"{self.tag}.onnx", bind(manifest, self.memo), is_index=True)]

@@ -14,7 +14,15 @@ from streampack.core import dtypes
 from streampack.core.statistics import ValueStatistics
 from streampack.graph import walk
 from streampack.graph.channels import uses
-from streampack.graph.constants import MAX_SMALL_CONSTANT, Need, Tensors, is_tiny, need_of, numbers_of
+from streampack.graph.constants import (
+    MAX_SMALL_CONSTANT,
+    Need,
+    Tensors,
+    is_tiny,
+    need_of,
+    need_of_constant,
+    numbers_of,
+)
 from streampack.graph.dataflow import NOT_A_TENSOR, UNKNOWN, Op, Scope, Value
 from streampack.graph.element_types import FROM_ONNX
 from streampack.graph.half.scalars import computed_scalars
@@ -135,7 +143,7 @@ def _need_of_constant(value: Value, tensors: Tensors, kept: Collection[str]) -> 
     )
     if is_weight and name is not None and name not in kept:
         return Need.PRECISION if is_tiny(tensors[name].source) else Need.NONE
-    return need_of(numbers_of(value.constant, tensors))
+    return need_of_constant(value.constant, tensors)
 
 
 def _is_too_coarse(value: Value, tensors: Tensors, purposes: Purposes) -> bool:
@@ -158,7 +166,7 @@ def _own_need(op: Op, tensors: Tensors) -> Need:
     if op.kind in ("Cast", "CastLike"):
         if not first or first.type not in _WIDE_INTEGERS:
             return Need.NONE
-        return max(Need.PRECISION, need_of(numbers_of(first.constant, tensors) if first.constant else ()))
+        return max(Need.PRECISION, need_of_constant(first.constant, tensors) if first.constant else Need.NONE)
     # The squares of a variance overflow f16 from 256 on.
     is_square = op.kind == "Pow" or (op.kind == "Mul" and len(set(op.inputs)) == 1)
     if is_square and any(
@@ -167,7 +175,7 @@ def _own_need(op: Op, tensors: Tensors) -> Need:
         return Need.PRECISION
     for attribute in op.node.attribute if op.kind in ("ConstantOfShape", "Pad", "Clip") else ():
         if attribute.type == AttributeProto.TENSOR:
-            return need_of(numbers_of(attribute.t, tensors))
+            return need_of_constant(attribute.t, tensors)
         if attribute.name == "value" or (attribute.name == "min" and attribute.f > 0):
             return need_of([np.array([attribute.f])])
     return Need.NONE

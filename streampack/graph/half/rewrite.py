@@ -14,7 +14,7 @@ from streampack.core.errors import ConversionError
 from streampack.core.tensors import Tensor
 from streampack.graph import walk
 from streampack.graph.channels import uses
-from streampack.graph.constants import Need, need_of, parts_of
+from streampack.graph.constants import Need, need_of_tensor
 from streampack.graph.dataflow import Op, Scope, Value
 from streampack.graph.half.choice import TYPE_AGNOSTIC, Change
 from streampack.recipes.cast import Cast
@@ -59,7 +59,7 @@ def rewrite(
             casts[name] = Cast(view, dtypes.F16, on_overflow)
             for value in values:
                 rewriter.store_in_f16(value)
-        elif on_overflow != "inf" and need_of(parts_of(view)) == Need.RANGE:
+        elif on_overflow != "inf" and need_of_tensor(view) == Need.RANGE:
             # This weight is cast when the model runs, where an overflow would go unnoticed.
             raise ConversionError(
                 f"tensor {name!r} overflows in f16 arithmetic; keep it with --rule NAME=keep"
