@@ -111,7 +111,6 @@ def _rebuild(
                 writer.memo = files.shared_memo
                 writing = into_data_file(storing, writer, appends=not compaction)
             with writing as (manifest, transaction, bytes_written):
-                remember(items, files.memo)
                 if not options.dry_run:
                     transaction.stage()
                 _check_source(source, files, description, items)
@@ -127,6 +126,7 @@ def _rebuild(
             missing_chunks=missing_chunks(description.model),
             all_fit_int8=not screen.found_unfit_for_int8 and not has_unchecked,
         )
+        remember(items, files.memo)
         _save_stamps(new_stamps, folder, manifest, files, notes)
     finished = Finished(description, items, manifest, changes, owned.previous, old.manifest if old else None)
     return report_of(request, finished, workers.bytes_read, checkpoints.bytes_resumed, bytes_written)

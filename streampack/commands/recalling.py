@@ -73,9 +73,12 @@ def _if_values_agree(content: bytes, screen: Screen) -> Model | None:
     model: Model
     try:
         model, readings = _Unpickler(content, screen).load()
+    except (pickle.UnpicklingError, AttributeError, ImportError):
+        return None  # It names a plugin's class, or one that an edited checkout no longer has.
+    try:
         is_valid = all(_is_untouched(reading, screen) or reading.still_holds() for reading in readings)
-    except (pickle.UnpicklingError, StreampackError):
-        return None  # If the source is at fault, the passes will say how.
+    except StreampackError:
+        return None  # The passes will say what is wrong with the source.
     return model if is_valid else None
 
 

@@ -35,7 +35,7 @@ class SideFile(NamedTuple):
         with os_errors_as(OutputError, f"cannot write the {self.what} {path}"):
             if not path.exists() or path.read_bytes() != content:
                 temporary.unlink(missing_ok=True)
-                write_file(temporary, content)
+                write_file(temporary, [content])
                 os.replace(temporary, path)
 
 

@@ -23,21 +23,22 @@ SAMPLE = 256
 
 def start_fingerprint(tensor: Tensor) -> xxh3_128:
     """A hasher that still needs the digest of each chunk, in order."""
-    return xxh3_128(_heading(tensor.dtype.name, tensor.shape))
+    return xxh3_128(heading(tensor.dtype.name, tensor.shape))
 
 
 def fingerprint_of(tensor: Tensor, chunk_digests: bytes | bytearray) -> bytes:
-    return xxh3_128_digest(_heading(tensor.dtype.name, tensor.shape) + chunk_digests)
+    return xxh3_128_digest(heading(tensor.dtype.name, tensor.shape) + chunk_digests)
 
 
 def fingerprint_of_bytes(dtype: DType, shape: tuple[int, ...], content: memoryview) -> bytes:
     size = dtype.nbytes(CHUNK)
     digests = (xxh3_128_digest(content[start : start + size]) for start in range(0, len(content), size))
-    return xxh3_128_digest(b"".join([_heading(dtype.name, shape), *digests]))
+    return xxh3_128_digest(b"".join([heading(dtype.name, shape), *digests]))
 
 
 @lru_cache(maxsize=1024)
-def _heading(dtype: str, shape: tuple[int, ...]) -> bytes:
+def heading(dtype: str, shape: tuple[int, ...]) -> bytes:
+    """What a fingerprint hashes before the digests of the chunks."""
     return f"{dtype}[{','.join(map(str, shape))}]".encode()
 
 

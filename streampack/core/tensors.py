@@ -116,7 +116,8 @@ def shape_fault(shape: Sequence[object]) -> str | None:
     """Why a shape read from a file cannot be one."""
     if len(shape) > MAX_RANK:
         return f"has rank {len(shape)}, above the limit of {MAX_RANK}"
-    sizes = [size for size in shape if type(size) is int and size >= 0]
-    if len(sizes) < len(shape) or prod(size or 1 for size in sizes) > _MAX_ELEMENTS:
-        return f"has the impossible shape {list(shape)}"
+    elements = 1
+    for size in shape:
+        if type(size) is not int or size < 0 or (elements := elements * (size or 1)) > _MAX_ELEMENTS:
+            return f"has the impossible shape {list(shape)}"
     return None

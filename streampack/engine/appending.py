@@ -1,5 +1,7 @@
 """Storing tensors in the data file: one extent for each new key."""
 
+from array import array
+
 from streampack.engine.checking import StoredPack
 from streampack.engine.items import Item
 from streampack.engine.planning import hash_leaves, job_for, record, split_lookalikes
@@ -19,18 +21,24 @@ def append(
     def fill(new: list[Item]) -> None:
         if not new:
             return
-        jobs, originals, file = [], [], data.path.name
+        offsets = array("q")
         for item in new:
-            item.extent = data.reserve(item.tensor.dtype, item.tensor.shape)
-            original = old.manifest.extents[to_copy[item.key]] if old and item.key in to_copy else None
-            jobs.append(job_for(item, file, data.extents[item.extent].offset, old, original, measure))
-            originals.append(original)
+            item.extent = len(data.extents)
+            offsets.append(data.reserve(item.tensor.dtype, item.tensor.shape))
         data.check_space()
         if checkpoints.workers.executor.IS_REMOTE:
             data.lend()
+        originals = [
+            old.manifest.extents[to_copy[item.key]] if old and item.key in to_copy else None for item in new
+        ]
+        file = data.path.name
+        jobs = (
+            job_for(item, file, offset, old, original, measure)
+            for item, offset, original in zip(new, offsets, originals, strict=True)
+        )
         results = checkpoints.run(jobs, None if data.dry_run else data.path.parent)
-        for item, job, original, digests in zip(new, jobs, originals, results, strict=True):
-            record(item, data.extents[item.extent], job, original, digests)
+        for item, original, digests in zip(new, originals, results, strict=True):
+            record(item, data.extents[item.extent], old, original, digests)
             placed[item.key] = item.extent
 
     fill(first)

@@ -4,14 +4,15 @@ A bundle's tensor is flat, and no longer than a chunk. It has a digest for each 
 has one for each chunk.
 """
 
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, pairwise
 
 from xxhash import xxh3_128_digest
 
 from streampack.core.errors import ConversionError
-from streampack.core.fingerprints import CHUNK, DIGEST_SIZE, fingerprint_of
+from streampack.core.fingerprints import CHUNK, DIGEST_SIZE, heading
 from streampack.core.recipes import Conversion
 from streampack.core.tensors import View
 from streampack.engine.output import Write
@@ -28,14 +29,14 @@ def bundled(jobs: Iterable[Job]) -> list[Job]:
     counts: list[int] = []
     kind, total = None, 0
     for job in jobs:
-        following, count = _kind(job), job.tensor.count
-        if members and (following != kind or not 0 < count <= CHUNK - total or len(members) == _MOST_MEMBERS):
+        following, size = _kind(job), job.tensor.source.count
+        if members and (following != kind or not 0 < size <= CHUNK - total or len(members) == _MOST_MEMBERS):
             found.append(_joined(members, counts))
             members, counts, total = [], [], 0
-        if following and count:
+        if following and size:
             members.append(job)
-            counts.append(count)
-            kind, total = following, total + count
+            counts.append(size)
+            kind, total = following, total + size
         else:
             found.append(job)
     return [*found, _joined(members, counts)] if members else found
@@ -64,37 +65,36 @@ def _joined(jobs: list[Job], counts: list[int]) -> Job:
     flat = View(views[0].dtype, (sum(counts),), views[0].file, views[0].offset)
     members = Members(
         names=[job.name for job in jobs],
-        counts=counts,
-        sources=[view.offset for view in views],
-        outputs=[job.offset for job in jobs if job.offset is not None],
+        shapes=[view.shape for view in views],
+        counts=array("q", counts),
+        sources=array("q", [view.offset for view in views]),
+        outputs=array("q", [job.offset for job in jobs if job.offset is not None]),
     )
     tensor = replace(first.tensor, source=flat) if isinstance(first.tensor, Conversion) else flat
     return Job(first.name, tensor, first.file, first.offset, members=members)
 
 
-def unbundled(jobs: Iterable[Job], bundles: Sequence[Job], results: Sequence[Digests]) -> Iterator[Digests]:
-    """The result of each of the jobs, from those of the bundles that were made of them."""
-    following = iter(jobs)
-    for bundle, result in zip(bundles, results, strict=True):
-        if not result.members:
-            next(following)
+def unbundled(jobs: Sequence[Job], results: Sequence[Digests]) -> Iterator[Digests]:
+    """The result of each job that went into `bundled`, given what came out of that and its results."""
+    for job, result in zip(jobs, results, strict=True):
+        if not (job.members and result.members):
             yield result
             continue
-        (source, output), is_copy = result.members, isinstance(bundle.tensor, View)
-        for start in range(0, len(output), DIGEST_SIZE):
-            tensor, stop = next(following).tensor, start + DIGEST_SIZE
-            checksum = fingerprint_of(tensor, output[start:stop])
-            fingerprint = checksum if is_copy else fingerprint_of(tensor.source, source[start:stop])
+        (source, output), before, after = result.members, job.tensor.source.dtype.name, job.tensor.dtype.name
+        for start, shape in zip(count(0, DIGEST_SIZE), job.members.shapes, strict=False):
+            fingerprint = xxh3_128_digest(heading(before, shape) + source[start : start + DIGEST_SIZE])
+            checksum = xxh3_128_digest(heading(after, shape) + output[start : start + DIGEST_SIZE])
             yield Digests(fingerprint, checksum, result.resumed, None)
 
 
 def run_bundle(job: Job, members: Members, descriptor: int, write: Write, *, mapped: bool) -> Outcome:
     tensor, view = job.tensor, job.tensor.leaves[0]
-    counts = list(accumulate(members.counts, initial=0))
-    source_bounds = [count * view.dtype.block_bytes for count in counts]
-    output_bounds = [count * tensor.dtype.block_bytes for count in counts]
+    bounds = list(accumulate(members.counts, initial=0))
+    source_bounds, output_bounds = (
+        [size * at for at in bounds] for size in (view.dtype.block_bytes, tensor.dtype.block_bytes)
+    )
     if len(stretches := _stretches(members.sources, source_bounds)) == 1:
-        source = next(chunks(view, descriptor, 0, counts[-1], mapped=mapped))
+        source = next(chunks(view, descriptor, 0, bounds[-1], mapped=mapped))
     else:
         source = thread_buffer(source_bounds[-1])[: source_bounds[-1]]
         for offset, start, stop in stretches:

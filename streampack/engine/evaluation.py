@@ -19,6 +19,7 @@ from streampack.core.tensors import Tensor, View
 from streampack.engine.reading import chunks
 
 NO_CHUNK = memoryview(b"")
+_READ_AHEAD = 32 << 10
 # Gives elements `start` to `stop`. The last argument is the streamed leaf's chunk for that range.
 _Reader = Callable[[int, int, memoryview], memoryview]
 
@@ -68,10 +69,23 @@ def _reader(name: str, tensor: Tensor, ready: Mapping[Reduction, View], *, is_st
         view = ready[Decoded(tensor)] if tensor.layout else tensor
     else:
         view = ready[cast(Reduction, tensor)]
-    nbytes = view.dtype.nbytes
-    return lambda start, stop, _: memoryview(
-        view.file.read(view.offset + nbytes(start), nbytes(stop - start))
-    )
+    return _RangeReader(view)
+
+
+class _RangeReader:
+    """It reads ahead, since small inputs such as scales are asked for a few values at a time."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._start, self._content = 0, NO_CHUNK
+
+    def __call__(self, start: int, stop: int, _: memoryview) -> memoryview:
+        view = self._view
+        first, size = view.dtype.nbytes(start), view.dtype.nbytes(stop - start)
+        if not self._start <= first <= self._start + len(self._content) - size:
+            taken = max(size, min(_READ_AHEAD, view.nbytes - first))
+            self._start, self._content = first, memoryview(view.file.read(view.offset + first, taken))
+        return self._content[first - self._start :][:size]
 
 
 def needed_whole(tensor: Tensor, *, is_streamed: bool = True) -> list[Reduction]:

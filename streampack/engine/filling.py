@@ -148,8 +148,8 @@ class Filler:
             for (item, index), original in zip(placed, originals, strict=True)
         ]
         results = checkpoints.run(jobs, None if journal.dry_run else self._owned.folder)
-        for (item, index), job, original, digests in zip(placed, jobs, originals, results, strict=True):
-            record(item, extents[index], job, original, digests)
+        for (item, index), original, digests in zip(placed, originals, results, strict=True):
+            record(item, extents[index], self._old, original, digests)
         for number, layout in self._due.items():
             checksums = [extents[index].checksum for _, index in layout.placed]
             self._manifest.files[number].key = _key(layout.container, checksums)

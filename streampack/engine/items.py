@@ -36,7 +36,7 @@ class Item:
     known: tuple[Known, ...]  # one for each leaf
     extent: int = -1
     converted: bool = False
-    _probe: bytes | None = None
+    stored_probe: bytes | None = None  # of a tensor that has no source
     _key: bytes | None = None
 
     @property
@@ -56,9 +56,9 @@ class Item:
 
     @property
     def probe(self) -> bytes:
-        if self._probe is None:
-            self._probe = key_of(self.tensor, b"".join(map(_SAMPLE_OF, self.known)))
-        return self._probe
+        if self.stored_probe is not None:
+            return self.stored_probe
+        return key_of(self.tensor, b"".join(map(_SAMPLE_OF, self.known)))
 
     @property
     def fingerprint(self) -> bytes:

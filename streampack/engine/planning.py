@@ -37,10 +37,9 @@ def identify(
     _sample(unknown, checkpoints.workers)
     probes = set(map(attrgetter("probe"), stored)) if unknown else ()
     # Beside an extent without a probe, no tensor is certainly new.
-    hash_leaves(
-        [item for item in unknown if item.probe in probes or b"" in probes or item.must_be_hashed_first],
-        checkpoints,
-    )
+    if b"" not in probes:
+        unknown = [item for item in unknown if (probes and item.probe in probes) or item.must_be_hashed_first]
+    hash_leaves(unknown, checkpoints)
     return items
 
 
@@ -86,7 +85,7 @@ def _sample(items: list[Item], workers: Workers) -> None:
 
 def hash_leaves(items: list[Item], workers: Checkpoints | Workers) -> None:
     lacking = list(_lacking(items, attrgetter("fingerprint")))
-    results = workers.run([Job(name, leaf) for name, leaf, _ in lacking])
+    results = workers.run(Job(name, leaf) for name, leaf, _ in lacking)
     for (_, _, known), digests in zip(lacking, results, strict=True):
         known.fingerprint = digests.fingerprint
 
@@ -110,14 +109,16 @@ def job_for(
     return Job(item.label, item.tensor, file, offset, measure=measure)
 
 
-def record(item: Item, extent: Extent, job: Job, original: Extent | None, digests: Digests) -> None:
+def record(
+    item: Item, extent: Extent, old: StoredPack | None, original: Extent | None, digests: Digests
+) -> None:
     """Complete the item and its extent with the result of its job."""
-    if original is None:
+    if old is None or original is None:
         _learn_fingerprint(item, digests)
         item.converted = not digests.resumed
     elif digests.checksum != original.checksum:
         raise DamagedDataError(
-            f"{job.tensor.leaves[0].file.path}: the stored bytes of {job.name!r} are damaged; "
+            f"{old.view(original).file.path}: the stored bytes of {item.label!r} are damaged; "
             "build again to mend them"
         )
     elif original.HasField("statistics"):
@@ -147,5 +148,5 @@ def stored_items(old: StoredPack) -> list[Item]:
     for row in old.manifest.tensors:
         extent = old.manifest.extents[row.extent]
         known = Known(fingerprint=row.fingerprint)
-        items.append(Item(row.name, old.view(extent), (known,), _probe=extent.probe, _key=extent.key))
+        items.append(Item(row.name, old.view(extent), (known,), stored_probe=extent.probe, _key=extent.key))
     return items

@@ -12,7 +12,7 @@ from streampack.storage.members import stretch
 # Below this, a mapping costs more than the copy that it saves.
 _SMALLEST_WINDOW = 256 << 10
 # Mapped pages count as our memory.
-_LARGEST_WINDOW = 4 << 20
+_LARGEST_WINDOW = 8 << 20
 _THREAD = threading.local()
 
 

@@ -75,13 +75,18 @@ class Reducer:
             for job, reduction, offset in zip(jobs, group, offsets, strict=True)
         }
 
+        objections = {}
+
         def add(span: Span, outcome: Outcome) -> None:
             if outcome.summary is not None:
                 accumulators[id(span.job)].add(outcome.summary)
+            # The workers are still busy with the following tensors.
+            if span.stop == span.job.count_due:
+                objections[id(span.job)] = accumulators.pop(id(span.job)).finish()
 
         found = {}
         for job, reduction, offset, digests in zip(jobs, group, offsets, self._run(jobs, add), strict=True):
             view = View(reduction.dtype, reduction.shape, scratch, offset)
-            found[reduction] = Reduced(view, digests.fingerprint, accumulators.pop(id(job)).finish())
+            found[reduction] = Reduced(view, digests.fingerprint, objections[id(job)])
         scratch.publish()
         return found

@@ -1,7 +1,7 @@
 """Running jobs so that a killed build can go on: skipping what the journal has, and adding to it."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from operator import attrgetter
@@ -41,10 +41,10 @@ class Checkpoints:
         self._absolute = cache(os.path.abspath)
         self.bytes_resumed = 0
 
-    def run(self, jobs: Sequence[Job], folder: Path | None = None) -> Iterator[Digests]:
+    def run(self, jobs: Iterable[Job], folder: Path | None = None) -> Iterator[Digests]:
         """Like Workers.run. With the folder that has the jobs' files, their results are written."""
         bundles = bundled(jobs)
-        return unbundled(jobs, bundles, self._run_bundled(bundles, folder))
+        return unbundled(bundles, self._run_bundled(bundles, folder))
 
     def _run_bundled(self, jobs: Sequence[Job], folder: Path | None) -> list[Digests]:
         done = self._finished_parts(jobs, folder)
@@ -128,7 +128,6 @@ class Checkpoints:
 def _ends(jobs: Sequence[Job]) -> dict[str, int]:
     ends: dict[str, int] = {}
     for job in jobs:
-        for part in job.output_ranges(0, job.tensor.count):
-            if part.stop > ends.get(job.file, 0):
-                ends[job.file] = part.stop
+        if job.offset is not None:
+            ends[job.file] = max(ends.get(job.file, 0), job.output_end)
     return ends

@@ -15,6 +15,7 @@ class Members(NamedTuple):
     """The tensors of a bundle, which bundles.py describes."""
 
     names: Sequence[str]
+    shapes: Sequence[tuple[int, ...]]
     counts: Sequence[int]
     sources: Sequence[int]  # their offsets in the source's file
     outputs: Sequence[int]  # and in the output's, if they are written
@@ -36,6 +37,13 @@ class Job(NamedTuple):
     @property
     def count_due(self) -> int:
         return self.tensor.count if self.limit is None else min(self.limit, self.tensor.count)
+
+    @property
+    def output_end(self) -> int:
+        if self.members:
+            offset, count = max(zip(self.members.outputs, self.members.counts, strict=True))
+            return offset + self.tensor.dtype.nbytes(count)
+        return (self.offset or 0) + self.tensor.nbytes
 
     def output_ranges(self, start: int, stop: int) -> list[range]:
         """The bytes of its file that these elements go to."""

@@ -56,11 +56,11 @@ class Workers:
         self.executor.close()
 
     def run(
-        self, jobs: Sequence[Job], on_span: Callable[[Span, Outcome], None] = lambda span, outcome: None
+        self, jobs: Iterable[Job], on_span: Callable[[Span, Outcome], None] = lambda span, outcome: None
     ) -> list[Digests]:
         """The digests of each job. Nothing is written."""
         bundles = bundled(jobs)
-        return list(unbundled(jobs, bundles, self.run_bundled(bundles, on_span)))
+        return list(unbundled(bundles, self.run_bundled(bundles, on_span)))
 
     def run_bundled(
         self,

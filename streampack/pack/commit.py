@@ -15,7 +15,6 @@ from streampack.pack.folder import (
     subfolders,
     sync,
     temporary_path,
-    write_file,
 )
 from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import File, Manifest
@@ -52,8 +51,8 @@ class Transaction:
     def __init__(self, owned: Ownership, journal: Journal) -> None:
         self._owned, self._folder, self._journal = owned, owned.folder, journal
         self.changes = Changes()
-        # Empty if the folder has this manifest already.
-        self._encoded_manifest: tuple[bytes, ...] = ()
+        # None if the folder has this manifest already.
+        self._new_manifest: Manifest | None = None
         # From here on a reader may have seen the new manifest, so the bytes that it names must stay.
         self._is_published = False
 
@@ -107,18 +106,18 @@ class Transaction:
                 checksum = None if is_data_name(name, tag) else checksum_of(self._folder / name)
                 manifest.obsolete.add(name=name, checksum=checksum)
             manifest.obsolete.extend(replaced)
-            self._encoded_manifest = manifests.encode(manifest)
+            self._new_manifest = manifest
             changes.written[owned.manifest_name] = "the build changed" if owned.previous else "new file"
 
     def _stage_manifest(self) -> None:
-        if self._encoded_manifest:
-            write_file(
-                path := temporary_path(self._folder, self._owned.manifest_name), *self._encoded_manifest
+        if self._new_manifest is not None:
+            manifests.write(
+                path := temporary_path(self._folder, self._owned.manifest_name), self._new_manifest
             )
             sync(path)
 
     def _commit_manifest(self) -> None:
-        if self._encoded_manifest:
+        if self._new_manifest is not None:
             name = self._owned.manifest_name
             rename_files(self._folder, {name: temporary_path(self._folder, name)})
 

@@ -57,7 +57,7 @@ class ContainerTransaction(Transaction):
         for index in self._indexes:
             path = temporary_path(self._folder, index.name)
             path.unlink(missing_ok=True)
-            write_file(path, *(bytes(piece) for piece in index.pieces if not isinstance(piece, str)))
+            write_file(path, (bytes(piece) for piece in index.pieces if not isinstance(piece, str)))
         self._stage_manifest()
         for file in self._files:
             sync(temporary_path(self._folder, file.name))

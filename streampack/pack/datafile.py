@@ -84,7 +84,7 @@ class DataWriter:
         return max(0, self._end - self._found_size)
 
     def reserve(self, dtype: DType, shape: tuple[int, ...]) -> int:
-        """Add an extent, and return its index."""
+        """Add an extent, and return its offset."""
         self._open()
         align = max(self._align, dtype.block_bytes)
         offset = -(-self._end // align) * align
@@ -94,7 +94,7 @@ class DataWriter:
             # The journal does not vouch for padding.
             write_at(self._descriptor, memoryview(bytes(offset - self._end)), self._end)
         self._end = offset + length
-        return len(self.extents) - 1
+        return offset
 
     def check_space(self) -> None:
         if self._descriptor is not None:

@@ -67,7 +67,7 @@ class DataFileTransaction(Transaction):
         self._data.sync()
         for name, content, *_ in self._files:
             if isinstance(content, bytes):
-                write_file(temporary_path(self._folder, name), content)
+                write_file(temporary_path(self._folder, name), [content])
             elif isinstance(content, Link):
                 temporary_path(self._folder, name).symlink_to(content.target)
         self._stage_manifest()
@@ -92,3 +92,4 @@ class DataFileTransaction(Transaction):
         remove_files(folder, filter(is_metadata, removed))
         remove_files(folder, removed)
         self._remove_empty_folders()
+        self._files = []  # Their text can be large.

@@ -95,7 +95,7 @@ def write_at(descriptor: int, content: memoryview, offset: int) -> None:
         content, offset = content[written:], offset + written
 
 
-def write_file(path: Path, *parts: bytes, append: bool = False) -> None:
+def write_file(path: Path, parts: Iterable[bytes] = (), *, append: bool = False) -> None:
     """Create the file, or with `append` add to it. Never overwrites."""
     descriptor = os.open(path, os.O_WRONLY | (0 if append else os.O_CREAT | os.O_EXCL), 0o666)
     try:

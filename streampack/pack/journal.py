@@ -105,11 +105,11 @@ class Journal:
             self._destinations |= destinations
             line = records.encode([destinations, list(entries)])
             if self._is_started:
-                write_file(self.path, line, append=True)
+                write_file(self.path, [line], append=True)
             else:
                 self._is_started = True
                 self.path.parent.mkdir(exist_ok=True)
-                write_file(self.path, self._header + line)
+                write_file(self.path, [self._header + line])
 
     def _rewrite(self) -> None:
         """A new file has no torn line and no second link, and it records our doubts."""

@@ -1,16 +1,26 @@
 """The manifest file: protobuf behind a magic, a format version and a checksum."""
 
 import json
+import os
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_128, xxh3_128_digest
 
 from streampack.core import dtypes
 from streampack.core.errors import PackError, os_errors_as
-from streampack.pack.folder import DATA_NAME, MANIFEST_SUFFIX, check_encodable, listing, manifest_candidates
+from streampack.pack.folder import (
+    DATA_NAME,
+    MANIFEST_SUFFIX,
+    check_encodable,
+    listing,
+    manifest_candidates,
+    write_at,
+    write_file,
+)
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.stamps import Stamps
 
@@ -18,16 +28,43 @@ from streampack.pack.stamps import Stamps
 NEWEST_VERSION = 2
 MAGIC = b"SPACKMAN"
 _HEADER = struct.Struct("<8sI16s")
+_ROWS_AT_ONCE = 4096
 
 
 class DamagedManifestError(PackError):
     """Damaged or missing. Unlike a manifest from a newer release, this one may be replaced."""
 
 
-def encode(manifest: Manifest) -> tuple[bytes, bytes]:
-    """The header and the body, which is too large to copy for the sake of joining them."""
-    body = manifest.SerializeToString(deterministic=True)
-    return _HEADER.pack(MAGIC, 1 if has_data_file(manifest) else 2, xxh3_128_digest(body)), body
+def write(path: Path, manifest: Manifest) -> None:
+    """To a new file. It is encoded in pieces, since all at once takes twice its size in memory."""
+    checksum = xxh3_128()
+
+    def pieces() -> Iterator[bytes]:
+        yield bytes(_HEADER.size)
+        for part in _parts(manifest):
+            checksum.update(piece := part.SerializeToString(deterministic=True))
+            yield piece
+
+    write_file(path, pieces())
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        header = _HEADER.pack(MAGIC, 1 if has_data_file(manifest) else 2, checksum.digest())
+        write_at(descriptor, memoryview(header), 0)
+    finally:
+        os.close(descriptor)
+
+
+def _parts(manifest: Manifest) -> Iterator[Manifest]:
+    """Their encodings, one after the other, are that of the whole."""
+    if max(len(manifest.extents), len(manifest.tensors)) <= _ROWS_AT_ONCE:
+        yield manifest
+        return
+    for field, value in manifest.ListFields():
+        if field.name in ("extents", "tensors"):
+            for start in range(0, len(value), _ROWS_AT_ONCE):
+                yield Manifest(**{field.name: value[start : start + _ROWS_AT_ONCE]})
+        else:
+            yield Manifest(**{field.name: value})
 
 
 def load(path: Path, *, is_stamped: bool = False) -> Manifest:

@@ -91,10 +91,9 @@ class Stamps(NamedTuple):
         return self._replace(outputs={name: list(stamp or ()) for name, stamp in stamps.items()})
 
     def save(self, folder: Path, memos: dict[str, tuple[Stamp, Memo]]) -> None:
-        lines = [records.encode([path, *memo]) for path, memo in memos.items()]
-        _replace(folder, memos_path(folder), [records.encode(len(lines)), *lines])
+        _replace(folder, memos_path(folder), [len(memos), *([path, *memo] for path, memo in memos.items())])
         stamps = self._replace(memo_file=list(Stamp.at(memos_path(folder)) or ()))
-        _replace(folder, stamps_path(folder), [records.encode(stamps._asdict())])
+        _replace(folder, stamps_path(folder), [stamps._asdict()])
 
 
 def _wait_for_tick(folder: Path, newest: int) -> None:
@@ -108,15 +107,16 @@ def _wait_for_tick(folder: Path, newest: int) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _replace(folder: Path, path: Path, lines: list[bytes]) -> None:
+def _replace(folder: Path, path: Path, values: list[object]) -> None:
+    """Each value is a record. Only one is encoded at a time, since together they can be large."""
     if path.is_file():
         with path.open("rb") as file:
-            if all(old == new for old, new in zip_longest(file, lines)):
+            if all(old == new for old, new in zip_longest(file, map(records.encode, values))):
                 return
     path.parent.mkdir(exist_ok=True)
     temporary = temporary_path(folder, path.name)
     try:
-        write_file(temporary, *lines)
+        write_file(temporary, map(records.encode, values))
         os.replace(temporary, path)
     except BaseException:
         temporary.unlink(missing_ok=True)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from streampack.core.dtypes import F32, DType
 from streampack.core.tensors import Tensor
+from collections.abc import Sequence
+from functools import lru_cache
 
 
 class ChannelRun(NamedTuple):
@@ -19,10 +21,11 @@ class ChannelRun(NamedTuple):
         return chunk[self.part.start * dtype.block_bytes : self.part.stop * dtype.block_bytes]
 
 
-def channel_runs(shape: tuple[int, ...], axis: int, start: int, count: int) -> Iterator[ChannelRun]:
+@lru_cache(maxsize=1024)
+def channel_runs(shape: tuple[int, ...], axis: int, start: int, count: int) -> Sequence[ChannelRun]:
     """At most five, which cover the `count` elements from `start` on."""
     channels, inner = shape[axis], prod(shape[axis + 1 :])
-    done = 0
+    runs, done = [], 0
     while left := count - done:
         row, within = divmod(start + done, inner)
         channel = row % channels
@@ -32,7 +35,8 @@ def channel_runs(shape: tuple[int, ...], axis: int, start: int, count: int) -> I
             found = 1, min(left // inner, channels - channel), inner
         else:
             found = left // (channels * inner), channels, inner
-        yield ChannelRun(slice(done, done := done + prod(found)), found, slice(channel, channel + found[1]))
+        runs.append(ChannelRun(slice(done, done := done + prod(found)), found, slice(channel, channel + found[1])))
+    return tuple(runs)
 
 
 class ChannelFactors(NamedTuple):
@@ -43,7 +47,7 @@ class ChannelFactors(NamedTuple):
     factors: bytes
     offsets: bytes
 
-    def runs(self, start: int, count: int) -> Iterator[ChannelRun]:
+    def runs(self, start: int, count: int) -> Sequence[ChannelRun]:
         if len(self.factors) == F32.block_bytes:
             return channel_runs((1, self.source.count), 0, start, count)
         return channel_runs(self.source.shape, self.axis, start, count)

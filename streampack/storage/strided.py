@@ -1,6 +1,7 @@
 """Gathering strided elements from a file, in blocks that stay in cache."""
 
 from collections.abc import Sequence
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -59,10 +60,13 @@ def _gather(out: Array, file: Blob, descriptor: int, offset: int, strides: list[
             _gather(part, file, descriptor, offset + start * strides[axis], strides)
         return
     buffer = np.empty(size, np.uint8)
-    starts = np.array(offset, np.int64)
-    for axis in range(outer):
-        starts = np.add.outer(starts, np.arange(out.shape[axis]) * strides[axis])
-    file.read_runs(descriptor, starts.ravel().tolist(), run, buffer.data, pitch)
+    starts = [offset]
+    for count, stride in zip(out.shape[:outer], strides, strict=False):
+        runs = (
+            range(start, start + count * stride, stride) if stride else [start] * count for start in starts
+        )
+        starts = list(chain.from_iterable(runs))
+    file.read_runs(descriptor, starts, run, buffer.data, pitch)
     pitches = [stride * pitch for stride in c_strides(out.shape[:outer])]
     rearrange(np.ndarray(out.shape, out.dtype, buffer, 0, (*pitches, *strides[outer:])), out)
 

@@ -26,6 +26,7 @@ from support import (
 )
 
 import streampack
+from streampack import native
 
 
 @pytest.fixture
@@ -202,6 +203,6 @@ def modules_used(*arguments):
 def test_each_path_imports_only_what_it_needs(source, out):
     arguments = ["build", source, "-o", out, "--incremental", "--dtype", "f16"]
     first = modules_used(*arguments)
-    assert "numpy" in first
-    assert not {"onnx", "tqdm"} & first
+    assert "xxhash" in first
+    assert not {"onnx", "tqdm", "numpy" if native.is_active() else ""} & first
     assert not {"numpy", "google.protobuf", "jinja2", "xxhash"} & modules_used(*arguments)

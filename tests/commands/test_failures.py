@@ -52,7 +52,7 @@ def meddled(module, function, nth, action, *arguments):
 def test_a_signal_leaves_the_previous_build_whole(built, out, number):
     save(built, LARGE)
     arguments = ["build", built, "-o", out, "--incremental"]
-    result = meddled("streampack.engine.units", "write_at", 40, f"os.kill(os.getpid(), {number})", *arguments)
+    result = meddled("os", "pwrite", 20, f"os.kill(os.getpid(), {number})", *arguments)
     assert (result.returncode, result.stderr) == (130, "streampack: interrupted\n")
     assert stored(out) == contents(layers(2))
     assert streampack.verify(out).ok
@@ -73,7 +73,7 @@ def test_a_signal_does_not_cut_a_commit_in_half(built, out):
 def test_a_source_that_is_truncated_while_it_is_read(built, out, flags):
     save(built, LARGE)
     arguments = ["build", built, "-o", out, "--dtype", "f16", *flags]
-    result = meddled("streampack.engine.units", "write_at", 3, f"os.truncate({str(built)!r}, 0)", *arguments)
+    result = meddled("os", "pwrite", 3, f"os.truncate({str(built)!r}, 0)", *arguments)
     assert result.returncode == 2
     assert ("changed while it was being read" if flags else "was truncated") in result.stderr
     assert stored(out) == contents(layers(2))

@@ -119,6 +119,7 @@ def test_a_folder_that_restores_whole_tables_still_verifies(tmp_path, out, monke
     source = save_model(tmp_path / "m", make_model([*LOOKUP, *HEADS["MatMul"]], {"w": TABLE}, [IDS]))
     with monkeypatch.context() as patch:
         patch.setattr("streampack.graph.fitting.restore_late", lambda *_: None)
+        patch.setattr("streampack.commands.build.release", lambda: ["an earlier one"])
         streampack.build(source, out, target="onnx", dtype="int8")
     result = streampack.verify(out, source)
     assert result.ok and "this release would write it otherwise" in result.notes[0]

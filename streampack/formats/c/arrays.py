@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streampack.engine.checking import read_extent
-from streampack.formats.c.shards import Member
+from streampack.formats.c.shards import Group
 
 # Bytes on a line. At four characters each, a line stays within the 4,095 that C99 guarantees.
 ROW = 1000
 _LINE_START, _LINE_END = b'"', b'" NEXT\n'
 
 
-def literal_lines(members: list[Member], data_file: Path) -> Iterator[bytes]:
+def literal_lines(members: Group, data_file: Path) -> Iterator[bytes]:
     pending, position = b"", 0
     for _, extent, start in members:
         pending += bytes(start - position)

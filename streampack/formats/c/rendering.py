@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from traceback import extract_tb
 from typing import Any
@@ -19,6 +20,7 @@ from streampack.formats.c import TEMPLATE_FOLDER, template_files, text
 from streampack.formats.c.bytecode import bytecode_cache
 from streampack.pack.ownership import BANNER
 
+_PIECES_AT_ONCE = 1024
 _SYNTAX: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
 
 
@@ -53,9 +55,11 @@ class Renderer:
     def __call__(self, name: str, **variables: Any) -> bytes:
         with naming_the_line(f"{name}.j2"):
             # Template.render would hold every piece of text at once, and a table has a dozen for each row.
-            text = io.TextIOWrapper(io.BytesIO(), "utf-8", newline="")
-            text.writelines(self._environment.get_template(f"{name}.j2").generate(variables, **self._common))
-            return text.detach().getvalue()
+            pieces = self._environment.get_template(f"{name}.j2").generate(variables, **self._common)
+            content = io.BytesIO()
+            while batch := list(islice(pieces, _PIECES_AT_ONCE)):
+                content.write("".join(batch).encode())
+            return content.getvalue()
 
 
 @contextmanager

@@ -21,7 +21,7 @@ _ROWS = "/* streampack: the rows of bytes */"
 
 class TensorShard(NamedTuple):
     name: str
-    members: list[shards.Member]
+    members: shards.Group
     size: int  # of its embedded bytes
     # The first commit that holds all of the members. Later appends do not change its mark.
     commit: Commit
@@ -38,8 +38,8 @@ def tensor_shards(manifest: Manifest, render: Renderer, embed: str, align: int) 
     identity = render.built_in_identity(f"tensor.{render.suffix}", "_incbin")
     found = []
     for members in shards.group(manifest, embed, align):
-        size = members[-1].position + members[-1].extent.length if embed != "none" else 0
-        last = manifest.extents[max(member.number for member in members)].offset
+        size = members.embedded_size
+        last = manifest.extents[max(members.numbers)].offset
         commit = manifest.commits[bisect_right(manifest.commits, last, key=lambda commit: commit.end)]
         place = {"data_file": manifest.data_file, "mark_offset": commit.end - MARK_SIZE}
         content: bytes | Streamed
@@ -60,12 +60,18 @@ def tensor_shards(manifest: Manifest, render: Renderer, embed: str, align: int) 
     return sorted(found)
 
 
-def rows_of(found: list[TensorShard]) -> dict[int, tuple[str, int]]:
-    """For each live extent, its shard and its row there."""
-    return {member.number: (shard.name, row) for shard in found for row, member in enumerate(shard.members)}
+def rows_of(found: list[TensorShard], extents: int) -> tuple[list[str], list[int]]:
+    """By the number of each live extent: its shard, and its row there."""
+    names, rows = [""] * extents, [0] * extents
+    # The shards share these numbers, which would otherwise be an object for each extent.
+    counting = list(range(max((len(shard.members) for shard in found), default=0)))
+    for shard in found:
+        for row, number in zip(counting, shard.members.numbers, strict=False):
+            names[number], rows[number] = shard.name, row
+    return names, rows
 
 
-def _extents(members: list[shards.Member], kind: Callable[..., Any] = dict) -> list[Any]:
+def _extents(members: shards.Group, kind: Callable[..., Any] = dict) -> list[Any]:
     """Users' templates get dicts. Jinja2 is quicker with attributes."""
     return [
         kind(
@@ -81,11 +87,11 @@ def _extents(members: list[shards.Member], kind: Callable[..., Any] = dict) -> l
 
 
 def _lazily_rendered(
-    members: list[shards.Member], render: Renderer, identity: bytes, **variables: Any
+    members: shards.Group, render: Renderer, identity: bytes, **variables: Any
 ) -> tuple[str, Streamed]:
     """Name a shard by a hash of its inputs, so that one whose file exists need not be rendered."""
     # An extent's key covers its dtype and its shape too.
-    places = b"".join([b"%s %d " % (extent.key, extent.offset) for _, extent, _ in members])
+    places = b"".join([b"%s %d " % (extent.key, extent.offset) for extent in members.extents()])
     name = f"tensor_{xxh3_64_hexdigest(identity + repr(variables).encode() + places)}"
 
     def text(_: Path) -> Iterator[bytes]:
@@ -96,11 +102,11 @@ def _lazily_rendered(
     return name, Streamed(text, 0)
 
 
-def _with_literals(members: list[shards.Member], render: Renderer, size: int) -> tuple[str, Streamed]:
+def _with_literals(members: shards.Group, render: Renderer, size: int) -> tuple[str, Streamed]:
     from streampack.formats.c.arrays import ROW, literal_lines
 
     # The keys go into the placeholder, so that the name changes with the bytes under any template.
-    rows = _ROWS + "".join(extent.key.hex() for _, extent, _ in members)
+    rows = _ROWS + "".join(extent.key.hex() for extent in members.extents())
     name, content = render_shard(
         render, "tensor", extents=_extents(members), size=size, rows=rows, row_size=ROW
     )

@@ -11,6 +11,8 @@ _LINE = 50
 _ESCAPES = [
     chr(byte) if 32 <= byte < 127 and chr(byte) not in '"\\?' else f"\\{byte:03o}" for byte in range(256)
 ]
+_PLAIN = bytes(byte for byte, escape in enumerate(_ESCAPES) if len(escape) == 1)
+_BREAK = chr(256)  # No byte is this.
 
 _RESERVED = {
     "is a keyword of C or C++": """
@@ -46,13 +48,20 @@ def check_tag(tag: str) -> None:
 
 def string_literal(content: bytes | str) -> str:
     encoded = content.encode() if isinstance(content, str) else content
-    return f'"{encoded.decode("latin-1").translate(_ESCAPES)}"'
+    text = encoded.decode("latin-1")
+    return f'"{text.translate(_ESCAPES) if encoded.translate(None, _PLAIN) else text}"'
 
 
 def string_lines(content: bytes | str) -> str:
-    return "\n".join(
-        string_literal(content[start : start + _LINE]) for start in range(0, len(content), _LINE)
-    )
+    starts = range(0, len(content), _LINE)
+    if not (content and isinstance(content, bytes)):
+        return "\n".join(string_literal(content[start : start + _LINE]) for start in starts)
+    # A graph's wiring has megabytes. One replacement for each kind of byte is much quicker than `translate`.
+    text = content.decode("latin-1")
+    text = _BREAK.join([text[start : start + _LINE] for start in starts]).replace("\\", _ESCAPES[ord("\\")])
+    for byte in set(content.translate(None, _PLAIN + b"\\")):
+        text = text.replace(chr(byte), _ESCAPES[byte])
+    return '"' + text.replace(_BREAK, '"\n"') + '"'
 
 
 def number_lines(numbers: Sequence[int]) -> str:

@@ -97,11 +97,11 @@ def embedding(options: dict[str, Any]) -> tuple[str, int]:
 
 
 def _name_table(manifest: Manifest, shards: list[TensorShard]) -> dict[str, Any]:
-    rows = rows_of(shards)
+    shard_names, rows = rows_of(shards, len(manifest.extents))
     names, tensors, scales = [], [], []
     for tensor in manifest.tensors:
         names.append(name := tensor.name.encode())
-        tensors.append((name, *rows[tensor.extent]))
+        tensors.append((name, shard_names[extent := tensor.extent], rows[extent]))
         scales.append((tensor.scales + 1, tensor.scale_axis) if tensor.HasField("scales") else (0, 0))
     return {"tensors": tensors, "scales": scales, "by_name": sorted(range(len(names)), key=names.__getitem__)}
 

@@ -33,7 +33,7 @@ class MaceCppWriter(MaceWriter):
         embed, align = embedding(options_of(manifest))
         render = Renderer({}, tag, TEMPLATE_FOLDER, "cc", embed=embed, align=align)
         tensors = tensor_shards(manifest, render, embed, align)
-        rows = rows_of(tensors)
+        rows = list(zip(*rows_of(tensors, len(manifest.extents)), strict=True))
         nets, indexes = bind(manifest), MultiNet.FromString(manifest.graph)
         places = [
             None if tensor.offset == schema.NO_DATA else rows[manifest.tensors[tensor.offset].extent]

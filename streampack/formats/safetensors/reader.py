@@ -74,23 +74,23 @@ def _metadata(file: Blob, written: Any) -> dict[str, str]:
 
 
 def _check_entry(file: Blob, name: str, entry: Any) -> tuple[int, int, str, str, list[int]]:
-    def fault(what: str) -> SourceError:
-        return SourceError(f"{file.path}: tensor {name!r} {what}")
-
-    match entry:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(begin), int(end)]}:
-            pass
-        case _:
-            raise fault("lacks a valid dtype, shape or data_offsets")
-    if name.encode(errors="replace").decode() != name:
-        raise fault("has a name that is not valid Unicode")
-    if (dtype := FROM_CODE.get(code)) is None:
-        raise fault(f"has the unknown dtype {code!r}")
-    if wrong_shape := shape_fault(shape):
-        raise fault(wrong_shape)
-    if begin < 0 or (end - begin) * 8 != prod(shape) * dtype.bits:
-        raise fault(f"has the offsets {begin} to {end}, which do not fit {code} of shape {shape}")
-    return begin, end, name, dtype.name, shape
+    try:
+        code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+    except (KeyError, TypeError, ValueError):
+        code = None
+    if not (type(code) is str and type(shape) is list and isinstance(begin, int) and isinstance(end, int)):
+        fault = "lacks a valid dtype, shape or data_offsets"
+    elif not name.isascii() and name.encode(errors="replace").decode() != name:
+        fault = "has a name that is not valid Unicode"
+    elif (dtype := FROM_CODE.get(code)) is None:
+        fault = f"has the unknown dtype {code!r}"
+    elif wrong_shape := shape_fault(shape):
+        fault = wrong_shape
+    elif begin < 0 or (end - begin) * dtype.block_length != prod(shape) * dtype.block_bytes:
+        fault = f"has the offsets {begin} to {end}, which do not fit {code} of shape {shape}"
+    else:
+        return begin, end, name, dtype.name, shape
+    raise SourceError(f"{file.path}: tensor {name!r} {fault}")
 
 
 def parse_object(file: Blob, text: bytes, what: str) -> dict[str, Any]:
