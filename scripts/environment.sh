@@ -12,12 +12,15 @@ use_venv() {
     export VIRTUAL_ENV="$venv" PATH="$venv/bin:$PATH"
 }
 
-# install_checkout [EXTRAS]: an editable install, repeated only when pyproject.toml has changed.
+# install_checkout [EXTRAS]: an editable install, repeated only when its settings or the C kernels have changed.
 install_checkout() {
     local marker="$VIRTUAL_ENV/installed-${1:-base}"
-    if ! cmp -s "$root/pyproject.toml" "$marker"; then
+    local inputs=("$root"/{pyproject.toml,setup.py} "$root"/streampack/native/*.[ch])
+    if ! cat "${inputs[@]}" | cmp -s - "$marker"; then
         echo "Installing streampack${1:+[$1]} into $VIRTUAL_ENV" >&2
+        # The kernels are optional, so an older build of them would hide a compiler's error.
+        rm -f "$root"/streampack/native/*.so
         (cd "$root" && python -m pip install --quiet --editable ".${1:+[$1]}")
-        cp "$root/pyproject.toml" "$marker"
+        cat "${inputs[@]}" >"$marker"
     fi
 }

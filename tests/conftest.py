@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from streampack import native
 from streampack.pack import stamps
 
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
@@ -74,3 +75,26 @@ def download():
         return Path(huggingface_hub.hf_hub_download(repository, file))
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def need_extension():
+    if not native.extension:
+        missing("the C kernels are not built")
+
+
+@pytest.fixture
+def use_kernels(monkeypatch):
+    def use(name):
+        monkeypatch.setenv(native.VARIABLE, name)
+        native.why_inactive.cache_clear()
+
+    yield use
+    native.why_inactive.cache_clear()
+
+
+@pytest.fixture(params=["numpy", "native"])
+def each_kind_of_kernels(request, use_kernels):
+    if request.param == "native":
+        request.getfixturevalue("need_extension")
+    use_kernels("numpy" if request.param == "numpy" else "")

@@ -8,7 +8,8 @@ import sys
 
 import numpy as np
 import pytest
-from support import ROOT, cast, layers, mlp, random, save_model, stored
+from support import ROOT, cast, files, layers, mlp, random, save_model, stored
+from xxhash import xxh3_128_digest
 
 pytestmark = [
     pytest.mark.download,
@@ -19,8 +20,8 @@ pytestmark = [
 ]
 
 
-def call(*command, cwd):
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+def call(*command, cwd, env=None):
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -44,23 +45,55 @@ def checkout(tmp_path, need_tool):
     shutil.rmtree(tmp_path)
 
 
-def test_installed_from_a_wheel_and_from_git(checkout, tmp_path):
+def test_installed_from_a_wheel_from_git_and_without_a_compiler(checkout, tmp_path, download):
+    minilm = download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     call(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
-    pip, command = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/streampack"
-    call(pip, "wheel", "--no-deps", checkout, cwd=tmp_path)
+    python, command = tmp_path / "venv/bin/python", tmp_path / "venv/bin/streampack"
+    pip = python, "-m", "pip"
+    call(
+        sys.executable, "-c", "from setuptools import build_meta; build_meta.build_sdist('..')", cwd=checkout
+    )
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    # A wheel that is built from the sdist also shows that this has all of the C files.
+    call(*pip, "wheel", "--no-deps", "--no-cache-dir", sdist, cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*-cp311-abi3-*.whl")
     repository = checkout.rename(tmp_path / "repository")
+    no_compiler = {name: text for name, text in os.environ.items() if name != "CC"} | {
+        "PATH": str(python.parent)
+    }
 
-    for index, requirement in enumerate([*tmp_path.glob("*.whl"), f"git+{repository.as_uri()}"]):
-        call(pip, "install", requirement, cwd=tmp_path)
-        out = tmp_path / f"out{index}"
+    results = []
+    for requirement, environment in (
+        (wheel, None),
+        (f"git+{repository.as_uri()}", None),
+        (sdist, no_compiler),
+    ):
+        call(
+            *pip,
+            "install",
+            *["--no-cache-dir"] * bool(environment),
+            requirement,
+            cwd=tmp_path,
+            env=environment,
+        )
+        why = call(python, "-c", "from streampack import native; print(native.why_inactive())", cwd=tmp_path)
+        assert "kernels are missing" in why if environment else why == "None\n"
+        for dtype in ("f16", "bf16", "int8"):
+            call(command, "build", minilm, "-o", dtype, "--dtype", dtype, cwd=tmp_path)
+            results.append(
+                {name: xxh3_128_digest(content) for name, content in files(tmp_path / dtype).items()}
+            )
+            assert results[-1] == results[(len(results) - 1) % 3]
+            shutil.rmtree(tmp_path / dtype)
+
+        out = tmp_path / f"out{len(results)}"
         for tensors, converted in ((layers(3), 3), ({**layers(3), "w1": random(9, 40, 40)}, 1)):
             save_model(tmp_path / "model.onnx", mlp(tensors))
             arguments = ["build", "model.onnx", "-o", out, "--dtype", "f16", "--incremental", "--json"]
             assert json.loads(call(command, *arguments, cwd=tmp_path))["converted"] == converted
             assert stored(out) == cast(tensors, np.float16)
         call("cc", "-c", *out.glob("*.c"), cwd=out)
-        call(pip, "uninstall", "--yes", "streampack", cwd=tmp_path)
-    assert index == 1
+        call(*pip, "uninstall", "--yes", "streampack", cwd=tmp_path)
 
 
 def test_the_demo(checkout, tmp_path):

@@ -9,6 +9,8 @@ import ratios
 from conversion import build, io_baseline
 from timing import Case, Row, script
 
+TRANSPOSED = 2.5  # times a plain tensor
+
 
 def make_cases() -> dict[str, Case]:
     def ours(title: str, source: str, *options: str) -> Case:
@@ -22,6 +24,7 @@ def make_cases() -> dict[str, Case]:
         "safetensors": ours("from safetensors", "model.safetensors"),
         "pytorch": ours("from PyTorch", "model.pt"),
         "transposed": ours("from one transposed tensor", "transposed.pt"),
+        "scratch": ours("from that tensor, through scratch files", "transposed.pt", "--max-memory", "48M"),
         "zarr": ours("from zarr with zstd", "model.zarr"),
         "zarr_own": Case(
             "zarr's own read", script("rivals.py", "zarr_read", "model.zarr", "out"), ("model.zarr",)
@@ -58,7 +61,7 @@ def make_cases() -> dict[str, Case]:
 
 def goals(cases: dict[str, Case]) -> list[Row]:
     ratios.check_converted(cases, dict.fromkeys(("safetensors", "pytorch", "zarr", "pack", "export"), 128))
-    ratios.check_converted(cases, {"transposed": 1, "zarr_changed": 1, "export_changed": 1})
+    ratios.check_converted(cases, {"transposed": 1, "scratch": 1, "zarr_changed": 1, "export_changed": 1})
     store = sum(path.stat().st_size for path in Path("edited.zarr").rglob("*") if path.is_file())
     read = max(report["bytes_read"] for report in cases["zarr_changed"].reports) / store
     shards = max(
@@ -68,7 +71,7 @@ def goals(cases: dict[str, Case]) -> list[Row]:
     return [
         ratios.at_most(cases, "pytorch", "safetensors", 1.2),
         ratios.memory_beside(cases, "pytorch", "safetensors", 1.2),
-        ratios.at_most(cases, "transposed", "safetensors", 4),
+        ratios.at_most(cases, "transposed", "safetensors", TRANSPOSED),
         ratios.memory_beside(cases, "transposed", "safetensors", 1.2),
         ratios.at_most(cases, "zarr", "zarr_own", 1),
         (cases["zarr_changed"].title, "reads under 2% of the store", f"{read:.1%}", read < 0.02),

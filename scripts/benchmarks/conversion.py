@@ -87,6 +87,17 @@ def make_cases() -> dict[str, Case]:
     }
 
 
+def headline_goals(cases: dict[str, Case]) -> list[Row]:
+    return [
+        ratios.at_most(cases, "full", "io_baseline", 1.4),
+        ratios.faster(cases, "full", "torch", 6),
+        ratios.memory(cases, "full", 64),
+        ratios.at_most(cases, "int8", "onnx", 1.2),
+        ratios.at_most(cases, "changed", "hash", 2),
+        ratios.at_most(cases, "noop", "numpy", 1),
+    ]
+
+
 def goals(cases: dict[str, Case]) -> list[Row]:
     ratios.check_converted(
         cases, dict.fromkeys(("full", "onnx", "onnx_c", "compute"), 128) | {"noop": 0, "int8": 256}
@@ -110,9 +121,8 @@ def goals(cases: dict[str, Case]) -> list[Row]:
     allowed = os.path.getsize(SHARD) * 17 / 16
     read = max(report["bytes_read"] for report in cases["sharded"].reports)
     return [
+        *headline_goals(cases),
         at_most("full", "cp", 0.6),
-        at_most("full", "io_baseline", 1.3),
-        faster("full", "torch", 4),
         faster("onnx", "ir", 2.5),
         faster("onnx", "ort", 6),
         faster("int8", "ort_int8", 5),
@@ -124,13 +134,12 @@ def goals(cases: dict[str, Case]) -> list[Row]:
             f"{read >> 20} MiB",
             read <= allowed,
         ),
-        at_most("noop", "numpy", 1),
         after_quiet("watch"),
         after_quiet("watch_rename"),
         after_quiet("watch_synced"),
         (cases["resumed"].title, "reads at most a third as much", f"{redone:.0%} at worst", redone <= 1 / 3),
         (cases["stopped"].title, "at most 1 s", f"{slowest_stop:.2f} s at worst", slowest_stop <= 1),
-        *(memory(name, 100) for name in ("full", "huge")),
+        memory("huge", 64),
         *(memory(name, 160) for name in ("onnx", "onnx_c", "inline", "huge_onnx", "int8", "compute")),
     ]
 

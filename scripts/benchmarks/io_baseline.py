@@ -1,7 +1,7 @@
 """Reads a file, and writes and syncs so many of its bytes, with no conversion.
 
 Usage: io_baseline.py FILE BYTES
-It is the quickest way that we know: a thread for each core, and write-back started early.
+It is the quickest way through the page cache that we know: a thread for each core, and early write-back.
 """
 
 import mmap

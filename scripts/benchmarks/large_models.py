@@ -31,6 +31,14 @@ def write_many(path: str, tensors: str, files: str = str(FILES)) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
+def write_few(path: str, tensors: str) -> None:
+    """The bytes of so many small tensors, in 128 large ones."""
+    Path(path).mkdir()
+    shape = int(tensors) * SIDE // 128, SIDE
+    values = (np.random.default_rng(index).random(shape, np.float32) for index in range(128))
+    write_safetensors(Path(path, "model.safetensors"), {f"w{index}": shape for index in range(128)}, values)
+
+
 def change_shard(path: str) -> None:
     """New values for each of its tensors."""
     with open(path, "r+b") as file:

@@ -6,6 +6,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterable
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -27,15 +28,13 @@ def weight(index: int) -> np.ndarray:
     return np.random.default_rng(index).standard_normal((WIDTH, WIDTH), np.float32) / np.float32(WIDTH**0.5)
 
 
-def write_safetensors(path: Path, shapes: dict[str, tuple[int, int]], blocks: Iterable[np.ndarray]) -> None:
+def write_safetensors(
+    path: Path, shapes: dict[str, tuple[int, ...]], blocks: Iterable[np.ndarray], dtype: str = "F32"
+) -> None:
     header, offset = {}, 0
-    for name, (rows, columns) in shapes.items():
-        header[name] = {
-            "dtype": "F32",
-            "shape": [rows, columns],
-            "data_offsets": [offset, offset + rows * columns * 4],
-        }
-        offset += rows * columns * 4
+    for name, shape in shapes.items():
+        size = prod(shape) * {"F32": 4, "BF16": 2}[dtype]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset := offset + size]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
@@ -75,15 +74,19 @@ def external(name: str, rows: int, location: str, offset: int) -> TensorProto:
     return tensor
 
 
-def write_all(folder: Path) -> None:
+def write_headline(folder: Path) -> None:
     write_layers(folder / "model.safetensors", range(TENSORS))
-    write_layers(folder / "edited.safetensors", range(TENSORS))
-    write_sharded(folder / "sharded")
+    shutil.copy(folder / "model.safetensors", folder / "edited.safetensors")
     with (folder / "model.onnx.data").open("wb") as file:
         for index in range(TENSORS):
             file.write(weight(index))
     layers = [external(f"w{i}", WIDTH, "model.onnx.data", i * TENSOR_BYTES) for i in range(TENSORS)]
     write_onnx(folder / "model.onnx", layers)
+
+
+def write_all(folder: Path) -> None:
+    write_headline(folder)
+    write_sharded(folder / "sharded")
     write_onnx(
         folder / "inline.onnx", [numpy_helper.from_array(weight(i), f"w{i}") for i in range(INLINE_TENSORS)]
     )
@@ -93,6 +96,13 @@ def write_all(folder: Path) -> None:
     write_onnx(folder / "huge.onnx", [external("w", HUGE_TENSORS * WIDTH, huge.name, header)])
 
 
+def write_transposed(folder: Path) -> None:
+    import torch
+
+    weights = [torch.from_numpy(weight(index)) for index in range(TENSORS)]
+    torch.save({"w": torch.cat(weights).reshape(16384, -1).T}, folder / "transposed.pt")
+
+
 def write_checkpoints(folder: Path) -> None:
     import torch
     import zarr
@@ -100,7 +110,7 @@ def write_checkpoints(folder: Path) -> None:
     write_layers(folder / "model.safetensors", range(TENSORS))
     weights = {f"w{index}": torch.from_numpy(weight(index)) for index in range(TENSORS)}
     torch.save(weights, folder / "model.pt")
-    torch.save({"w": torch.cat(list(weights.values())).reshape(16384, -1).T}, folder / "transposed.pt")
+    write_transposed(folder)
     group = zarr.open_group(folder / "model.zarr", mode="w")
     for name, tensor in weights.items():
         group.create_array(name, data=tensor.numpy())
@@ -185,6 +195,8 @@ def edit_zarr(path: Path) -> None:
 if __name__ == "__main__":
     commands = {
         "write": write_all,
+        "write-headline": write_headline,
+        "write-transposed": write_transposed,
         "write-checkpoints": write_checkpoints,
         "write-graphdef": write_graphdef,
         "write-sloika": write_sloika,

@@ -19,7 +19,9 @@ import conversion
 import embedding
 import flappie
 import frozen
+import language
 import large
+import quick
 import ratios
 import runtime
 import scale
@@ -31,6 +33,7 @@ NEEDED_SPACE = 36 << 30
 SLOWER_ALLOWED = 1.1
 SUITES = {
     "conversion": conversion,
+    "language": language,
     "checkpoints": checkpoints,
     "tensorflow": frozen,
     "flappie": flappie,
@@ -103,7 +106,7 @@ def main() -> int:
     parser.add_argument(
         "--folder", type=Path, default=HERE.parents[1] / "build", help="on the disk to measure"
     )
-    parser.add_argument("--suite", choices=SUITES, help="default: all")
+    parser.add_argument("--suite", choices=[*SUITES, "quick"], help="default: all but quick")
     parser.add_argument(
         "--against", type=os.path.abspath, metavar="COMMAND", help="another release's streampack"
     )
@@ -116,7 +119,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory(prefix="bench-", dir=folder) as work:
             os.chdir(work)
             print(f"\n## {name}\n", flush=True)
-            suite, rounds = SUITES[name], arguments.rounds
+            suite, rounds = SUITES.get(name, quick), arguments.rounds
             results.append(
                 compare(suite, rounds, arguments.against) if arguments.against else run(suite, rounds)
             )

@@ -9,10 +9,12 @@ import ratios
 from conversion import QUICK_REPEATS, build
 from timing import Case, Row, script
 
+CHANGED_GRAPH = 0.25  # of the full build
 MODELS = {
     "small": ("write-many", "small", "16", "1"),
     "10,000 tensors": ("write-many", "some", "10000"),
     "100,000 tensors": ("write-many", "many", "100000"),
+    "the same bytes in 128 tensors": ("write-few", "few", "100000"),
     "5,000 ops": ("write-graph", "short", "5000"),
     "50,000 ops": ("write-graph", "long", "50000"),
 }
@@ -45,15 +47,17 @@ def make_cases() -> dict[str, Case]:
 
 
 def goals(cases: dict[str, Case]) -> list[Row]:
-    ratios.check_converted(cases, {"many": 100_000, "many_changed": 625, "long": 12_500, "long_changed": 78})
+    ratios.check_converted(
+        cases, {"few": 128, "many": 100_000, "many_changed": 625, "long": 12_500, "long_changed": 78}
+    )
     ratios.check_converted(cases, dict.fromkeys(("many_noop", "long_noop", "small_noop"), 0))
-    return [
+    return [ratios.at_most(cases, "many", "few", 2)] + [
         row
-        for large, small in (("many", "some"), ("long", "short"))
+        for large, small, mib, share in (("many", "some", 200, 1 / 3), ("long", "short", 300, CHANGED_GRAPH))
         for row in (
             ratios.at_most(cases, large, small, 12),
-            ratios.memory(cases, large, 300),
-            ratios.at_most(cases, f"{large}_changed", large, 1 / 3),
+            ratios.memory(cases, large, mib),
+            ratios.at_most(cases, f"{large}_changed", large, share),
             ratios.memory(cases, f"{large}_changed", 300),
             ratios.at_most(cases, f"{large}_noop", "small_noop", 2),
         )

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -69,12 +68,18 @@ class Case:
 
 def wait_for_output(process: subprocess.Popen, share: float) -> None:
     while process.poll() is None:
-        with suppress(FileNotFoundError):
-            # Blocks, not the size: workers write out of order.
-            if os.stat("out/.streampack-tmp-data").st_blocks * 512 >= share * OUTPUT_BYTES:
-                return
+        # The file's size would not do: workers write out of order, into blocks that are allocated ahead.
+        counters = dict(line.split(": ") for line in Path(f"/proc/{process.pid}/io").read_text().splitlines())
+        if int(counters["wchar"]) >= share * OUTPUT_BYTES:
+            return
         time.sleep(0.002)
     sys.exit(f"{process.args} ended too early")
+
+
+def drop_cached(path: str | Path) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class Resumed(Case):

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from streampack import native
 from streampack.commands import side_files
 from streampack.commands.comparison import compare_builds
 from streampack.commands.describe import Description, missing_chunks
@@ -19,6 +20,8 @@ from streampack.pack.commit import Changes
 from streampack.pack.folder import listing
 from streampack.pack.manifest import has_data_file, options_of
 from streampack.pack.manifest_pb2 import Manifest
+
+_LARGE_BUILD = 256 << 20  # bytes read
 
 
 class Finished(NamedTuple):
@@ -50,6 +53,8 @@ def report_of(
     if options.name_map and description.obfuscator and not options.dry_run:
         side_files.write_name_map(Path(options.name_map), description.obfuscator.originals)
     converted = sum(item.converted for item in items)
+    if converted and bytes_read >= _LARGE_BUILD and (why := native.why_inactive()):
+        notes.append(f"this build could be faster: {why}")
     return BuildReport(
         tensors=len(items),
         converted=converted,

@@ -3,6 +3,7 @@
 Copying to the page cache and writing it back takes more processor time than hashing and converting together.
 """
 
+import errno
 import mmap
 import os
 from collections.abc import Iterator
@@ -78,9 +79,10 @@ class DirectWrites:
         try:
             with self._opened(file, os.O_DIRECT) as descriptor:
                 write_at(descriptor, content[first:last], offset + first)
-        except OutputError:
-            # A device may want another alignment. Any other fault, such as a full disk, shows again below.
-            first = last = 0
+        except OutputError as error:
+            if getattr(error.__cause__, "errno", None) != errno.EINVAL:
+                raise
+            first = last = 0  # The device wants another alignment.
         # The pages at both ends are shared with other writes, so they go through the cache.
         if first or last < len(content):
             with self._opened(file) as descriptor:

@@ -1,13 +1,12 @@
 """Cutting a range of a tensor's elements along the channels of one axis."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
 from streampack.core.dtypes import F32, DType
 from streampack.core.tensors import Tensor
-from collections.abc import Sequence
-from functools import lru_cache
 
 
 class ChannelRun(NamedTuple):
@@ -35,7 +34,9 @@ def channel_runs(shape: tuple[int, ...], axis: int, start: int, count: int) -> S
             found = 1, min(left // inner, channels - channel), inner
         else:
             found = left // (channels * inner), channels, inner
-        runs.append(ChannelRun(slice(done, done := done + prod(found)), found, slice(channel, channel + found[1])))
+        runs.append(
+            ChannelRun(slice(done, done := done + prod(found)), found, slice(channel, channel + found[1]))
+        )
     return tuple(runs)
 
 

@@ -43,7 +43,7 @@ def test_tensors_that_share_a_buffer_are_stored_as_they_are_alone(tmp_path, out,
             if name[-1] != "3"
         }
     assert stored(out) == contents(expected)
-    monkeypatch.setattr(bundles, "_kind", lambda span: None)
+    monkeypatch.setattr(bundles, "_kind", lambda job: None)
     streampack.build(source, tmp_path / "alone", **options)
     assert files(out) == files(tmp_path / "alone")
 
@@ -86,6 +86,15 @@ def test_a_changed_file_reaches_few_shards_and_the_library_works(tmp_path, out, 
     )
     dumped = subprocess.check_output([tmp_path / "dump", data_file(out), *expected])
     assert dumped == b"".join(content for _, _, content in expected.values())
+
+
+@pytest.mark.parametrize("options", [{"dtype": "int8", "rule": "*=int8"}, {"target": "safetensors"}], ids=str)
+def test_a_manifest_that_is_encoded_in_pieces_has_the_same_bytes(tmp_path, out, monkeypatch, options):
+    source = save_shards(tmp_path / "m", shards_of(2, 10))
+    streampack.build(source, tmp_path / "whole", **options)
+    monkeypatch.setattr("streampack.pack.manifest._ROWS_AT_ONCE", 3)
+    streampack.build(source, out, **options)
+    assert files(out) == files(tmp_path / "whole")
 
 
 def test_dead_extents_are_bounded_however_small(tmp_path, out, monkeypatch):

@@ -12,7 +12,9 @@ from streampack.engine import resume
 from streampack.storage import sources as source_files
 
 MANY = layers(20, (512, 512))
-MODELS = {"many tensors": MANY, "one tensor": {"w": random(0, 5121, 1023)}}
+# These share jobs, and have padding between them.
+SMALL = {f"w{index:03}": values for index, values in enumerate(random(0, 513, 10_223))}
+MODELS = {"many tensors": MANY, "one tensor": {"w": random(0, 5121, 1023)}, "small tensors": SMALL}
 OPTIONS = {"dtype": "f16", "incremental": True, "max_memory": "1M"}
 TOTAL = 20 << 20
 PARTIAL = ".streampack-tmp-data"
@@ -114,8 +116,9 @@ UPSETS = {
 
 @pytest.mark.parametrize("twice", [False, True])
 @pytest.mark.parametrize("upset", UPSETS)
-def test_whatever_happens_in_between_the_values_are_right(tmp_path, out, upset, twice):
-    tensors = {"a": random(0, 3), **MANY}
+@pytest.mark.parametrize("model", ["many tensors", "small tensors"])
+def test_whatever_happens_in_between_the_values_are_right(tmp_path, out, model, upset, twice):
+    tensors = {"a": random(0, 3), **MODELS[model]}
     source = save(tmp_path / "m", tensors)
     interrupted_build(source, out)
     time.sleep(0.03)
@@ -157,6 +160,14 @@ def test_a_source_that_was_not_at_rest_is_hashed_again(tmp_path, out, monkeypatc
     except streampack.SourceError:
         streampack.build(source, out, **OPTIONS)
     assert stored(out) == cast(MANY, np.float16)
+
+
+def test_small_tensors_whose_source_and_output_are_in_doubt_are_checked_and_kept(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(source_files, "_bring_to_rest", lambda *_: False)
+    interrupted_build(source := save(tmp_path / "m", SMALL), out)
+    copy_the_folder(out)
+    assert streampack.build(source, out, **OPTIONS).bytes_resumed >= 0.75 * TOTAL
+    assert_whole_and_tidy(out, cast(SMALL, np.float16))
 
 
 def test_a_short_interrupted_build_is_taken_back(tmp_path, out, monkeypatch):

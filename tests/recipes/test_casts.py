@@ -13,9 +13,10 @@ from streampack.formats.safetensors.codes import TO_CODE
 TARGETS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 NARROW = [dtype.name for dtype in dtypes.ALL if dtype.is_castable and dtype.bits <= 16]
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:(overflow|invalid value) encountered:RuntimeWarning:(test_|support)"
-)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered:RuntimeWarning:(test_|support)"),
+    pytest.mark.usefixtures("each_kind_of_kernels"),
+]
 
 
 def write(path, tensors, padding=0):
