@@ -8,7 +8,6 @@ from typing import NamedTuple
 from streampack.core.options import Options
 from streampack.engine.appending import append
 from streampack.engine.checking import StoredPack
-from streampack.engine.filling import Filler, identities
 from streampack.engine.items import Item
 from streampack.engine.planning import measure_the_rest
 from streampack.engine.rendering import render_files
@@ -70,6 +69,8 @@ def into_data_file(storing: Storing, writer: DataFileWriter, *, appends: bool) -
 
 @contextmanager
 def into_containers(storing: Storing, writer: ContainerWriter) -> Iterator[Stored]:
+    from streampack.engine.filling import Filler, identities
+
     owned, journal, checkpoints = storing.owned, storing.journal, storing.checkpoints
     items, measure = storing.items, bool(storing.options.report)
     manifest = storing.heading  # It is completed in place.

@@ -23,7 +23,7 @@ _PAGE = mmap.PAGESIZE
 # A shorter stretch goes through the page cache, where it can share a request with its neighbours.
 _SHORTEST = 256 << 10
 # Direct writes only run side by side if their blocks exist already. A killed build leaves these behind.
-_ALLOCATED_AT_ONCE = 64 << 20
+_ALLOCATED_AT_ONCE = 256 << 20
 
 
 def is_worthwhile(destination: Destination) -> bool:

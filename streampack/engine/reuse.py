@@ -1,6 +1,8 @@
 """What a build may use of the previous one, and whether it should append to its data file."""
 
+from collections import Counter
 from collections.abc import Collection
+from operator import attrgetter
 from pathlib import Path
 
 from streampack.core.blobs import Blob
@@ -70,7 +72,8 @@ def reason_to_compact(
     numbers = [stored.get(item.key, -1) for item in items]
     missing = [item for item, number in zip(items, numbers, strict=True) if number < 0]
     reused = set(numbers) - {-1}
-    live = sum([padded(old.manifest.extents[number].length) for number in reused])
+    lengths = Counter(map(attrgetter("length"), map(old.manifest.extents.__getitem__, reused)))
+    live = sum(padded(length) * count for length, count in lengths.items())
     # Excluded tensors must not ship as dead bytes.
     if any(before[name] != now[name] for name in ("include", "exclude")) and len(reused) < len(stored):
         return "the tensor selection changed"

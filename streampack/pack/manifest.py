@@ -28,7 +28,7 @@ from streampack.pack.stamps import Stamps
 NEWEST_VERSION = 2
 MAGIC = b"SPACKMAN"
 _HEADER = struct.Struct("<8sI16s")
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 16_384
 
 
 class DamagedManifestError(PackError):

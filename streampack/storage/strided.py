@@ -15,7 +15,7 @@ from streampack.core.layouts import Strided, c_strides, reach
 
 Array = NDArray[Any]
 
-_BLOCK = 1 << 20
+_BLOCK = 512 << 10
 # Reading over a gap of this many bytes is cheaper than another system call.
 _GAP = 4 << 10
 _CACHE_LINE, _VECTOR = 64, 16

@@ -6,7 +6,6 @@ It edits the serialized graph, whose places for that are kept between builds. So
 from collections.abc import Mapping
 from functools import cache, partial
 from itertools import chain
-from typing import NamedTuple
 
 from xxhash import xxh3_128_hexdigest
 
@@ -20,10 +19,8 @@ _LOCATION, _OFFSET, _LENGTH = (length_field(_KEY, key) for key in (b"location", 
 _IS_EXTERNAL = b"\x01"
 
 
-class Edit(NamedTuple):
-    start: int
-    stop: int
-    content: bytes
+# The start and the stop of some bytes, and what replaces them.
+Edit = tuple[int, int, bytes]
 
 
 # The start and the stop of some bytes that binding replaces, and the index of the message that holds them.
@@ -52,7 +49,8 @@ def edits_for(
     located, measured = cache(partial(_entry, _LOCATION)), cache(partial(_entry, _LENGTH))
     growth, edits = [0] * (len(sites) + 1), []
     # A message comes before its parts, so going backwards finds their growth first.
-    for index, (start, stop, parent, what) in zip(range(len(sites))[::-1], reversed(sites), strict=True):
+    for index in reversed(range(len(sites))):
+        start, stop, parent, what = sites[index]
         if isinstance(what, str):
             extent = extents[number := numbers[what]]
             location, offset = places.get(number) or (data_file, extent.offset)
@@ -60,12 +58,19 @@ def edits_for(
         else:
             content = varint(what + growth[index])
         growth[parent] += growth[index] + len(content) - (stop - start)
-        edits.append(Edit(start, stop, content))
+        edits.append((start, stop, content))
     return edits[::-1]
 
 
 def _entry(key: bytes, value: str | int) -> bytes:
-    return length_field(EXTERNAL_DATA, key + length_field(_VALUE, str(value).encode()))
+    text = str(value).encode()
+    return _entry_head(key, len(text)) + text
+
+
+@cache
+def _entry_head(key: bytes, size: int) -> bytes:
+    entry = length_field(EXTERNAL_DATA, key + length_field(_VALUE, bytes(size)))
+    return entry[: len(entry) - size]
 
 
 def _sites(graph: bytes) -> list[_Site]:
