@@ -9,7 +9,7 @@ from pathlib import Path
 
 import ratios
 from conversion import build
-from timing import Case, Row, script
+from timing import Case, Row, drop_cached, script
 
 LIMIT = 256 << 20
 
@@ -42,8 +42,7 @@ def limited() -> Iterator[list[str]]:
 
 class Limited(Case):
     def run(self) -> None:
-        with open(self.command[2], "rb") as source:
-            os.posix_fadvise(source.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        drop_cached(self.command[2])
         with limited() as self.prefix:
             super().run()
 
