@@ -24,7 +24,7 @@ def make_cases() -> dict[str, Case]:
         "safetensors": ours("from safetensors", "model.safetensors"),
         "pytorch": ours("from PyTorch", "model.pt"),
         "transposed": ours("from one transposed tensor", "transposed.pt"),
-        "scratch": ours("from that tensor, through scratch files", "transposed.pt", "--max-memory", "48M"),
+        "scratch": ours("from that tensor, through scratch files", "transposed.pt", "--max-memory", "40M"),
         "zarr": ours("from zarr with zstd", "model.zarr"),
         "zarr_own": Case(
             "zarr's own read", script("rivals.py", "zarr_read", "model.zarr", "out"), ("model.zarr",)

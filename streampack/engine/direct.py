@@ -18,7 +18,7 @@ from streampack.engine.output import Destination, Write, writer
 from streampack.pack.folder import write_at
 
 BUFFER = 2 << 20  # This is one huge page, which the disk takes in one request.
-_IN_FLIGHT = 3
+IN_FLIGHT = 3  # These buffers come on top of the one that each worker fills.
 _PAGE = mmap.PAGESIZE
 # A shorter stretch goes through the page cache, where it can share a request with its neighbours.
 _SHORTEST = 256 << 10
@@ -39,10 +39,10 @@ class DirectWrites:
 
     def __init__(self, destination: Destination, workers: int) -> None:
         self.destination = destination
-        self._threads = ThreadPoolExecutor(_IN_FLIGHT, "streampack-write")
+        self._threads = ThreadPoolExecutor(IN_FLIGHT, "streampack-write")
         # Each worker fills at most one buffer, so the others always come back. None stands for a new one.
         self._free: LifoQueue[memoryview | None] = LifoQueue()
-        for _ in range(workers + _IN_FLIGHT):
+        for _ in range(workers + IN_FLIGHT):
             self._free.put(None)
         self._allocated: set[tuple[str, int]] = set()
         self._allocating = Lock()

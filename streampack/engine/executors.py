@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from streampack.core.options import Options
 from streampack.core.parsers import MIN_MEMORY
-from streampack.engine.direct import BUFFER, DirectWrites, is_worthwhile
+from streampack.engine.direct import BUFFER, IN_FLIGHT, DirectWrites, is_worthwhile
 from streampack.engine.output import Destination
 from streampack.engine.spans import Outcome
 from streampack.engine.units import Unit, run_spans, run_unit
@@ -17,8 +17,9 @@ T = TypeVar("T")
 
 _LARGEST_WINDOW = 16 << 20
 _LARGEST_SHARE = 256 << 20
-# What a worker holds besides its window: a few copies of one chunk.
+# What a worker holds besides its window: a few copies of one chunk, and a buffer for direct writes.
 _SCRATCH = 4 << 20
+_LEAST_FOR_DIRECT_WRITES = 32 << 20
 
 
 class Task(Protocol):
@@ -38,9 +39,11 @@ class Executor:
     def __init__(self, options: Options) -> None:
         self._max_memory = options.max_memory
         self._count = max(1, min(options.jobs, options.max_memory // (2 * _SCRATCH)))
-        # Each worker's part of the memory, and the source bytes that it takes at once.
-        self.share = min(_LARGEST_SHARE, options.max_memory // self._count)
-        self.window = min(_LARGEST_WINDOW, max(MIN_MEMORY, self.share - _SCRATCH))
+        self._writes_directly = options.max_memory >= _LEAST_FOR_DIRECT_WRITES
+        for_workers = options.max_memory - IN_FLIGHT * BUFFER * self._writes_directly
+        # What a worker may hold of its source, and what it usually takes at once.
+        self.share = min(_LARGEST_SHARE, max(MIN_MEMORY, for_workers // self._count - _SCRATCH))
+        self.window = min(_LARGEST_WINDOW, self.share)
         self.threads = ThreadPoolExecutor(self._count, "streampack")
         self._direct: DirectWrites | None = None
 
@@ -71,7 +74,7 @@ class Executor:
     @contextmanager
     def writing(self, destination: Destination | None) -> Iterator[None]:
         """Around the units that have this destination."""
-        if not (destination and self.window >= 2 * BUFFER and is_worthwhile(destination)):
+        if not (destination and self._writes_directly and is_worthwhile(destination)):
             yield
             return
         with closing(DirectWrites(destination, self._count)) as self._direct:

@@ -13,8 +13,9 @@ from streampack.storage import boxes
 from streampack.storage.boxes import Box, Shape
 from streampack.storage.strided import Array, apply_flags, gather, opaque
 
-# Bytes. Shorter reads than the first are too slow to go on with; tiles aim for the second.
-_SHORTEST_READ, _GOOD_READ = 2 << 10, 8 << 10
+# A slab is read in runs of the first of these sizes that keeps it small. Shorter ones cost more than tiles.
+_SHORT_READS = 2048, 1792, 1536, 1280, 1024
+_GOOD_READ = 8 << 10  # for tiles
 _SLAB, _TILE = 4 << 20, 8 << 20
 
 
@@ -47,10 +48,10 @@ def plan(view: View, window: int, share: int = 0) -> Plan:
     def grain(read: int) -> Shape:
         return boxes.grain_of(cell, strides, read // size) if strides else cell
 
-    slab = boxes.slab_around(shape, grain(_SHORTEST_READ))
-    is_direct = prod(slab) * size <= max(window, share, least_memory)
+    slabs = [boxes.slab_around(shape, grain(read)) for read in _SHORT_READS]
+    slab = next((slab for slab in slabs if prod(slab) * size <= max(window, share, least_memory)), None)
     return Plan(
-        boxes.grown(shape, slab, min(window, _SLAB) // size) if is_direct else None,
+        slab and boxes.grown(shape, slab, min(window, _SLAB) // size),
         boxes.grown(shape, grain(_GOOD_READ), min(window, _TILE) // size),
         least_memory,
     )

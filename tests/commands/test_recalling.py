@@ -209,3 +209,12 @@ def test_such_a_rebuild_does_not_import_onnx(source, out):
     assert subprocess.check_output(command) == b"True\n"
     random(9, 300, 300).tofile(source.with_name("w0"))
     assert subprocess.check_output(command) == b"False\n"
+
+
+def test_a_dry_run_knows_a_custom_op_shard_without_a_manifest(source, out, tmp_path):
+    (templates := tmp_path / "templates").mkdir()
+    (templates / "op.c.j2").write_text("/* {{ shard }} {{ blocks | length }} */\n")
+    streampack.build(source, out, templates=templates)
+    (out / "model.manifest").unlink()
+    shutil.rmtree(out / ".streampack")
+    assert "model.manifest" in streampack.build(source, out, templates=templates, dry_run=True).files_written

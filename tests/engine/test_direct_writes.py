@@ -13,7 +13,8 @@ from support import cast, files, layers, random, save, stored
 
 import streampack
 from streampack import native
-from streampack.engine import direct, resume
+from streampack.core.option_table import parse_options
+from streampack.engine import direct, executors, resume
 
 # Large and small ones in turn, none of which ends on a page.
 MIXED = {
@@ -105,3 +106,11 @@ def test_an_interrupted_build_goes_on(tmp_path, out, direct_writes, monkeypatch,
     assert streampack.build(source, out, dtype="f16", target=target).bytes_resumed > 20 << 20
     streampack.build(source, tmp_path / "clean", dtype="f16", target=target)
     assert files(out) == files(tmp_path / "clean")
+
+
+@pytest.mark.parametrize("jobs", [1, 2, 4, 8, 64])
+@pytest.mark.parametrize("mib", [8, 31, 32, 64, 1000])
+def test_their_buffers_count_towards_the_memory_limit(jobs, mib):
+    executor = executors.Executor(parse_options({"jobs": jobs, "max_memory": mib << 20}))
+    workers, in_flight = executor.width(0) // 2, direct.IN_FLIGHT * direct.BUFFER * (mib >= 32)
+    assert workers * (executor.share + 2 * direct.BUFFER) + in_flight <= mib << 20

@@ -2,9 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import cache
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_128_hexdigest
@@ -31,18 +30,17 @@ def graph_files(
         shards = [render_shard(render, "op", blocks=text.blocks(content)) for content in cut_ops(ops)]
         return steps, [name for name, _ in shards], dict(shards)
 
-    def text_of(name: str, _: Path) -> list[bytes]:
-        return [rendered()[2][name]]
+    def content_of(name: str) -> bytes | Streamed:
+        """If the memo had its name, a shard is only rendered when its file is missing or edited."""
+        is_rendered = rendered.cache_info().currsize
+        return rendered()[2][name] if is_rendered else Streamed(lambda _: [rendered()[2][name]], 0)
 
     steps, names = keyed(memo, "ops", xxh3_128_hexdigest(graph), lambda: rendered()[:2])
     # Every edit lies in the wiring, and makes one of its steps longer or shorter.
     edits, turns, steps = edits_for(graph, manifest, places, memo), list(accumulate(steps)), list(steps)
     for start, stop, content in edits:
         steps[bisect_right(turns, start)] += len(content) - (stop - start)
-    files = [
-        GeneratedFile(f"{name}.c", Streamed(partial(text_of, name), 0), is_index=False)
-        for name in sorted(set(names))
-    ]
+    files = [GeneratedFile(f"{name}.c", content_of(name), is_index=False) for name in sorted(set(names))]
     return files, {
         "op_shards": names,
         "wiring": text.blocks(wiring_of(edited(graph, edits), steps)),

@@ -18,7 +18,7 @@ from support import cli, contents, stored
 from writers import from_torch, rezip, write_torch_shards
 
 import streampack
-from streampack.engine import executors, reading, scratch, staging, units
+from streampack.engine import gathering, reading, scratch, staging, units
 from streampack.formats.pytorch import containers
 from streampack.storage import inert_pickle
 
@@ -79,7 +79,7 @@ def test_a_band_keeps_its_scratch_file_until_it_is_read(tmp_path, out, monkeypat
 
     monkeypatch.setattr(staging, "_BAND", 1)
     monkeypatch.setattr(units, "chunks", late)
-    monkeypatch.setattr(executors, "_LARGEST_SHARE", 4 << 20)
+    monkeypatch.setattr(gathering, "_SHORT_READS", [2048])
     monkeypatch.setattr(scratch, "new_scratch", lambda *given: created.append(given) or create(*given))
     # Eight bands, and two threads: one can fill a band while the other still reads.
     views = {"w": tensor(2100, 16_000).T}
