@@ -12,8 +12,6 @@ from contextvars import ContextVar
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
-from xxhash import xxh3_128_digest
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -72,4 +70,6 @@ def note_read() -> None:
 
 
 def _digest(answer: object) -> bytes:
+    from xxhash import xxh3_128_digest  # A build with nothing to do imports this module, but no hashes.
+
     return xxh3_128_digest(answer if isinstance(answer, bytes) else json.dumps(answer).encode())
