@@ -16,7 +16,7 @@ from streampack.engine.units import Unit, run_spans, run_unit
 T = TypeVar("T")
 
 _LARGEST_WINDOW = 16 << 20
-_LARGEST_SHARE = 256 << 20
+_LARGEST_ROOM = 256 << 20
 # What a worker holds besides its window: a few copies of one chunk, and a buffer for direct writes.
 _SCRATCH = 4 << 20
 _LEAST_FOR_DIRECT_WRITES = 32 << 20
@@ -37,14 +37,14 @@ class Executor:
     WINDOWS_PER_UNIT = 1
 
     def __init__(self, options: Options) -> None:
-        self._max_memory = options.max_memory
-        self._count = max(1, min(options.jobs, options.max_memory // (2 * _SCRATCH)))
+        self.max_memory = options.max_memory
+        self.count = max(1, min(options.jobs, options.max_memory // (2 * _SCRATCH)))
         self._writes_directly = options.max_memory >= _LEAST_FOR_DIRECT_WRITES
         for_workers = options.max_memory - IN_FLIGHT * BUFFER * self._writes_directly
-        # What a worker may hold of its source, and what it usually takes at once.
-        self.share = min(_LARGEST_SHARE, max(MIN_MEMORY, for_workers // self._count - _SCRATCH))
-        self.window = min(_LARGEST_WINDOW, self.share)
-        self.threads = ThreadPoolExecutor(self._count, "streampack")
+        # How much of the source all workers may hold, and how much each takes at once.
+        self.room = min(_LARGEST_ROOM, for_workers - self.count * _SCRATCH)
+        self.window = min(_LARGEST_WINDOW, max(MIN_MEMORY, for_workers // self.count - _SCRATCH))
+        self.threads = ThreadPoolExecutor(self.count, "streampack")
         self._direct: DirectWrites | None = None
 
     def close(self) -> None:
@@ -52,7 +52,7 @@ class Executor:
 
     def local_width(self, least_memory: int) -> int:
         """How many tasks may be under way here, if each holds this many bytes that it cannot split."""
-        return 2 * self._count if least_memory <= self.window else max(1, self._max_memory // least_memory)
+        return 2 * self.count if least_memory <= self.window else max(1, self.max_memory // least_memory)
 
     def width(self, least_memory: int) -> int:
         """The same for units."""
@@ -77,7 +77,7 @@ class Executor:
         if not (destination and self._writes_directly and is_worthwhile(destination)):
             yield
             return
-        with closing(DirectWrites(destination, self._count)) as self._direct:
+        with closing(DirectWrites(destination, self.count)) as self._direct:
             try:
                 yield
             finally:

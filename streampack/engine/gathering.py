@@ -1,6 +1,7 @@
 """Reading strided, chunked and tiled tensors in C order, a slab at a time."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import NamedTuple
 
@@ -13,9 +14,8 @@ from streampack.storage import boxes
 from streampack.storage.boxes import Box, Shape
 from streampack.storage.strided import Array, apply_flags, gather, opaque
 
-# A slab is read in runs of the first of these sizes that keeps it small. Shorter ones cost more than tiles.
-_SHORT_READS = 2048, 1792, 1536, 1280, 1024
-_GOOD_READ = 8 << 10  # for tiles
+# Bytes. Shorter reads than the first are too slow to go on with; tiles aim for the second.
+_SHORTEST_READ, _GOOD_READ = 2 << 10, 8 << 10
 _SLAB, _TILE = 4 << 20, 8 << 20
 
 
@@ -26,14 +26,16 @@ class Plan(NamedTuple):
     tile: Shape
     # The bytes of a chunk that has to be decoded whole.
     least_memory: int
+    # The slab is too large for one worker's part of the memory, so all threads read it together.
+    is_shared: bool
 
 
 def shape_of(view: View) -> Shape:
     return view.shape or (1,)
 
 
-def plan(view: View, window: int, share: int = 0) -> Plan:
-    """To spare a scratch file, a slab may take a worker's whole `share` of the memory."""
+def plan(view: View, window: int, room: int = 0) -> Plan:
+    """To spare a scratch file, a strided tensor's slab may take the `room` of all workers."""
     shape, size, layout = shape_of(view), view.dtype.block_bytes, view.layout
     cell, strides, least_memory = shape, None, 0
     if isinstance(layout, Strided):
@@ -48,18 +50,25 @@ def plan(view: View, window: int, share: int = 0) -> Plan:
     def grain(read: int) -> Shape:
         return boxes.grain_of(cell, strides, read // size) if strides else cell
 
-    slabs = [boxes.slab_around(shape, grain(read)) for read in _SHORT_READS]
-    slab = next((slab for slab in slabs if prod(slab) * size <= max(window, share, least_memory)), None)
+    slab = boxes.slab_around(shape, grain(_SHORTEST_READ))
+    is_small = prod(slab) * size <= max(window, least_memory)
+    is_shared = not is_small and isinstance(layout, Strided) and prod(slab) * size <= room
     return Plan(
-        slab and boxes.grown(shape, slab, min(window, _SLAB) // size),
+        boxes.grown(shape, slab, min(window, _SLAB) // size) if is_small or is_shared else None,
         boxes.grown(shape, grain(_GOOD_READ), min(window, _TILE) // size),
         least_memory,
+        is_shared,
     )
 
 
-def pieces(view: View, descriptor: int, start: int, stop: int, slab: Shape | None) -> Iterator[memoryview]:
+def pieces(
+    view: View, descriptor: int, start: int, stop: int, slab: Shape | None, threads: int
+) -> Iterator[memoryview]:
     """Elements `start` to `stop`. Without a slab, a few of them are taken to be a sample."""
-    shape, read = shape_of(view), box_reader(view, descriptor, sampling=slab is None and stop <= SAMPLE)
+    shape, read = (
+        shape_of(view),
+        box_reader(view, descriptor, sampling=slab is None and stop <= SAMPLE, threads=threads),
+    )
     if slab is None and stop > SAMPLE:
         slab = boxes.grown(shape, (1,) * len(shape), _SLAB // view.dtype.block_bytes)
     buffer = np.empty(0, opaque(view.dtype))
@@ -73,7 +82,9 @@ def pieces(view: View, descriptor: int, start: int, stop: int, slab: Shape | Non
         )
 
 
-def box_reader(view: View, descriptor: int, *, sampling: bool = False) -> Callable[[Box, Array], Array]:
+def box_reader(
+    view: View, descriptor: int, *, sampling: bool = False, threads: int = 1
+) -> Callable[[Box, Array], Array]:
     """What gives a box of the tensor, contiguous and of an opaque type. It may use the array for that."""
     layout, nbytes = view.layout, view.dtype.nbytes
     if isinstance(layout, Chunked):
@@ -81,7 +92,21 @@ def box_reader(view: View, descriptor: int, *, sampling: bool = False) -> Callab
 
     def read_strided(layout: Strided, box: Box, out: Array) -> Array:
         strides = layout.strides or (1,)
-        gather(out, view.file, descriptor, view.offset + nbytes(boxes.corner_offset(box, strides)), strides)
+
+        def read_part(in_box: Box) -> None:
+            offset = view.offset + nbytes(
+                boxes.corner_offset(box, strides) + boxes.corner_offset(in_box, strides)
+            )
+            gather(out[boxes.slices(in_box)], view.file, descriptor, offset, strides)
+
+        if threads == 1:
+            read_part(boxes.whole(out.shape))
+        else:
+            # Cutting the axis with the longest stride leaves each run whole.
+            axis = max(range(out.ndim), key=lambda axis: strides[axis] * (out.shape[axis] > 1))
+            part = (*out.shape[:axis], -(-out.shape[axis] // threads), *out.shape[axis + 1 :])
+            with ThreadPoolExecutor(threads, "streampack-read") as helpers:
+                list(helpers.map(read_part, (cell[2] for cell in boxes.cells(boxes.whole(out.shape), part))))
         apply_flags(out, view.dtype, layout)
         return out
 

@@ -17,13 +17,20 @@ _THREAD = threading.local()
 
 
 def chunks(
-    view: View, descriptor: int, start: int, stop: int, *, mapped: bool, slab: tuple[int, ...] | None = None
+    view: View,
+    descriptor: int,
+    start: int,
+    stop: int,
+    *,
+    mapped: bool,
+    slab: tuple[int, ...] | None = None,
+    threads: int = 1,
 ) -> Iterator[memoryview]:
     """Elements `start` to `stop`, a chunk at a time. Each is valid until the next."""
     if view.layout is None:
         return _plain_chunks(view, descriptor, start, stop, mapped)
     size = view.dtype.nbytes(min(CHUNK, stop - start))
-    return _recut(_decoded(view, descriptor, start, stop, slab), size) if size else iter(())
+    return _recut(_decoded(view, descriptor, start, stop, slab, threads), size) if size else iter(())
 
 
 def _ranges(start: int, stop: int) -> list[tuple[int, int]]:
@@ -31,7 +38,7 @@ def _ranges(start: int, stop: int) -> list[tuple[int, int]]:
 
 
 def _decoded(
-    view: View, descriptor: int, start: int, stop: int, slab: tuple[int, ...] | None
+    view: View, descriptor: int, start: int, stop: int, slab: tuple[int, ...] | None, threads: int
 ) -> Iterator[memoryview]:
     layout, nbytes = view.layout, view.dtype.nbytes
     if isinstance(layout, Runs):
@@ -50,7 +57,7 @@ def _decoded(
         )
     from streampack.engine.gathering import pieces
 
-    return pieces(view, descriptor, start, stop, slab)
+    return pieces(view, descriptor, start, stop, slab, threads)
 
 
 def _recut(pieces: Iterator[memoryview], size: int) -> Iterator[memoryview]:

@@ -63,6 +63,7 @@ class Access(NamedTuple):
     slab: tuple[int, ...] | None = None  # see gathering.py
     least_memory: int = 0  # the bytes that it takes to read any part of the view
     ready: Mapping[Reduction, View] = {}  # the inputs that are needed whole
+    threads: int = 1  # that read a slab together
 
 
 class Span(NamedTuple):

@@ -37,7 +37,7 @@ class Stager:
         run_all: Callable[[Iterable[Callable[[], None]], int], None],
     ) -> None:
         """`run_all` runs tasks on the workers, given the bytes that each one cannot do without."""
-        self._window, self._share = executor.window, executor.share
+        self._executor, self._window = executor, executor.window
         self._folder, self._run_all = folder, run_all
         self._users = Counter(filter(None, (_member_of(job.tensor.streamed) for job in jobs)))
         self._unpacked: dict[tuple[Blob, Member], tuple[Blob, int]] = {}
@@ -58,12 +58,15 @@ class Stager:
 
         from streampack.engine import gathering
 
-        plan = gathering.plan(view, self._window, self._share)
+        plan = gathering.plan(view, self._window, self._executor.room)
         if job.is_sample:
             return cut(job, Access(view, None, plan.least_memory), start, step)
         if plan.slab:
             step = max(step, _SLABS_PER_SPAN * prod(plan.slab))
-            return cut(job, Access(view, plan.slab, plan.least_memory), start, step)
+            access = Access(view, plan.slab, plan.least_memory)
+            if plan.is_shared:  # Asking for all of the memory keeps a second such span from starting.
+                access = access._replace(least_memory=self._executor.max_memory, threads=self._executor.count)
+            return cut(job, access, start, step)
         slab = gathering.plan(replace(view, layout=Tiled(plan.tile, ())), self._window).slab
         return self._through_tiles(
             job.name, view, plan.tile, plan.least_memory, cut(job, Access(view, slab), start, step)

@@ -38,7 +38,7 @@ def run_spans(unit: Unit, write: Write) -> list[Outcome]:
 
 
 def _run_span(span: Span, descriptor: int, write: Write, mapped: bool) -> Outcome:
-    job, (view, slab, _, ready), first, stop = span
+    job, (view, slab, _, ready, threads), first, stop = span
     if first == stop:
         return Outcome(ChunkDigests(b"", b""))
     if job.members:
@@ -47,7 +47,9 @@ def _run_span(span: Span, descriptor: int, write: Write, mapped: bool) -> Outcom
     evaluate = Evaluator(job.name, tensor, ready) if isinstance(tensor, Recipe) else None
     hashes_leaf = evaluate and hashed_leaf(tensor)
     given = (
-        chunks(view, descriptor, first, stop, mapped=mapped, slab=slab) if view else [NO_CHUNK] * len(starts)
+        chunks(view, descriptor, first, stop, mapped=mapped, slab=slab, threads=threads)
+        if view
+        else [NO_CHUNK] * len(starts)
     )
     source_digests, output_digests, statistics, content, summary = [], [], [], [], None
     for chunk, start in zip(given, starts, strict=True):

@@ -112,5 +112,7 @@ def test_an_interrupted_build_goes_on(tmp_path, out, direct_writes, monkeypatch,
 @pytest.mark.parametrize("mib", [8, 31, 32, 64, 1000])
 def test_their_buffers_count_towards_the_memory_limit(jobs, mib):
     executor = executors.Executor(parse_options({"jobs": jobs, "max_memory": mib << 20}))
-    workers, in_flight = executor.width(0) // 2, direct.IN_FLIGHT * direct.BUFFER * (mib >= 32)
-    assert workers * (executor.share + 2 * direct.BUFFER) + in_flight <= mib << 20
+    workers, in_flight = executor.count, direct.IN_FLIGHT * direct.BUFFER * (mib >= 32)
+    assert (
+        max(executor.room, workers * executor.window) + workers * 2 * direct.BUFFER + in_flight <= mib << 20
+    )

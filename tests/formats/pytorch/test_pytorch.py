@@ -18,7 +18,7 @@ from support import cli, contents, stored
 from writers import from_torch, rezip, write_torch_shards
 
 import streampack
-from streampack.engine import gathering, reading, scratch, staging, units
+from streampack.engine import executors, reading, scratch, staging, units
 from streampack.formats.pytorch import containers
 from streampack.storage import inert_pickle
 
@@ -70,6 +70,16 @@ def test_random_views_of_one_storage(save, out, shape, monkeypatch):
     expect(save(views), out, views, max_memory="1M")
 
 
+@pytest.mark.parametrize("order", [(2, 1, 0), (2, 0, 1)])
+def test_a_wide_transposed_tensor_is_read_by_all_threads_without_a_scratch_file(
+    tmp_path, out, monkeypatch, order
+):
+    monkeypatch.setattr(scratch, "new_scratch", None)
+    views = {"w": tensor(7, 401, 1301).permute(order)}
+    torch.save(views, tmp_path / "m.pt")
+    expect(tmp_path / "m.pt", out, views, max_memory="24M", jobs=3)
+
+
 def test_a_band_keeps_its_scratch_file_until_it_is_read(tmp_path, out, monkeypatch):
     created, create = [], scratch.new_scratch
 
@@ -79,7 +89,7 @@ def test_a_band_keeps_its_scratch_file_until_it_is_read(tmp_path, out, monkeypat
 
     monkeypatch.setattr(staging, "_BAND", 1)
     monkeypatch.setattr(units, "chunks", late)
-    monkeypatch.setattr(gathering, "_SHORT_READS", [2048])
+    monkeypatch.setattr(executors, "_LARGEST_ROOM", 0)
     monkeypatch.setattr(scratch, "new_scratch", lambda *given: created.append(given) or create(*given))
     # Eight bands, and two threads: one can fill a band while the other still reads.
     views = {"w": tensor(2100, 16_000).T}
