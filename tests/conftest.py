@@ -98,3 +98,11 @@ def each_kind_of_kernels(request, use_kernels):
     if request.param == "native":
         request.getfixturevalue("need_extension")
     use_kernels("numpy" if request.param == "numpy" else "")
+
+
+@pytest.fixture(scope="session")
+def need_folder():
+    def need(variable, content):
+        return os.environ.get(variable) or missing(f"set {variable} to a folder with {content}")
+
+    return need

@@ -98,6 +98,7 @@ def test_installed_from_a_wheel_from_git_and_without_a_compiler(checkout, tmp_pa
 
 def test_the_demo(checkout, tmp_path):
     shown = call(checkout / "scripts/demo", cwd=tmp_path)
+    assert "stored 9 of 74 tensors" in shown
     assert "tensor layer1.weight: values changed" in shown
     assert "is intact" in shown
 

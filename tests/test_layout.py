@@ -12,6 +12,7 @@ PACKAGE = ROOT / "streampack"
 NAMES = {
     "barracuda": "barracuda",
     "flappie": "flappie|sloika",
+    "gguf": "gguf",
     "huggingface": "hugging ?face",
     "mace": "mace",
     "numpy": "np[yz]",

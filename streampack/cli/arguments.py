@@ -75,6 +75,7 @@ def _parsers(formats: Sequence[Format], *, only_build: bool = False) -> tuple[Pa
         comparing.add_argument(
             "--ranges", metavar="FILE", help="those that the build had, to compare its source"
         )
+    verify.add_argument("--imatrix", metavar="FILE", help="the one that the build had, to compare its source")
     command("compact", "drop the dead bytes of an output folder").add_argument("output", metavar="DIR")
     for name, summary in COMPATIBILITY_COMMANDS.items():
         # Each has a parser of its own, so this only lists it.

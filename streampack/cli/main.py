@@ -73,6 +73,7 @@ def _watch(console: Console, flags: dict[str, Any], config_path: Path | None) ->
 
     from streampack.commands.watching.loop import Listener, Watcher
     from streampack.commands.watching.settings import Settings
+    from streampack.pack.single_files import output_of
 
     here = Path.cwd()
     config_path = config_path and here / config_path
@@ -89,7 +90,7 @@ def _watch(console: Console, flags: dict[str, Any], config_path: Path | None) ->
         return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
     def built(report: streampack.BuildReport) -> None:
-        console.result(report, summaries.of_build(report, shown(watcher.settings.folder)))
+        console.result(report, summaries.of_build(report, shown(output_of(watcher.settings.folder))))
 
     watcher = Watcher(
         load, config_path, Listener(built, console.error, console.say, console.progress), Event()
@@ -106,8 +107,8 @@ def _inspect(console: Console, path: str, **reading: Any) -> int:
     return OK
 
 
-def _verify(console: Console, output: str, source: str | None, ranges: str | None) -> int:
-    result = streampack.verify(output, source, ranges=ranges, progress=console.progress)
+def _verify(console: Console, output: str, source: str | None, **files: str | None) -> int:
+    result = streampack.verify(output, source, progress=console.progress, **files)
     console.result(result, summaries.of_verification(result, output), is_error=not result.ok)
     return OK if result.ok else FINDING
 

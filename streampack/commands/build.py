@@ -9,7 +9,7 @@ from typing import Any
 from streampack import __file__ as package_file
 from streampack import __version__
 from streampack.commands.reports import BuildReport
-from streampack.commands.request import Request
+from streampack.commands.request import Request, assets_of, parse_output
 from streampack.core import registry
 from streampack.core.blobs import Stamp
 from streampack.core.errors import OutputError, os_errors_as
@@ -17,6 +17,7 @@ from streampack.core.option_table import parse_options
 from streampack.core.options import Options, keyed_hash
 from streampack.formats.sources import locate
 from streampack.pack.folder import MANIFEST_SUFFIX, as_path, locked
+from streampack.pack.single_files import ABOVE
 from streampack.pack.stamps import Stamps
 
 DEFAULT_OUTPUT = "streampack-out"
@@ -29,20 +30,22 @@ def build(
     progress: Callable[[int, int], None] | None = None,
     **options: Any,
 ) -> BuildReport:
-    """Convert `source` into the folder `output`.
+    """Convert `source` into `output`, which is a folder unless its name is that of a target's one file.
 
     The keywords are the command line's options, with underscores: `dtype="f16"`, `incremental=True`,
     `rule=["head.*=keep"]`. `progress` is called with the bytes done and the bytes due.
     """
-    paths = as_path(source, "the source"), as_path(output, "the output folder")
-    return run(Request(*paths, parse_options(options), progress))
+    path, (folder, options) = as_path(source, "the source"), parse_output(output, options)
+    return run(Request(path, folder, parse_options(options), progress))
 
 
 def run(request: Request) -> BuildReport:
     started = time.perf_counter()
     folder, options = request.folder, request.options
     source = locate(request.source)
-    new_stamps = Stamps(setup=setup_of(options), entries=[str(path.absolute()) for path in source.entries])
+    new_stamps = Stamps(
+        setup=setup_of(options, source.entries), entries=[str(path.absolute()) for path in source.entries]
+    )
 
     with os_errors_as(OutputError, f"cannot write to {folder}"), locked(folder, write=not options.dry_run):
         stamps = Stamps.load(folder)
@@ -61,13 +64,16 @@ def run(request: Request) -> BuildReport:
             from streampack.commands.rebuild import rebuild
 
             report = rebuild(request, source, stamps, new_stamps)
+    report.data_file = report.data_file.removeprefix(ABOVE)
+    for names in (report.files_written, report.files_removed):
+        names[:] = [name.removeprefix(ABOVE) for name in names]
     report.seconds = time.perf_counter() - started
     return report
 
 
-def setup_of(options: Options) -> dict[str, Any]:
+def setup_of(options: Options, entries: list[Path]) -> dict[str, Any]:
     """Everything besides the source that decides the output."""
-    files = registry.target(options.target).setup_files(options)
+    files = [*registry.target(options.target).setup_files(options), *assets_of(options, entries)]
     return {
         "release": release(),
         "options": options.for_output(),

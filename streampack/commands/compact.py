@@ -69,7 +69,7 @@ def _rewrite(
     folder: Path, old: StoredPack, options: Options, stamps: Stamps, progress: Progress | None
 ) -> tuple[Manifest, Changes]:
     writer = writer_for(options)
-    owned = survey(folder, options.tag, writer.file_names(), stamps)
+    owned = survey(folder, options.tag, writer.files_in(folder), stamps)
     items = stored_items(old)
     heading = Manifest()
     heading.CopyFrom(old.manifest)

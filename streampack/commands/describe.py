@@ -116,11 +116,17 @@ def _run_passes(source: Source, model: Model, writer: Writer, screen: Screen) ->
     options, files = writer.options, screen.files
     with recording(None):  # The graph's digest covers this read.
         model = replace(model, graph=model.graph and model.graph.loaded())
+    if model.graph and model.graph.IS_METADATA and not writer.TAKES_BLOCKS:
+        model = drop_graph(model)
     is_translated = writer.IS_LOWERING or bool(model.graph and model.graph.IS_TRANSLATED)
     model = _cut(model, options)
 
     # Globs choose among the source's own tensors, so a translation comes after them.
     left_out, notes = select(model, options)
+    if left_out and writer.TAKES_BLOCKS:
+        # Metadata names no tensor, so it can stay. The translation finds any that is missing.
+        dropped, left_out = set(left_out), []
+        model.tensors = {name: tensor for name, tensor in model.tensors.items() if name not in dropped}
     if left_out and model.graph and not options.weights_only:
         if writer.NEEDS_GRAPH:
             raise UsageError(
@@ -131,6 +137,10 @@ def _run_passes(source: Source, model: Model, writer: Writer, screen: Screen) ->
     if left_out or options.weights_only:
         model = drop_graph(model)
 
+    if not writer.TAKES_BLOCKS and any(tensor.dtype.is_quantized for tensor in model.tensors.values()):
+        from streampack.weights.dequantizing import dequantize
+
+        model = dequantize(model, options, set(left_out))
     if writer.IS_LOWERING:
         advice = advice_of(model, keeps_graph=True)
         model = writer.translate(model, files.opened()[0])

@@ -16,6 +16,7 @@ from streampack.core.dtypes import F16
 from streampack.core.errors import name_some
 from streampack.core.options import Options
 from streampack.engine.items import Item
+from streampack.formats.sources import is_named_like_a_model
 from streampack.pack.commit import Changes
 from streampack.pack.folder import listing
 from streampack.pack.manifest import has_data_file, options_of
@@ -40,6 +41,10 @@ def report_of(
     options, notes = request.options, description.model.notes
     if manifest.obfuscated and previous and not previous.obfuscated:
         notes += _stale_objects(request.folder)
+    if not previous and is_named_like_a_model(request.folder.name):
+        notes.append(
+            f"{request.folder} is a folder, although it is named like a file; --target chooses what it holds"
+        )
     if _newly_narrows_storage_only(build, options):
         notes.append("--dtype f16 narrows storage only; --compute f16 also does the arithmetic in f16")
     if (

@@ -61,7 +61,7 @@ def _rebuild(
     if not options.dry_run:
         finish_renames(folder / (options.tag + MANIFEST_SUFFIX))
     # `owned` knows which files in the folder are ours to replace, and has the previous manifest.
-    owned = survey(folder, options.tag, writer.file_names(), stamps)
+    owned = survey(folder, options.tag, writer.files_in(folder), stamps)
 
     # Read the source's headers, and describe each tensor as a tree of recipes.
     files = SourceFiles(stamps.memos(folder))
@@ -150,7 +150,7 @@ def _workers(request: Request, files: SourceFiles) -> Workers:
 
 def _refuse_early(owned: Ownership, writer: Writer, source: Source, files: SourceFiles) -> None:
     """Before the long part, as far as the names are known."""
-    fixed_names = [owned.manifest_name, *writer.file_names()]
+    fixed_names = [owned.manifest_name, *writer.files_in(owned.folder)]
     owned.refuse_sources(fixed_names, files.identities())
     # With the manifest lost, a file of ours may only be known by the content that we would give it.
     if owned.previous or not (owned.names or isinstance(writer, ContainerWriter)):

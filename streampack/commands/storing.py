@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
+from streampack.core.blobs import Stamp
 from streampack.core.options import Options
 from streampack.engine.appending import append
 from streampack.engine.checking import StoredPack
@@ -22,6 +23,7 @@ from streampack.pack.datafile_commit import DataFileTransaction
 from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.ownership import Ownership
+from streampack.pack.single_files import placed
 from streampack.pack.stamps import unstamped_outputs
 
 
@@ -82,13 +84,20 @@ def into_containers(storing: Storing, writer: ContainerWriter) -> Iterator[Store
         source_graph_checksum=manifest.source_graph_checksum,
         identities=partial(identities, items, checkpoints),
     )
-    containers = writer.plan(contents)
+    containers = [
+        container._replace(name=placed(owned.folder, writer.tag, container.name))
+        for container in writer.plan(contents)
+    ]
     planned = {container.name for container in containers}
-    for name in writer.file_names():
+    for name in writer.files_in(owned.folder):
         owned.refuse_foreign_tree(name, planned)
         if name not in planned:  # A reader could prefer it to the files of this build.
             owned.refuse_foreign(name)
     filler = Filler(manifest, containers, by_name, owned, storing.old)
+    for file in manifest.files:
+        # Only a file with the planned bytes can turn out to be ours, so any other is refused before the work.
+        if (found := Stamp.at(owned.folder / file.name)) and found.size != file.size:
+            owned.refuse_foreign(file.name)
     journal.write_to(dict.fromkeys(filler.temporaries().values(), 0))
     with ContainerTransaction(owned, journal) as transaction:
         filler.fill(journal, checkpoints, measure=measure)

@@ -37,11 +37,12 @@ def verify(
     source: str | os.PathLike[str] | None = None,
     *,
     ranges: str | os.PathLike[str] | None = None,
+    imatrix: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Verification:
     """Check an output folder. With `source`, also convert that again, in memory, and compare.
 
-    A build that had `ranges` needs them again for that.
+    A build that had `ranges` or an `imatrix` needs that file again for that.
     """
     path = as_path(output, "the output folder")
     try:
@@ -49,16 +50,26 @@ def verify(
         folder = manifest_path.parent
         with os_errors_as(PackError, f"cannot read {folder}"), locked(folder, write=False):
             source_path = None if source is None else as_path(source, "the source")
-            return _verify(folder, manifests.load(manifest_path), source_path, ranges, progress)
+            return _verify(
+                folder,
+                manifests.load(manifest_path),
+                source_path,
+                {"ranges": ranges, "imatrix": imatrix},
+                progress,
+            )
     except manifests.DamagedManifestError as error:
         return Verification(ok=False, problems=[str(error)], notes=[], tensors=0, files=0, bytes_read=0)
 
 
 def _verify(
-    folder: Path, manifest: Manifest, source: Path | None, ranges: object, progress: Progress | None
+    folder: Path,
+    manifest: Manifest,
+    source: Path | None,
+    files: Mapping[str, object],
+    progress: Progress | None,
 ) -> Verification:
     # Without a source, a folder can be checked where the plugin of its target is not installed.
-    options = parse_options(manifests.options_of(manifest) | {"ranges": ranges} if source else {})
+    options = parse_options(manifests.options_of(manifest) | dict(files) if source else {})
     # Beside a source, an overflow is one more difference: its infinity is not what the pack holds.
     if options.on_overflow == "error":
         options = options.replace(on_overflow="inf")
@@ -135,8 +146,10 @@ def _differences(
     yield from (f"tensor {name!r} is not in the source" for name in stored if name not in tensors)
     if description.lowered_graph == manifest.graph:
         return
+    if writer.TAKES_BLOCKS:
+        yield "the metadata differs from what the source gives"
     # A graph also holds small tensors, which have been compared.
-    if description.source_graph_digest != manifest.source_graph_checksum:
+    elif description.source_graph_digest != manifest.source_graph_checksum:
         yield "the graph differs from the source's"
     elif (
         description.is_translated

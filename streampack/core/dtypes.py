@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class DType(NamedTuple):
     """Elements are stored in blocks: float32 has one in 4 bytes, and int4 has two in 1 byte."""
 
-    name: str  # numpy's or ml_dtypes' name
+    name: str  # numpy's, ml_dtypes' or ggml's name
     block_length: int
     block_bytes: int
 
@@ -31,6 +31,11 @@ class DType(NamedTuple):
     @property
     def is_float(self) -> bool:
         return "float" in self.name
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether each block also holds the scales of its elements."""
+        return self.block_length >= 32
 
     @property
     def is_castable(self) -> bool:
@@ -76,7 +81,35 @@ ALL = (
     DType("float6_e3m2fn", 4, 3),
 )
 
-BY_NAME = {dtype.name: dtype for dtype in ALL}
+# The block types of ggml. recipes/block_formats.py describes those that can be computed and decoded.
+QUANTIZED = (
+    DType("q4_0", 32, 18),
+    DType("q4_1", 32, 20),
+    DType("q5_0", 32, 22),
+    DType("q5_1", 32, 24),
+    DType("q8_0", 32, 34),
+    DType("q2_k", 256, 84),
+    DType("q3_k", 256, 110),
+    DType("q4_k", 256, 144),
+    DType("q5_k", 256, 176),
+    DType("q6_k", 256, 210),
+    DType("iq4_nl", 32, 18),
+    DType("iq4_xs", 256, 136),
+    DType("iq1_s", 256, 50),
+    DType("iq1_m", 256, 56),
+    DType("iq2_xxs", 256, 66),
+    DType("iq2_xs", 256, 74),
+    DType("iq2_s", 256, 82),
+    DType("iq3_xxs", 256, 98),
+    DType("iq3_s", 256, 110),
+    DType("tq1_0", 256, 54),
+    DType("tq2_0", 256, 66),
+    DType("mxfp4", 32, 17),
+    DType("nvfp4", 64, 36),
+    DType("q1_0", 128, 18),
+)
+
+BY_NAME = {dtype.name: dtype for dtype in (*ALL, *QUANTIZED)}
 
 F64, F32, F16, BF16 = (BY_NAME[name] for name in ("float64", "float32", "float16", "bfloat16"))
 INT8 = BY_NAME["int8"]

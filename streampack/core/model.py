@@ -62,6 +62,8 @@ class Graph:
     IS_PORTABLE: ClassVar[bool] = True
     # Whether `in_standard_ops` translates it, which may fold some of its tensors into the graph.
     IS_TRANSLATED: ClassVar[bool] = False
+    # It has no ops, and only tells its own runtime what model the tensors make. Other targets drop it.
+    IS_METADATA: ClassVar[bool] = False
     # The values of --target that take it, if it is not portable.
     TARGETS: ClassVar[str] = ""
 

@@ -29,12 +29,15 @@ class Option(Generic[T]):
         *,
         decides_output: bool = True,
         negatable: bool = False,
+        omits_default: bool = False,
     ) -> None:
         """An option that decides the output is recorded in the manifest, so its value has to suit JSON."""
         self.name, self.default, self.parse, self.help, self.metavar = name, default, parse, help, metavar
         self.decides_output = decides_output
         # Whether there is a --no-NAME, which overrides the config file.
         self.negatable = negatable
+        # It is only recorded if it is set, so that the manifests from before it existed stay current.
+        self.omits_default = omits_default
 
     @property
     def flag(self) -> str:

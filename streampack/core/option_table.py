@@ -10,7 +10,7 @@ from streampack.core.format import Format
 from streampack.core.option import Option
 from streampack.core.options import COMMON_OPTIONS, Options
 from streampack.core.parsers import DTYPES
-from streampack.core.spelling import choose_dtype, suggestion
+from streampack.core.spelling import choose_dtype, dtype_name, suggestion
 
 
 def declared_by(formats: Iterable[Format]) -> dict[str, Option[Any]]:
@@ -35,7 +35,7 @@ def option_table(names: Iterable[str]) -> dict[str, Option[Any]]:
 def parse_options(given: Mapping[str, Any], others: Collection[str] = ()) -> Options:
     """From keywords as a user writes them. None means the default, and `others` are skipped."""
     given = {name: value for name, value in given.items() if name not in others}
-    target = registry.target(registry.DEFAULT_TARGET if given.get("target") is None else given["target"])
+    target = registry.target(_implied_target(given) if given.get("target") is None else given["target"])
     table = option_table([*given, *declared_by([target])])
     values: dict[str, Any] = {"jobs": _usable_cores()}
     for name, value in given.items():
@@ -45,6 +45,8 @@ def parse_options(given: Mapping[str, Any], others: Collection[str] = ()) -> Opt
         if value is not None:
             values[name] = table[name].parse(table[name].flag, value)
     values.update(target=target.name, dtype=_dtype(values.get("dtype", "keep"), target))
+    if "rule" in values:
+        values["rule"] = tuple(_rule(rule, target) for rule in values["rule"])
     if values.get("check"):
         values.update(incremental=True, dry_run=True)
     options = target.complete(Options(values, tuple(table.values())))
@@ -69,13 +71,32 @@ def refuse_unused(options: Options) -> None:
                 raise UsageError(f"--target {target.name} does not use {option.flag}")
 
 
-def _dtype(typed: object, target: Format) -> str:
-    special = [name for owner in (*registry.built_in(), target) for name in owner.dtypes]
-    dtype = choose_dtype("--dtype", typed, dict.fromkeys([*DTYPES, *special]))
-    if dtype not in (*DTYPES, *target.dtypes):
+def _implied_target(given: Mapping[str, Any]) -> str:
+    rules = Options.rule.parse(Options.rule.flag, given["rule"]) if given.get("rule") is not None else ()
+    typed = {dtype_name(given.get("dtype")), *(dtype_name(rule.rpartition("=")[2]) for rule in rules)}
+    owners = (
+        owner for owner in registry.built_in() if owner.rule_dtypes and not typed.isdisjoint(owner.dtypes)
+    )
+    return next((owner.name for owner in owners), registry.DEFAULT_TARGET)
+
+
+def _dtype(typed: object, target: Format, option: str = "--dtype") -> str:
+    """A message lists only the target's own choices, since another format can have dozens."""
+    special = {
+        name: owner for owner in registry.built_in() for name in owner.dtypes if name not in target.dtypes
+    }
+    listed = [*DTYPES, *target.dtypes, *(name for name, owner in special.items() if not owner.rule_dtypes)]
+    if (dtype := dtype_name(typed)) not in special:
+        dtype = choose_dtype(option, typed, dict.fromkeys(listed))
+    if dtype in special:
         owners = " or ".join(owner.name for owner in registry.built_in() if dtype in owner.dtypes)
-        raise UsageError(f"--dtype {dtype} is for --target {owners}; {target.name} has {', '.join(DTYPES)}")
+        raise UsageError(f"{option} {dtype} is for --target {owners}; {target.name} has {', '.join(DTYPES)}")
     return dtype
+
+
+def _rule(rule: str, target: Format) -> str:
+    glob, _, typed = rule.rpartition("=")
+    return f"{glob}={choose_dtype(f'--rule {rule!r}', typed, (*DTYPES, *target.rule_dtypes))}"
 
 
 def _usable_cores() -> int:

@@ -151,12 +151,19 @@ class Options:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Options) and self._values == other._values
 
+    def is_given(self, option: Option[Any]) -> bool:
+        return option.name in self._values
+
     def replace(self, **values: Any) -> "Options":
         return Options({**self._values, **values}, self.declared)
 
     def for_output(self) -> dict[str, Any]:
         """What the manifest and the stamps record, as JSON values."""
-        values = {option.name: self[option] for option in self.declared if option.decides_output}
+        values = {
+            option.name: self[option]
+            for option in self.declared
+            if option.decides_output and not (option.omits_default and self[option] == option.default)
+        }
         if key := self.obfuscate:
             # Globs give names away.
             values["rule"] = [f"{keyed_hash(key, glob)}={dtype}" for glob, dtype in self.rules]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from streampack.core.errors import UsageError
 from streampack.core.option import byte_size, texts
-from streampack.core.spelling import choose_dtype
+from streampack.core.spelling import choose_dtype, dtype_name
 
 DTYPES = ("keep", "f32", "f16", "bf16", "int8")
 RAW_DTYPES = (
@@ -26,14 +26,11 @@ def parse_rules(option: str, value: object) -> tuple[str, ...]:
     if isinstance(value, Mapping):
         if nested := [glob for glob, dtype in value.items() if isinstance(dtype, Mapping)]:
             raise UsageError(f"{option}: put quotes around the glob that starts with {nested[0]!r}")
-        value = [f"{glob}={choose_dtype(option, dtype, DTYPES)}" for glob, dtype in value.items()]
-    rules = []
-    for rule in texts(option, value):
-        glob, _, dtype = rule.rpartition("=")
-        if not glob:
+        value = [f"{glob}={dtype_name(dtype)}" for glob, dtype in value.items()]
+    for rule in (rules := texts(option, value)):
+        if not rule.rpartition("=")[0]:
             raise UsageError(f"{option}: {rule!r} is not GLOB=DTYPE, such as 'encoder.*=f16'")
-        rules.append(f"{glob}={choose_dtype(f'{option} {rule!r}', dtype, DTYPES)}")
-    return tuple(rules)
+    return rules  # Their dtypes depend on the formats, so `parse_options` checks them.
 
 
 def parse_input(option: str, text: str) -> tuple[str, tuple[int | None, ...] | None]:

@@ -23,7 +23,7 @@ class Part(NamedTuple):
 
 
 # Given the index of the result's first element and the bytes of each part that `needs` named, it gives the
-# result's bytes. Those only have to stay valid until its next call.
+# result's bytes. Those only have to stay valid until its next call, and any beyond the range are dropped.
 Kernel = Callable[[int, Sequence[memoryview]], memoryview]
 
 

@@ -19,6 +19,7 @@ _BUILT_IN = (
     "numpy:FORMAT",
     "huggingface:FORMAT",
     "zarr:FORMAT",
+    "gguf:FORMAT",
     "mace:FORMAT",
     "mace:CPP_FORMAT",
     "onnx:FORMAT",

@@ -33,9 +33,12 @@ def choose(option: str, value: object, choices: Collection[str], aliases: Mappin
 
 def choose_dtype(option: str, value: object, choices: Collection[str]) -> str:
     """Also under the names that the array libraries use, and as their objects."""
+    return choose(option, dtype_name(value), choices, _DTYPE_SPELLINGS | {"bf16": "bfloat16"})
+
+
+def dtype_name(value: object) -> str:
     name = str(getattr(value, "__name__", None) or getattr(value, "name", value))
-    aliases = _DTYPE_SPELLINGS | {"bf16": "bfloat16"}
-    return choose(option, _LIBRARY.sub("", name.strip().lower(), count=1), choices, aliases)
+    return _LIBRARY.sub("", name.strip().lower(), count=1)
 
 
 def nearest(typed: str, known: Collection[str]) -> str | None:

@@ -41,7 +41,8 @@ class Evaluator:
         parts = [
             self._readers[index](first, end, chunk) for index, first, end in self._recipe.needs(start, stop)
         ]
-        self._source, self._result = parts[0] if parts else NO_CHUNK, self._kernel(start, parts)
+        self._source = parts[0] if parts else NO_CHUNK
+        self._result = self._kernel(start, parts)[: self._recipe.dtype.nbytes(stop - start)]
         return self._result
 
     def statistics(self) -> ValueStatistics:

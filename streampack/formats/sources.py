@@ -13,6 +13,7 @@ from streampack.core.options import Options
 from streampack.formats import unread
 from streampack.formats.huggingface.locate import no_model
 from streampack.formats.huggingface.locate import weight_files as weight_files
+from streampack.formats.huggingface.naming import CHECKPOINTS
 from streampack.formats.huggingface.naming import is_standard as is_standard
 from streampack.formats.huggingface.naming import is_weights_only as is_weights_only
 from streampack.formats.zarr.store import METADATA_NAMES
@@ -114,3 +115,7 @@ def detect(file: Blob) -> Format:
 def is_listing(name: str) -> bool:
     """Whether a file of this name lists or describes others without giving offsets in them."""
     return name.lower().endswith((".json", *METADATA_NAMES))
+
+
+def is_named_like_a_model(name: str) -> bool:
+    return name.lower().endswith((*CHECKPOINTS, ".safetensors", ".onnx", ".gguf", ".nn"))

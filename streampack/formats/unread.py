@@ -72,7 +72,6 @@ ALL = (
         "load it with flax.serialization.msgpack_restore, and save its arrays with numpy.savez",
         r".*\.msgpack",
     ),
-    Unread("a GGUF model", _ORIGINAL, r".*\.gguf", rb"GGUF"),
     Unread("a model in ONNX Runtime's own format", _ORIGINAL, r".*\.ort", rb"....ORTM"),
     Unread("an ExecuTorch program", _ORIGINAL, r".*\.pte", rb"....ET\d\d"),
     Unread("a compressed file", "unpack it first", start=rb"\x1f\x8b\x08|\xfd7zXZ\0|\x28\xb5\x2f\xfd"),

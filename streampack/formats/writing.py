@@ -1,5 +1,6 @@
 """What a build asks of a target's writer. Writers describe files, and the engine moves the weights."""
 
+from pathlib import Path
 from typing import ClassVar
 
 from streampack.core import registry
@@ -13,6 +14,7 @@ from streampack.pack.containers import Container, Contents
 from streampack.pack.generated import GeneratedFile
 from streampack.pack.manifest import options_of
 from streampack.pack.manifest_pb2 import Manifest
+from streampack.pack.single_files import placed
 from streampack.storage.records import Memo
 from streampack.weights.select import drop_graph
 
@@ -26,6 +28,8 @@ class Writer:
     STANDS_ALONE: ClassVar[bool] = False
     # `translate` gives ops of the target's own, and also chooses the dtypes of their tensors.
     IS_LOWERING: ClassVar[bool] = False
+    # It takes block-quantized tensors, and a graph that is only metadata. Other writers get floats alone.
+    TAKES_BLOCKS: ClassVar[bool] = False
 
     def __init__(self, options: Options) -> None:
         self.options, self.tag = options, options.tag
@@ -33,6 +37,10 @@ class Writer:
     def file_names(self) -> list[str]:
         """The fixed names that it may write, so that a user's file in the way is refused before the work."""
         return []
+
+    def files_in(self, folder: Path) -> list[str]:
+        """Those names as the manifest of a build in this folder has them."""
+        return [placed(folder, self.tag, name) for name in self.file_names()]
 
     def translate(self, model: Model, file: Blob) -> Model:
         """With the graph in the ops that it takes. A tensor that this makes is a view of `file`."""

@@ -19,6 +19,7 @@ def quantize(source: str, shape: _Shape, values: Buffer, scales: Buffer, output:
 def scale(
     source: str, shape: _Shape, values: Buffer, factors: Buffer, offsets: Buffer, output: Buffer, /
 ) -> bool: ...
+def quantize_blocks(description: Buffer, values: Buffer, importance: Buffer, output: Buffer, /) -> bool: ...
 def transpose(values: NDArray[Any], output: NDArray[Any], /) -> None:
     """Copy an array that is contiguous along its last axis to one that is along the axis before that."""
 

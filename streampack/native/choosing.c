@@ -1,4 +1,4 @@
-/* Finding a float format by its name, and the kernels that the CPU can run. */
+/* Finding and checking formats, and the kernels that the CPU can run. */
 #include "kernels.h"
 
 #include <string.h>
@@ -29,6 +29,23 @@ const struct float_format *float_format_named(const char *name)
         if (strcmp(format->name, name) == 0)
             return format;
     return NULL;
+}
+
+#define LENGTH_OF(array) (sizeof(array) / sizeof *(array))
+
+bool is_valid_block_format(const struct block_format *format)
+{
+    if (!format->group || format->group > 32 || !format->length || format->length > SCALES ||
+        format->length % format->group || format->length / format->group > MINS - SCALES || !format->size ||
+        format->size > SCALES || format->level_count > LENGTH_OF(format->levels) ||
+        format->trial_count > LENGTH_OF(format->trials) || format->nudge_count > LENGTH_OF(format->nudges) ||
+        format->piece_count > LENGTH_OF(format->pieces))
+        return false;
+    for (size_t i = 0; i < format->piece_count; i++)
+        if (format->pieces[i].number >= NUMBERS || format->pieces[i].byte >= format->size ||
+            format->pieces[i].shift > 8 || format->pieces[i].bits + format->pieces[i].at > 8)
+            return false;
+    return true;
 }
 
 const struct kernels *supported_kernels(size_t index)

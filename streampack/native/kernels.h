@@ -29,6 +29,24 @@ struct rows {
     ptrdiff_t pitch;
 };
 
+/* The numbers of a block are counted in one row: its codes come first, and then these. */
+enum { SCALES = 256, MINS = 272, D = 288, DMIN = 289, NUMBERS = 290 };
+
+struct range {
+    int32_t lowest, highest, bias;
+};
+
+/* A block type. recipes/block_formats.py explains the fields, and recipes/twins/blocks.py fills them. */
+struct block_format {
+    uint32_t length, size, group;
+    struct range codes, scales;
+    uint32_t has_offset, level_count, trial_count, nudge_count, piece_count;
+    float levels[16], trials[64][2], nudges[16][2];
+    struct {
+        uint16_t number, shift, bits, byte, at;
+    } pieces[640];
+};
+
 /* One table is compiled for each instruction set. All give the same bytes. */
 struct kernels {
     const char *name;
@@ -46,6 +64,9 @@ struct kernels {
                   const char *factors, const char *offsets, char *output);
     /* The input has `height` rows of `width` elements, each of 1, 2, 4 or 8 bytes. */
     void (*transpose)(struct rows input, struct rows output, size_t height, size_t width, size_t size);
+    /* From f32. `importance` has as many numbers, or is NULL. False if a value is beyond the range of f16. */
+    bool (*quantize_blocks)(const struct block_format *format, const char *input, const char *importance,
+                            char *output, size_t blocks);
 };
 
 extern const struct kernels portable_kernels, avx2_kernels, avx512_kernels;
@@ -55,6 +76,9 @@ extern const struct float_format float_formats[];
 
 /* NULL for an unknown name. */
 const struct float_format *float_format_named(const char *name);
+
+/* Whether all of its counts and indexes are within their arrays. */
+bool is_valid_block_format(const struct block_format *format);
 
 /* The tables that this CPU can run, from the fastest on. NULL after the last. */
 const struct kernels *supported_kernels(size_t index);

@@ -127,6 +127,31 @@ static PyObject *py_scale(PyObject *Py_UNUSED(module), PyObject *arguments)
     return FINISH(is_done ? Py_True : Py_False, &input, &factors, &offsets, &output);
 }
 
+static PyObject *py_quantize_blocks(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    struct block_format format = {0};
+    Py_buffer description, input, importance, output;
+    bool is_done = false;
+
+    if (!PyArg_ParseTuple(arguments, "y*y*y*w*", &description, &input, &importance, &output))
+        return NULL;
+    if ((size_t)description.len == sizeof format)
+        memcpy(&format, description.buf, sizeof format);
+    if (!is_valid_block_format(&format)) {
+        PyErr_SetString(PyExc_ValueError, "this describes no block type");
+    } else {
+        const size_t blocks = (size_t)output.len / format.size;
+        if (holds(&output, blocks, format.size) && holds(&input, blocks, 4 * format.length) &&
+            holds(&importance, importance.len ? blocks : 0, 4 * format.length)) {
+            Py_BEGIN_ALLOW_THREADS
+            is_done = kernels->quantize_blocks(&format, input.buf, importance.len ? importance.buf : NULL,
+                                               output.buf, blocks);
+            Py_END_ALLOW_THREADS
+        }
+    }
+    return FINISH(is_done ? Py_True : Py_False, &description, &input, &importance, &output);
+}
+
 static bool are_transposable(const Py_buffer *input, const Py_buffer *output)
 {
     const int last = input->ndim - 1;
@@ -264,6 +289,7 @@ static PyMethodDef functions[] = {
     {"find_largest", py_find_largest, METH_VARARGS, NULL},
     {"quantize", py_quantize, METH_VARARGS, NULL},
     {"scale", py_scale, METH_VARARGS, NULL},
+    {"quantize_blocks", py_quantize_blocks, METH_VARARGS, NULL},
     {"transpose", py_transpose, METH_VARARGS, NULL},
     {"read_runs", py_read_runs, METH_VARARGS, NULL},
     {"suits_direct_writes", py_suits_direct_writes, METH_O, NULL},

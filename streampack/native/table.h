@@ -6,6 +6,7 @@
  *
  * It may also define the macros in vectors.h that stand for single instructions.
  */
+#include "blocks.h"
 #include "casts.h"
 #include "channels.h"
 #include "transposes.h"
@@ -17,4 +18,5 @@ const struct kernels TABLE = {
     .quantize = quantize,
     .scale = scale,
     .transpose = transpose,
+    .quantize_blocks = quantize_blocks,
 };

@@ -1,4 +1,7 @@
 /* Transposing a matrix in tiles, each of which reads and writes whole cache lines. */
+#ifndef STREAMPACK_TRANSPOSES_H
+#define STREAMPACK_TRANSPOSES_H
+
 #include "vectors.h"
 
 #define CACHE_LINE 64
@@ -94,3 +97,5 @@ static TARGET void transpose(struct rows input, struct rows output, size_t heigh
     else
         transpose_sized(input, output, height, width, 8);
 }
+
+#endif

@@ -18,6 +18,11 @@ typedef uint8_t u8s __attribute__((vector_size(LANES)));
 #ifndef WIDEN_U16
 #define WIDEN_U16(halves) __builtin_convertvector(halves, u32s)
 #endif
+/* These two may give either zero for a pair of zeros. */
+#ifndef MIN_F32
+#define MIN_F32(a, b) choose((a) < (b), (u32s)(a), (u32s)(b))
+#define MAX_F32(a, b) choose((a) > (b), (u32s)(a), (u32s)(b))
+#endif
 #ifndef MAX_I32
 #define MAX_I32(a, b) choose((a) > (b), (u32s)(a), (u32s)(b))
 #endif

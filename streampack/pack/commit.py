@@ -19,6 +19,7 @@ from streampack.pack.folder import (
 from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import File, Manifest
 from streampack.pack.ownership import Ownership, checksum_of
+from streampack.pack.single_files import ABOVE
 
 
 @dataclass
@@ -32,12 +33,13 @@ class Changes:
 
     def notes(self, *, dry_run: bool) -> list[str]:
         verb = "would restore" if dry_run else "restored"
-        notes = (
-            [f"{verb} {name_some(self.restored)}: missing, edited or out of date"] if self.restored else []
+        restored, left = (
+            [name.removeprefix(ABOVE) for name in names] for names in (self.restored, self.left)
         )
-        if self.left:
+        notes = [f"{verb} {name_some(restored)}: missing, edited or out of date"] if restored else []
+        if left:
             notes.append(
-                f"left {name_some(self.left)}: no part of this build, but perhaps yours; if not, delete it"
+                f"left {name_some(left)}: no part of this build, but perhaps yours; if not, delete it"
             )
         return notes
 
@@ -153,7 +155,9 @@ def is_metadata(name: str) -> bool:
 
 
 def _sync_folders(folder: Path, names: Iterable[str]) -> None:
-    for inner in sorted({inner for name in names for inner in ("", *subfolders(name))}, reverse=True):
+    for inner in sorted(
+        {inner for name in names for inner in ("", os.path.dirname(name), *subfolders(name))}, reverse=True
+    ):
         sync(folder / inner)
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 
 from streampack.core.errors import FolderBusyError, OutputError, UsageError, os_errors_as, size_text
+from streampack.pack.single_files import ABOVE
 
 CACHE_FOLDER = ".streampack"
 MANIFEST_SUFFIX = ".manifest"
@@ -54,7 +55,7 @@ def check_space(folder: Path, what: str, needed: int) -> None:
 
 def subfolders(name: str) -> list[str]:
     """Those that a generated file is in, the innermost first."""
-    return [str(parent) for parent in PurePath(name).parents[:-1]] if "/" in name else []
+    return [str(parent) for parent in PurePath(name).parents[:-1]] if "/" in name.removeprefix(ABOVE) else []
 
 
 def stamps_path(folder: Path) -> Path:

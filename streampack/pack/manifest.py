@@ -22,6 +22,7 @@ from streampack.pack.folder import (
     write_file,
 )
 from streampack.pack.manifest_pb2 import Manifest
+from streampack.pack.single_files import is_own_file, records_folder
 from streampack.pack.stamps import Stamps
 
 # Version 1 has a data file, and version 2 has its extents in the target's own files.
@@ -92,7 +93,7 @@ def load(path: Path, *, is_stamped: bool = False) -> Manifest:
     if not is_stamped:
         if unknown := {extent.dtype for extent in manifest.extents} - dtypes.BY_NAME.keys():
             raise _from_a_newer_release(path, f"the dtype {min(unknown)!r}")
-        if has_data_file(manifest) != (version == 1) or not _is_consistent(manifest):
+        if has_data_file(manifest) != (version == 1) or not _is_consistent(manifest, path.parent):
             raise damaged("it contradicts itself")
     check_encodable(file.name for file in manifest.files)
     return manifest
@@ -108,10 +109,10 @@ def has_data_file(manifest: Manifest) -> bool:
     return len(manifest.commits) > 0
 
 
-def _is_consistent(manifest: Manifest) -> bool:
+def _is_consistent(manifest: Manifest, folder: Path) -> bool:
     # A build deletes the files named here, so none may lead out of the folder.
     paths = [file.name for file in (*manifest.files, *manifest.obsolete)]
-    names = [part for path in paths for part in path.split("/")]
+    names = [part for path in paths if not is_own_file(folder, path) for part in path.split("/")]
     if has_data_file(manifest):
         names.append(manifest.data_file)
         sizes = [manifest.commits[-1].end]
@@ -160,6 +161,8 @@ def find(path: Path) -> Path:
     with os_errors_as(PackError, f"cannot read {path}"):
         if path.suffix == MANIFEST_SUFFIX and path.is_file():
             return path
+        if path.name and not path.is_dir() and records_folder(path).is_dir():
+            path = records_folder(path)
         if not path.is_dir():
             raise PackError(f"{path} is not an output folder" if path.exists() else f"{path} does not exist")
         named = manifest_candidates(path)

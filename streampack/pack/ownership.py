@@ -25,6 +25,7 @@ from streampack.pack.folder import (
     subfolders,
 )
 from streampack.pack.manifest_pb2 import File, Manifest
+from streampack.pack.single_files import output_of
 from streampack.pack.stamps import Stamps
 
 # Generated text starts with this, so it is still known as ours when the manifest is lost.
@@ -78,7 +79,12 @@ class Ownership:
     def was_replaced(self, name: str) -> bool:
         """Whether a file of the user's has taken the fixed name of one of ours."""
         # Half a chunked array would read as fill values, so a store is ours as a whole.
-        if _SHARD_NAME.fullmatch(name) or DATA_NAME.fullmatch(name) or "/" in name or name in self.untouched:
+        if (
+            _SHARD_NAME.fullmatch(name)
+            or DATA_NAME.fullmatch(name)
+            or subfolders(name)
+            or name in self.untouched
+        ):
             return False
         return (name, self.checksum(name)) not in self._listed and not _shows_a_sign(
             self.folder / name, self.names
@@ -94,8 +100,8 @@ class Ownership:
             stamp = Stamp.at(self.folder / name)
             if stamp and stamp.identity in sources:
                 raise OutputError(
-                    f"building into {self.folder} would overwrite or delete the source file "
-                    f"{sources[stamp.identity]}; choose another output folder"
+                    f"building into {output_of(self.folder)} would overwrite or delete the source file "
+                    f"{sources[stamp.identity]}; choose another output"
                 )
 
 
@@ -158,7 +164,7 @@ def is_behind_a_link(folder: Path, name: str) -> bool:
 
 def _foreign(path: Path) -> OutputError:
     return OutputError(
-        f"{path} exists and streampack did not write it; move it, or choose another output folder"
+        f"{os.path.normpath(path)} exists and streampack did not write it; move it, or choose another output"
     )
 
 

@@ -100,6 +100,18 @@ def test_every_source(cluster, tmp_path, out, kind):
     assert stored(out) == cast(arrays, np.float16)
 
 
+@pytest.mark.slow
+def test_stacked_experts_in_blocks_with_an_importance_matrix(cluster, tmp_path, out):
+    from gguf_files import write_imatrix
+    from language_models import random_model
+    from language_models import save_model as save_folder
+
+    model = random_model("mixtral", hidden_size=256, intermediate_size=768, num_local_experts=4)
+    imatrix = write_imatrix(tmp_path / "imatrix", {"blk.0.ffn_up_exps.weight": np.abs(random(0, 4, 256))})
+    build_both(cluster, save_folder(tmp_path / "model", model), out, dtype="q4_k_m", imatrix=imatrix)
+    assert (out / "model.gguf").is_file()
+
+
 def test_a_tensor_that_goes_through_scratch_files(cluster, tmp_path, out):
     np.save(tmp_path / "w.npy", transposed := random(0, 600, 5000).T)
     build_both(cluster, tmp_path / "w.npy", out)

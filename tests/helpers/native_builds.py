@@ -50,6 +50,9 @@ class EmulatedArm:
     def scale(self, source, shape, *buffers):
         return self._call("scale", source, "-", shape, buffers)
 
+    def quantize_blocks(self, *buffers):
+        return self._call("quantize_blocks", "-", "-", (), buffers)
+
     def transpose(self, values, output):
         for index in np.ndindex(values.shape[:-2]):
             numbers = values.strides[-2], output.strides[-1], *values.shape[-2:], values.itemsize

@@ -7,6 +7,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from streampack.core.dtypes import BY_NAME
+from streampack.recipes.block_formats import BLOCK_FORMATS
+from streampack.recipes.kernels import block_search
+from streampack.recipes.twins import blocks as twins
+
 FLOAT8 = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
 TARGETS = ["float32", "float16", "bfloat16", *FLOAT8]
 SOURCES = [*TARGETS, "float8_e8m0fnu"]
@@ -214,9 +219,49 @@ def test_reading_runs_stops_at_the_first_that_is_not_whole(extension, tmp_path):
         ("transpose", (np.zeros((4, 4)), np.zeros((4, 4), np.float32).T)),
         ("read_runs", (0, np.int64([0, 0]), 4, bytearray(7), 4)),
         ("copy_past_cache", (bytes(2), bytearray(1))),
+        ("quantize_blocks", (b"", bytes(128), b"", bytearray(34))),
+        ("quantize_blocks", (twins.description(BY_NAME["q8_0"]), bytes(124), b"", bytearray(34))),
         ("use", ("mmx",)),
     ],
 )
 def test_arguments_that_do_not_fit_are_refused(extension, name, arguments):
     with pytest.raises(ValueError):
         getattr(extension, name)(*arguments)
+
+
+def quantize_blocks(kernels, dtype, values, importance, shift=0):
+    output = room(dtype.nbytes(values.size), np.uint8, shift)
+    description = placed(np.frombuffer(twins.description(dtype), np.uint8))
+    is_done = kernels.quantize_blocks(description, placed(values, shift), placed(importance, shift), output)
+    return output.tobytes() if is_done else None
+
+
+@pytest.mark.parametrize("name", BLOCK_FORMATS)
+def test_blocks_have_the_bytes_of_numpy(kernels, name):
+    generator, dtype = np.random.default_rng(6), BY_NAME[name]
+    for count in (1, 15, 67):
+        sizes = 10.0 ** generator.choice([-44, -35, -12, -6, -2, -2, -2, 0, 3.5], (count, 1))
+        values = (
+            (generator.standard_t(4, (count, dtype.block_length)) * sizes)
+            .clip(-65504, 65504)
+            .astype(np.float32)
+        )
+        for block, kind in zip(values[1:], generator.integers(0, 12, count - 1), strict=True):
+            variants = [
+                0,
+                -0.0,
+                block[0],
+                np.abs(block),
+                -np.abs(block),
+                block.round(2),
+                block * (block > 0),
+                65504,
+            ]
+            block[:] = variants[kind] if kind < len(variants) else block
+        given = generator.lognormal(0, 3, values.shape) * (generator.random((count, 1)) < 0.9)
+        for importance in (values[:0], given.astype(np.float32)):
+            expected = block_search.quantized(dtype, values.data.cast("B"), importance.tobytes())
+            assert quantize_blocks(kernels, dtype, values, importance, count % 16) == bytes(expected)
+    for value in (np.nan, np.inf, -65505):
+        values[-1, -1] = value
+        assert quantize_blocks(kernels, dtype, values, values[:0]) is None

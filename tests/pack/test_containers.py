@@ -291,14 +291,14 @@ def test_an_unknown_dtype_is_from_a_newer_release_and_is_left_alone(tmp_path, ou
     streampack.build(source := save(tmp_path / "m", layers(1)), out, target=target)
     content = (path := out / "model.manifest").read_bytes()
     manifest = Manifest.FromString(content[28:])
-    manifest.extents[0].dtype = "q4_k"
+    manifest.extents[0].dtype = "q7_z"
     path.write_bytes(newer := content[:12] + xxh3_128_digest(body := manifest.SerializeToString()) + body)
     for action in (
         streampack.open,
         streampack.verify,
         lambda out: streampack.build(source, out, target=target),
     ):
-        with pytest.raises(streampack.PackError, match="from a newer release: it has the dtype 'q4_k'"):
+        with pytest.raises(streampack.PackError, match="from a newer release: it has the dtype 'q7_z'"):
             action(out)
     assert path.read_bytes() == newer
 

@@ -12,6 +12,7 @@ from streampack.core.blobs import Stamp
 from streampack.core.errors import StreampackError, os_errors_as
 from streampack.core.interrupts import uninterrupted
 from streampack.pack.folder import CACHE_FOLDER
+from streampack.pack.single_files import output_of
 
 _GRACE = 0.4  # seconds
 _STOP_CHECK = 0.1
@@ -46,12 +47,13 @@ class Hook:
     def _run(self, command: str, data_file: str) -> int | None:
         """Returns the command's exit status, or None if watching was stopped first."""
         settings = self._settings
+        output = output_of(settings.folder)
         # Paths go in the environment, so that the shell never parses them.
         environment = os.environ | {
             "STREAMPACK_SOURCE": str(settings.source),
-            "STREAMPACK_OUTPUT": str(settings.folder),
+            "STREAMPACK_OUTPUT": str(output),
             "STREAMPACK_MANIFEST": str(settings.manifest),
-            "STREAMPACK_DATA_FILE": str(settings.folder / data_file),
+            "STREAMPACK_DATA_FILE": str((output if output == settings.folder else output.parent) / data_file),
         }
         with ExitStack() as cleanup:
             with os_errors_as(StreampackError, "cannot run the --exec command"), uninterrupted():

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from streampack.commands import build
 from streampack.commands.reports import BuildReport
-from streampack.commands.request import Request
+from streampack.commands.request import Request, assets_of
 from streampack.commands.watching.events import Events
 from streampack.commands.watching.gate import Gate, IncompleteSaveError, UnsettledError, newest_change
 from streampack.commands.watching.hook import Hook
@@ -114,9 +114,9 @@ class Watcher:
         except SourceError as error:
             entries = str(error)
         options = self.settings.options
-        others = stamped(
-            [self._config, self.settings.ready, *registry.target(options.target).setup_files(options)]
-        )
+        setup_files = registry.target(options.target).setup_files(options)
+        assets = [] if isinstance(entries, str) else assets_of(options, entries)
+        others = stamped([self._config, self.settings.ready, *setup_files, *assets])
         return _State(
             entries,
             stamped(self._gate.files, current_stamp),

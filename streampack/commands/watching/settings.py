@@ -1,9 +1,11 @@
 """What to watch, and how."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from streampack.commands.request import parse_output
 from streampack.commands.watching.options import WATCH_OPTIONS
 from streampack.core.errors import UsageError
 from streampack.core.option_table import parse_options
@@ -29,6 +31,8 @@ class Settings(NamedTuple):
     @classmethod
     def parse(cls, source: Any, output: Any, given: Mapping[str, Any], here: Path, exec_folder: Path) -> Self:
         """Paths are joined to `here`, since a trainer may delete and recreate the working directory."""
+        as_path(output, "the output folder")
+        folder, given = parse_output(os.path.join(here, output), given)
         options = parse_options(given, [option.name for option in WATCH_OPTIONS])
         paths = (option for option in options.declared if option.is_path and options[option])
         options = options.replace(**{option.name: str(here / options[option]) for option in paths})
@@ -42,7 +46,7 @@ class Settings(NamedTuple):
         )
         return cls(
             here / as_path(source, "the source"),
-            here / as_path(output, "the output folder"),
+            folder,
             # A trainer may truncate the source at any time, which would kill a reader with a mapping.
             options.replace(incremental=True, no_mmap=True),
             quiet_period,

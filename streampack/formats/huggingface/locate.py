@@ -14,6 +14,7 @@ from streampack.formats.huggingface import naming
 from streampack.formats.huggingface.naming import CHECKPOINTS, ending
 from streampack.formats.zarr import store
 from streampack.pack.folder import is_output
+from streampack.pack.single_files import records_folder
 
 _MAX_DEPTH, _MAX_FOLDERS = 3, 200
 
@@ -45,9 +46,10 @@ def weight_files(folder: Path) -> Iterator[Path]:
         is_deepest = len(Path(parent).relative_to(folder).parts) == _MAX_DEPTH
         folders[:] = [] if is_deepest else sorted(name for name in folders if not name.startswith("."))
         for name in sorted(names):
-            could_be = ending([name], ".safetensors", ".onnx", *CHECKPOINTS) or unread.by_name(name)
-            if could_be and not name.startswith(".") and not naming.is_training_state(name):
-                yield Path(parent, name)
+            could_be = ending([name], ".safetensors", ".onnx", ".gguf", *CHECKPOINTS) or unread.by_name(name)
+            is_candidate = could_be and not name.startswith(".") and not naming.is_training_state(name)
+            if is_candidate and not records_folder(path := Path(parent, name)).is_dir():
+                yield path
 
 
 def _exported(folder: Path, names: list[str]) -> list[str]:

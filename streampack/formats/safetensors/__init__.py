@@ -1,11 +1,12 @@
 """safetensors: a JSON header, and then the tensors' bytes."""
 
 import re
+from collections.abc import Mapping
 
 from streampack.core.blobs import Blob
 from streampack.core.errors import UsageError
 from streampack.core.format import Format, lazy
-from streampack.core.option import Option, byte_size
+from streampack.core.option import Option, byte_size, texts
 
 
 def _shard_size(option: str, value: object) -> int:
@@ -14,13 +15,29 @@ def _shard_size(option: str, value: object) -> int:
     return size
 
 
+def _pairs(option: str, value: object) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        value = [f"{key}={text}" for key, text in value.items()]
+    for pair in (pairs := texts(option, value)):
+        if pair.find("=") < 1 or pair.encode(errors="replace").decode() != pair:
+            raise UsageError(f"{option}: {pair!r} is not KEY=VALUE in valid text")
+    return pairs
+
+
 def detect(file: Blob) -> bool:
     # The header's length comes first. The library skips white space at the header's start.
     return re.match(rb".{4}\0{4}[ \t\r\n]*(\{|[ \t\r\n]\Z)", file.head(512), re.DOTALL) is not None
 
 
 MAX_SHARD_SIZE = Option(
-    "max_shard_size", 5 << 30, _shard_size, "above this, write shards and an index (default: 5G)", "SIZE"
+    "max_shard_size",
+    5 << 30,
+    _shard_size,
+    "above this, write shards and an index (default: 5G; gguf: never)",
+    "SIZE",
+)
+METADATA: Option[tuple[str, ...]] = Option(
+    "metadata", (), _pairs, "set a key in the header", "KEY=VALUE", omits_default=True
 )
 FORMAT = Format(
     "safetensors",
@@ -28,5 +45,5 @@ FORMAT = Format(
     detect=detect,
     read=lazy(f"{__name__}.reader:read"),
     writer=lazy(f"{__name__}.writer:SafetensorsWriter"),
-    writing_options=[MAX_SHARD_SIZE],
+    writing_options=[MAX_SHARD_SIZE, METADATA],
 )

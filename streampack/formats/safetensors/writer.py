@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from streampack.core.errors import ConversionError
 from streampack.core.model import Model
 from streampack.core.tensors import Tensor
-from streampack.formats.safetensors import MAX_SHARD_SIZE
+from streampack.formats.safetensors import MAX_SHARD_SIZE, METADATA
 from streampack.formats.safetensors.codes import TO_CODE
 from streampack.formats.safetensors.reader import MAX_JSON_BYTES
 from streampack.formats.writing import ContainerWriter
@@ -27,7 +27,9 @@ class SafetensorsWriter(ContainerWriter):
             raise ConversionError(
                 f"safetensors reserves the name {_METADATA!r}; rename that tensor, or --exclude it"
             )
-        return super().lower(model)
+        lowered = super().lower(model)
+        model.metadata = model.metadata | dict(pair.split("=", 1) for pair in self.options[METADATA])
+        return lowered
 
     def plan(self, contents: Contents) -> list[Container]:
         single, index_name = self.file_names()

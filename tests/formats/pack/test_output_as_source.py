@@ -28,7 +28,9 @@ def graph(tmp_path):
     return save_model(tmp_path / "m.onnx", model)
 
 
-@pytest.mark.parametrize("target", sorted(set(registry.target_names(*registry.built_in())) - {"flappie"}))
+@pytest.mark.parametrize(
+    "target", sorted(set(registry.target_names(*registry.built_in())) - {"flappie", "gguf"})
+)
 def test_its_tensors_come_back_as_they_are_stored(graph, tmp_path, out, target):
     streampack.build(graph, out, target=target, dtype="f16")
     notes = streampack.build(out, tmp_path / "again", target="safetensors").notes

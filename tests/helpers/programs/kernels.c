@@ -41,7 +41,12 @@ int main(void)
             kernels->quantize(from, run, input, buffers[1], output);
         else if (strcmp(name, "scale") == 0)
             result = kernels->scale(from, run, input, buffers[1], sizes[2] ? buffers[2] : NULL, output);
-        else
+        else if (strcmp(name, "quantize_blocks") == 0) {
+            static struct block_format format;
+            memcpy(&format, input, sizeof format);
+            result = kernels->quantize_blocks(&format, buffers[1], sizes[2] ? buffers[2] : NULL, output,
+                                              sizes[3] / format.size);
+        } else
             kernels->transpose((struct rows){input, (ptrdiff_t)n[0]}, (struct rows){output, (ptrdiff_t)n[1]},
                                n[2], n[3], n[4]);
 
