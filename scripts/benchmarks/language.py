@@ -16,7 +16,9 @@ OUTPUT_BYTES = 2_471_628_800
 def make_cases() -> dict[str, Case]:
     baseline, export = script("io_baseline.py", MODEL, str(OUTPUT_BYTES)), ("--target", "safetensors")
     cached, drop = (MODEL,), partial(drop_cached, MODEL)
-    edit = partial(subprocess.run, script("language_models.py", "edit", EDITED), check=True)
+    edit = partial(
+        subprocess.run, script("language_models.py", "edit", EDITED, "layers.15.mlp.up"), check=True
+    )
     return {
         "io_baseline": Case("the I/O baseline", baseline, cached),
         "torch": Case("safetensors + torch", script("rivals.py", "safetensors_torch", MODEL, "out"), cached),

@@ -21,6 +21,7 @@ import flappie
 import frozen
 import language
 import large
+import quantizing
 import quick
 import ratios
 import runtime
@@ -34,6 +35,7 @@ SLOWER_ALLOWED = 1.1
 SUITES = {
     "conversion": conversion,
     "language": language,
+    "gguf": quantizing,
     "checkpoints": checkpoints,
     "tensorflow": frozen,
     "flappie": flappie,
