@@ -80,17 +80,17 @@ def _implied_target(given: Mapping[str, Any]) -> str:
     return next((owner.name for owner in owners), registry.DEFAULT_TARGET)
 
 
-def _dtype(typed: object, target: Format, option: str = "--dtype") -> str:
+def _dtype(typed: object, target: Format) -> str:
     """A message lists only the target's own choices, since another format can have dozens."""
     special = {
         name: owner for owner in registry.built_in() for name in owner.dtypes if name not in target.dtypes
     }
     listed = [*DTYPES, *target.dtypes, *(name for name, owner in special.items() if not owner.rule_dtypes)]
     if (dtype := dtype_name(typed)) not in special:
-        dtype = choose_dtype(option, typed, dict.fromkeys(listed))
+        dtype = choose_dtype("--dtype", typed, dict.fromkeys(listed))
     if dtype in special:
         owners = " or ".join(owner.name for owner in registry.built_in() if dtype in owner.dtypes)
-        raise UsageError(f"{option} {dtype} is for --target {owners}; {target.name} has {', '.join(DTYPES)}")
+        raise UsageError(f"--dtype {dtype} is for --target {owners}; {target.name} has {', '.join(DTYPES)}")
     return dtype
 
 

@@ -28,6 +28,7 @@ def placed(folder: Path, tag: str, name: str) -> str:
 
 def is_own_file(folder: Path, name: str) -> bool:
     """A build deletes the files that its manifest names, so no other name may lead out of the folder."""
-    file = output_of(folder)
+    if not name.startswith(ABOVE) or (file := output_of(folder)) == folder:
+        return False
     pattern = re.escape(ABOVE + file.stem) + r"(-\d{5}-of-\d{5})?" + re.escape(file.suffix)
-    return file != folder and re.fullmatch(pattern, name) is not None
+    return re.fullmatch(pattern, name) is not None
