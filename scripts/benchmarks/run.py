@@ -17,6 +17,7 @@ from types import ModuleType
 import checkpoints
 import conversion
 import embedding
+import fine_tuning
 import flappie
 import frozen
 import language
@@ -36,6 +37,7 @@ SUITES = {
     "conversion": conversion,
     "language": language,
     "gguf": quantizing,
+    "lora": fine_tuning,
     "checkpoints": checkpoints,
     "tensorflow": frozen,
     "flappie": flappie,

@@ -71,6 +71,14 @@ def _parsers(formats: Sequence[Format], *, only_build: bool = False) -> tuple[Pa
     diff.add_argument("before", metavar="A")
     diff.add_argument("after", metavar="B")
     add_options(diff.add_argument, _READING)
+    diff.add_argument("--values", action="store_true", help="add how much each changed tensor differs")
+    for option in (Options.lora, Options.average):
+        verify.add_argument(
+            option.flag,
+            action="append",
+            metavar=option.metavar,
+            help="as the build had it, to compare its source",
+        )
     for comparing in (verify, diff):
         comparing.add_argument(
             "--ranges", metavar="FILE", help="those that the build had, to compare its source"
@@ -85,7 +93,7 @@ def _parsers(formats: Sequence[Format], *, only_build: bool = False) -> tuple[Pa
 
 def _add_build_arguments(build: ArgumentParser, formats: Sequence[Format]) -> None:
     add = build.add_argument
-    add("source", metavar="SOURCE", nargs="?", help="a model's file or folder, or an output folder")
+    add("source", metavar="SOURCE", nargs="?", help="a model's file or folder, or a glob of checkpoints")
     add("-o", "--output", metavar="DIR", help=f"default: {DEFAULT_OUTPUT}")
     add("--config", metavar="FILE", help=f"settings; flags win (default without SOURCE: {CONFIG_NAME})")
     groups: dict[str, list[Option[Any]]] = {}
@@ -108,6 +116,8 @@ def _group_of(option: Option[Any], formats: Sequence[Format]) -> str:
         option in owner.reading_options for owner in formats
     ):
         return "how the source is read"
+    if option in (Options.lora, Options.average):
+        return "what is merged into it"
     if option in COMMON_OPTIONS:
         is_output = option.decides_output or option in (Options.obfuscate, Options.name_map)
         return "what is written" if is_output else "how it runs"

@@ -74,12 +74,17 @@ def _settings(table: dict[str, Any], folder: Path) -> dict[str, Any]:
             raise UsageError(f"{written!r} is set twice")
         settings[key] = value
     settings.setdefault("output", DEFAULT_OUTPUT)
-    paths = (option.name for option in (*options.values(), *WATCH_OPTIONS) if option.is_path)
+    paths = {option.name: option for option in (*options.values(), *WATCH_OPTIONS) if option.is_path}
     for key in settings.keys() & {"source", "output", *paths}:
+        value = settings[key]
+        is_list = key in paths and isinstance(paths[key].default, tuple) and isinstance(value, list | dict)
         # Between double quotes, a Windows path's backslashes turn into control characters.
-        if not isinstance(settings[key], str) or not re.fullmatch(r"[^\0-\x1f]+", settings[key]):
-            raise UsageError(f"{key}: expected a path in quotes, with forward slashes, not {settings[key]!r}")
-        settings[key] = str(folder / os.path.expanduser(settings[key]))
+        for text in value if is_list else [value]:
+            if not isinstance(text, str) or not re.fullmatch(r"[^\0-\x1f]+", text):
+                raise UsageError(f"{key}: expected a path in quotes, with forward slashes, not {text!r}")
+        settings[key] = (
+            paths[key].relative_to(folder, value) if key in paths else str(folder / os.path.expanduser(value))
+        )
     boolean("watch", settings.get("watch", False))
     # The key and --compute may still come from a flag.
     checked = (settings.keys() & options.keys()) - {"obfuscate", "name_map", "keep_f32"}

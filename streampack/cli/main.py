@@ -107,7 +107,7 @@ def _inspect(console: Console, path: str, **reading: Any) -> int:
     return OK
 
 
-def _verify(console: Console, output: str, source: str | None, **files: str | None) -> int:
+def _verify(console: Console, output: str, source: str | None, **files: Any) -> int:
     result = streampack.verify(output, source, progress=console.progress, **files)
     console.result(result, summaries.of_verification(result, output), is_error=not result.ok)
     return OK if result.ok else FINDING

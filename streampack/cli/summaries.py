@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from streampack.commands.reports import BuildReport, Compaction, Difference, Inspection, Verification
+from streampack.commands.reports import BuildReport, Change, Compaction, Difference, Inspection, Verification
 from streampack.core.errors import name_some, printable, size_text
 from streampack.pack.folder import DATA_NAME
 
@@ -54,7 +54,7 @@ def of_difference(difference: Difference) -> Iterator[str]:
         "added": difference.added,
         "removed": difference.removed,
         "renamed": [f"{rename.old} -> {rename.new}" for rename in difference.renamed],
-        "changed": [f"{change.name}: {change.reason}" for change in difference.changed],
+        "changed": [f"{change.name}: {change.reason}{_by_how_much(change)}" for change in difference.changed],
     }
     for kind, lines in kinds.items():
         yield from (f"{kind:8}{line}" for line in lines)
@@ -62,6 +62,12 @@ def of_difference(difference: Difference) -> Iterator[str]:
         yield "the graph differs"
     counts = [f"{len(lines):,} {kind}" for kind, lines in kinds.items() if lines]
     yield ", ".join([*counts, f"{_count(difference.unchanged, 'tensor')} unchanged"])
+
+
+def _by_how_much(change: Change) -> str:
+    figures = {"largest": change.largest_difference, "relative": change.relative_difference}
+    known = [f"{what} difference {figure:.3g}" for what, figure in figures.items() if figure is not None]
+    return f" ({', '.join(known)})" if known else ""
 
 
 def of_compaction(result: Compaction, folder: str) -> Iterator[str]:

@@ -2,20 +2,20 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from streampack import __file__ as package_file
 from streampack import __version__
+from streampack.commands.inputs import Inputs
 from streampack.commands.reports import BuildReport
-from streampack.commands.request import Request, assets_of, parse_output
+from streampack.commands.request import Request, parse_output
 from streampack.core import registry
 from streampack.core.blobs import Stamp
-from streampack.core.errors import OutputError, os_errors_as
+from streampack.core.errors import OutputError, SourceError, UsageError, os_errors_as
 from streampack.core.option_table import parse_options
 from streampack.core.options import Options, keyed_hash
-from streampack.formats.sources import locate
 from streampack.pack.folder import MANIFEST_SUFFIX, as_path, locked
 from streampack.pack.single_files import ABOVE
 from streampack.pack.stamps import Stamps
@@ -24,7 +24,7 @@ DEFAULT_OUTPUT = "streampack-out"
 
 
 def build(
-    source: str | os.PathLike[str],
+    source: str | os.PathLike[str] | Mapping[str, Any],
     output: str | os.PathLike[str] = DEFAULT_OUTPUT,
     *,
     progress: Callable[[int, int], None] | None = None,
@@ -32,20 +32,36 @@ def build(
 ) -> BuildReport:
     """Convert `source` into `output`, which is a folder unless its name is that of a target's one file.
 
+    `source` is a path, or a mapping of names to numpy arrays or torch tensors, such as a `state_dict()`.
     The keywords are the command line's options, with underscores: `dtype="f16"`, `incremental=True`,
     `rule=["head.*=keep"]`. `progress` is called with the bytes done and the bytes due.
     """
-    path, (folder, options) = as_path(source, "the source"), parse_output(output, options)
-    return run(Request(path, folder, parse_options(options), progress))
+    given = source if isinstance(source, Mapping) else as_path(source, "the source")
+    folder, options = parse_output(output, options)
+    request = Request(given, folder, parse_options(options), progress)
+    if request.options.scheduler and isinstance(source, Mapping):
+        raise UsageError("--scheduler needs files that its workers can read, and the source is a mapping")
+    return run(request)
 
 
 def run(request: Request) -> BuildReport:
+    """A trainer may delete a checkpoint before all its files are open. Then the build takes the next one."""
+    inputs = request.find_inputs()
+    while True:
+        try:
+            return _run(request, inputs)
+        except SourceError:
+            if not any(source.series for source in inputs.all):
+                raise
+            tried, inputs = inputs, request.find_inputs()
+            if inputs.identity() == tried.identity():
+                raise
+
+
+def _run(request: Request, inputs: Inputs) -> BuildReport:
     started = time.perf_counter()
     folder, options = request.folder, request.options
-    source = locate(request.source)
-    new_stamps = Stamps(
-        setup=setup_of(options, source.entries), entries=[str(path.absolute()) for path in source.entries]
-    )
+    new_stamps = Stamps(setup=setup_of(options), entries=inputs.identity())
 
     with os_errors_as(OutputError, f"cannot write to {folder}"), locked(folder, write=not options.dry_run):
         stamps = Stamps.load(folder)
@@ -58,12 +74,12 @@ def run(request: Request) -> BuildReport:
         if not (options.name_map or options.report) and stamps.nothing_changed(
             folder, new_stamps.entries, options.tag
         ):
-            report = _up_to_date(request, stamps)
+            report = _up_to_date(request, inputs, stamps)
         else:
             # Everything above runs without numpy, protobuf or Jinja2.
             from streampack.commands.rebuild import rebuild
 
-            report = rebuild(request, source, stamps, new_stamps)
+            report = rebuild(request, inputs, stamps, new_stamps)
     report.data_file = report.data_file.removeprefix(ABOVE)
     for names in (report.files_written, report.files_removed):
         names[:] = [name.removeprefix(ABOVE) for name in names]
@@ -71,9 +87,9 @@ def run(request: Request) -> BuildReport:
     return report
 
 
-def setup_of(options: Options, entries: list[Path]) -> dict[str, Any]:
-    """Everything besides the source that decides the output."""
-    files = [*registry.target(options.target).setup_files(options), *assets_of(options, entries)]
+def setup_of(options: Options) -> dict[str, Any]:
+    """Everything besides the inputs that decides the output."""
+    files = registry.target(options.target).setup_files(options)
     return {
         "release": release(),
         "options": options.for_output(),
@@ -88,8 +104,8 @@ def release() -> list[Any]:
     return [__version__, list(Stamp.at(package_file) or ())]
 
 
-def _up_to_date(request: Request, stamps: Stamps) -> BuildReport:
-    request.admit({Path(path): Stamp(*stamp) for path, stamp in stamps.sources.items() if stamp})
+def _up_to_date(request: Request, inputs: Inputs, stamps: Stamps) -> BuildReport:
+    request.admit(inputs, {Path(path): Stamp(*stamp) for path, stamp in stamps.sources.items() if stamp})
     return BuildReport(
         tensors=stamps.tensors,
         converted=0,

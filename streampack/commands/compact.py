@@ -82,8 +82,18 @@ def _rewrite(
             row.extent = item.extent
 
     with Workers(options, progress) as workers, Journal(folder, old.identity, dry_run=False) as journal:
+        assets = _stored_assets(folder, old.manifest, owned)
         storing = Storing(
-            heading, items, str, add_tensors, options, owned, old, journal, Checkpoints(workers, journal)
+            heading,
+            items,
+            str,
+            add_tensors,
+            options,
+            owned,
+            old,
+            journal,
+            Checkpoints(workers, journal),
+            assets,
         )
         if isinstance(writer, ContainerWriter):
             _check_containers(old, owned, workers)
@@ -100,6 +110,15 @@ def _rewrite(
             transaction.stage()
             transaction.commit()
     return manifest, transaction.changes
+
+
+def _stored_assets(folder: Path, manifest: Manifest, owned: Ownership) -> dict[str, bytes]:
+    """Only the source has another copy of them."""
+    names = [file.name for file in manifest.files if file.is_asset]
+    for name in names:
+        if not owned.is_as_recorded(name):
+            raise DamagedDataError(f"{folder / name} is missing or was edited; build again")
+    return {name: (folder / name).read_bytes() for name in names}
 
 
 def _check_containers(old: StoredPack, owned: Ownership, workers: Workers) -> None:

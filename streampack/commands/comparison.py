@@ -82,7 +82,16 @@ def compare(before: Contents, after: Contents) -> Difference:
         added=[name for name in new if name not in old],
         removed=[name for name in old if name not in new],
         renamed=renamed,
-        changed=[Change(name=name, reason=how_changed(old[name], new[name])) for name in new if name in old],
+        changed=[
+            Change(
+                name=name,
+                reason=how_changed(old[name], new[name]),
+                largest_difference=None,
+                relative_difference=None,
+            )
+            for name in new
+            if name in old
+        ],
         unchanged=len(same),
         graph_changed=graph_changed,
     )

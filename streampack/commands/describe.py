@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
 
+from streampack.commands.inputs import Inputs
+from streampack.commands.merging import is_merging, merged, read_source, renamed
 from streampack.core.blobs import Blob
 from streampack.core.errors import UsageError, name_some
 from streampack.core.limits import check_expansion
@@ -14,8 +16,6 @@ from streampack.core.model import Model
 from streampack.core.obfuscation import Obfuscator
 from streampack.core.options import Options
 from streampack.core.readings import recording
-from streampack.formats import sources
-from streampack.formats.sources import Source
 from streampack.formats.writing import Writer, writer_for
 from streampack.graph.precision import advice_of
 from streampack.weights.precision import check_fixed_dtypes, choose_dtypes
@@ -88,15 +88,15 @@ def source_notes(model: Model) -> list[str]:
 
 
 def describe(
-    source: Source, writer: Writer, screen: Screen, earlier_graph: bytes | None = None
+    inputs: Inputs, writer: Writer, screen: Screen, earlier_graph: bytes | None = None
 ) -> Description:
     """With `earlier_graph`, which is that of the previous manifest, the passes only run if they have to."""
     options, files = writer.options, screen.files
-    model = sources.read(source, files, options)
+    model = read_source(inputs.source, writer, screen)
     digest = graph_digest(model)
-    run = partial(_run_passes, source, model, writer, screen)
+    run = partial(_run_passes, inputs, model, writer, screen)
     # Under --obfuscate, no file in the output folder may hold the names.
-    if model.graph and earlier_graph is not None and not options.obfuscate:
+    if model.graph and earlier_graph is not None and not (options.obfuscate or is_merging(options)):
         from streampack.commands.recalling import recalled_or_run
 
         model, lowered, is_translated = recalled_or_run(model, digest, earlier_graph, screen, run)
@@ -111,7 +111,7 @@ def describe(
     return Description(model, lowered, digest, obfuscator, is_translated)
 
 
-def _run_passes(source: Source, model: Model, writer: Writer, screen: Screen) -> tuple[Model, bytes, bool]:
+def _run_passes(inputs: Inputs, model: Model, writer: Writer, screen: Screen) -> tuple[Model, bytes, bool]:
     """Also gives the lowered graph, and whether the source's was translated."""
     options, files = writer.options, screen.files
     with recording(None):  # The graph's digest covers this read.
@@ -119,10 +119,12 @@ def _run_passes(source: Source, model: Model, writer: Writer, screen: Screen) ->
     if model.graph and model.graph.IS_METADATA and not writer.TAKES_BLOCKS:
         model = drop_graph(model)
     is_translated = writer.IS_LOWERING or bool(model.graph and model.graph.IS_TRANSLATED)
-    model = _cut(model, options)
+    model = renamed(merged(_cut(model, options), inputs, writer, screen), options)
 
     # Globs choose among the source's own tensors, so a translation comes after them.
     left_out, notes = select(model, options)
+    if left_out:
+        model.misfit = model.misfit or "--include or --exclude leaves out some of its tensors"
     if left_out and writer.TAKES_BLOCKS:
         # Metadata names no tensor, so it can stay. The translation finds any that is missing.
         dropped, left_out = set(left_out), []
@@ -149,6 +151,6 @@ def _run_passes(source: Source, model: Model, writer: Writer, screen: Screen) ->
         model = writer.translate(model, files.opened()[0])
         advice = advice_of(model, keeps_graph=not writer.STANDS_ALONE)
         model = choose_dtypes(model, options, set(left_out), screen, advice)
-    check_expansion(str(source.entries[0]), model)
+    check_expansion(str(inputs.source.entries[0]), model)
     model.notes += notes + source_notes(model)
     return model, writer.lower(model), is_translated

@@ -12,7 +12,7 @@ from streampack.core.model import Graph, Outline
 from streampack.core.option_table import parse_options
 from streampack.core.options import Options
 from streampack.engine.checking import StoredPack
-from streampack.formats import sources
+from streampack.formats import checkpoints, sources
 from streampack.formats.writing import stored_graph
 from streampack.pack import manifest as manifests
 from streampack.pack.folder import CACHE_FOLDER, MANIFEST_SUFFIX, as_path, manifest_candidates
@@ -40,7 +40,7 @@ def is_output(path: Path) -> bool:
 
 
 def _inspect_source(path: Path, options: Options) -> Inspection:
-    model = sources.read(sources.locate(path), SourceFiles(), options)
+    model = sources.read(checkpoints.find(path), SourceFiles(), options)
     tensors = [
         TensorInfo(
             name=name,

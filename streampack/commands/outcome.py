@@ -110,5 +110,6 @@ def _write_report(path: Path, request: Request, build: Finished) -> Statistics:
             f"a dry run writes no {path}; --json prints the report's figures"
         )
     else:
-        side_files.REPORT.write(path, render(statistics, request.source.absolute().name, request.options))
+        name = request.source.absolute().name if isinstance(request.source, Path) else "a mapping"
+        side_files.REPORT.write(path, render(statistics, name, request.options))
     return statistics

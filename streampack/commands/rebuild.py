@@ -4,14 +4,15 @@ import json
 from functools import partial
 from pathlib import Path
 
-from streampack.commands import side_files
+from streampack.commands import assets, side_files
 from streampack.commands.describe import Description, describe, missing_chunks, source_checksum
+from streampack.commands.inputs import Inputs
 from streampack.commands.outcome import Finished, report_of
 from streampack.commands.reports import BuildReport
 from streampack.commands.request import Request
 from streampack.commands.storing import Storing, into_containers, into_data_file
+from streampack.core.blobs import Stamp
 from streampack.core.errors import OutputError, SourceError, StreampackError
-from streampack.core.tensors import SCALE_SUFFIX
 from streampack.engine.items import DIGESTS_TOPIC, Item, remember
 from streampack.engine.planning import identify
 from streampack.engine.reducing import UnfitValuesError
@@ -32,27 +33,38 @@ from streampack.storage.sources import SourceFiles
 from streampack.weights.screening import Screen
 
 
-def rebuild(request: Request, source: Source, stamps: Stamps, new_stamps: Stamps) -> BuildReport:
+def rebuild(request: Request, inputs: Inputs, stamps: Stamps, new_stamps: Stamps) -> BuildReport:
     try:
-        return _rebuild_with_retry(request, source, stamps, new_stamps)
+        return _rebuild_with_retry(request, inputs, stamps, new_stamps)
     except DamagedDataError:
         # The stamps vouched for bytes that have decayed. Without them, the build finds that first.
-        return _rebuild_with_retry(request, source, stamps.names_only(), new_stamps)
+        return _rebuild_with_retry(request, inputs, stamps.names_only(), new_stamps)
 
 
-def _rebuild_with_retry(request: Request, source: Source, stamps: Stamps, new_stamps: Stamps) -> BuildReport:
+def _rebuild_with_retry(request: Request, inputs: Inputs, stamps: Stamps, new_stamps: Stamps) -> BuildReport:
     """Finding out beforehand whether int8 can span each tensor takes a read of all, and it nearly always can.
 
     So the first attempt finds out as it quantizes. If one does not fit, the second checks before it chooses.
     """
+
+    def attempt(*, checks_int8_first: bool) -> BuildReport:
+        files = SourceFiles(stamps.memos(request.folder))
+        with files.holding(source.path for source in inputs.all if source.series):
+            return _rebuild(request, inputs, files, stamps, new_stamps, checks_int8_first)
+
     try:
-        return _rebuild(request, source, stamps, new_stamps, checks_int8_first=False)
+        return attempt(checks_int8_first=False)
     except UnfitValuesError:
-        return _rebuild(request, source, stamps, new_stamps, checks_int8_first=True)
+        return attempt(checks_int8_first=True)
 
 
 def _rebuild(
-    request: Request, source: Source, stamps: Stamps, new_stamps: Stamps, *, checks_int8_first: bool
+    request: Request,
+    inputs: Inputs,
+    files: SourceFiles,
+    stamps: Stamps,
+    new_stamps: Stamps,
+    checks_int8_first: bool,
 ) -> BuildReport:
     folder, options = request.folder, request.options
     writer = writer_for(options)
@@ -64,27 +76,31 @@ def _rebuild(
     owned = survey(folder, options.tag, writer.files_in(folder), stamps)
 
     # Read the source's headers, and describe each tensor as a tree of recipes.
-    files = SourceFiles(stamps.memos(folder))
     # A reused tensor is not quantized again, and an earlier release stored int8 without checking its range.
     checks_int8_first |= bool(options.incremental and owned.previous and not stamps.all_fit_int8)
     screen = Screen(files, options, None if options.dry_run else folder, checks_int8_first)
     try:
-        description = describe(source, writer, screen, owned.previous.graph if owned.previous else b"")
+        description = describe(inputs, writer, screen, owned.previous.graph if owned.previous else b"")
     except StreampackError:
-        request.admit(files.sought)  # A save in progress may be the cause.
+        request.admit(inputs, files.sought)  # A save in progress may be the cause.
         raise
-    request.admit(files.sought)
-    _refuse_early(owned, writer, source, files)
+    request.admit(inputs, files.sought)
+    _refuse_early(owned, writer, inputs.source, files)
     notes = description.model.notes
+    placed = assets.place(
+        writer.assets(description.model) if isinstance(writer, ContainerWriter) else {}, owned
+    )
+    notes += placed.notes
 
     with _workers(request, files) as workers:
         old = intact_pack(owned, stamps, workers, notes) if options.incremental else None
-        inputs = [
+        build = [
             new_stamps.setup,
+            new_stamps.entries,
             {str(path): stamp for path, stamp in files.sought.items()},
             old and old.identity,
         ]
-        with Journal(folder, inputs, dry_run=options.dry_run) as journal:
+        with Journal(folder, build, dry_run=options.dry_run) as journal:
             # Tell the stored tensors from the new ones.
             checkpoints = Checkpoints(workers, journal, files.is_trusted)
             items = identify(
@@ -93,7 +109,7 @@ def _rebuild(
 
             # Compute and write the new ones, and then publish the build.
             storing = Storing(
-                heading=_heading(description, writer, templates),
+                heading=_heading(description, inputs, writer, templates),
                 items=items,
                 stored_name=description.stored_name,
                 add_tensors=partial(_add_tensors, description, items),
@@ -102,6 +118,7 @@ def _rebuild(
                 old=old,
                 journal=journal,
                 checkpoints=checkpoints,
+                assets=placed.to_write,
             )
             compaction = None
             if isinstance(writer, ContainerWriter):
@@ -113,7 +130,7 @@ def _rebuild(
             with writing as (manifest, transaction, bytes_written):
                 if not options.dry_run:
                     transaction.stage()
-                _check_source(source, files, description, items)
+                _check_source(inputs, files, description, items)
                 if not options.dry_run:
                     transaction.commit()
 
@@ -123,6 +140,10 @@ def _rebuild(
     if not options.dry_run:
         has_unchecked = not stamps.all_fit_int8 and _has_dead_int8(manifest)
         new_stamps = new_stamps._replace(
+            # Deleting a file of the user's that stands in for an asset calls for a build.
+            sources={
+                str(path.absolute()): list(stamp) for path in placed.users_own if (stamp := Stamp.at(path))
+            },
             missing_chunks=missing_chunks(description.model),
             all_fit_int8=not screen.found_unfit_for_int8 and not has_unchecked,
         )
@@ -156,18 +177,25 @@ def _refuse_early(owned: Ownership, writer: Writer, source: Source, files: Sourc
     if owned.previous or not (owned.names or isinstance(writer, ContainerWriter)):
         for name in fixed_names:
             owned.refuse_foreign(name)
-    if writer.STANDS_ALONE and owned.folder.exists() and source.path.samefile(owned.folder):
+    output = Stamp.at(owned.folder)
+    places = (Stamp.at(path) for path in (source.path, source.series) if path and source.arrays is None)
+    if (
+        writer.STANDS_ALONE
+        and output
+        and any(place and place.identity == output.identity for place in places)
+    ):
         raise OutputError(
             f"the copy would become part of the source {owned.folder}; choose another output folder"
         )
 
 
-def _check_source(source: Source, files: SourceFiles, description: Description, items: list[Item]) -> None:
+def _check_source(inputs: Inputs, files: SourceFiles, description: Description, items: list[Item]) -> None:
     files.check_unchanged()
-    if locate(source.path).entries != source.entries:
-        raise SourceError(
-            f"{source.path}: its files changed while it was being read; try again once it is saved"
-        )
+    for source in (inputs.source, *(source for source, _ in inputs.others)):
+        if source.arrays is None and not source.series and locate(source.path).entries != source.entries:
+            raise SourceError(
+                f"{source.path}: its files changed while it was being read; try again once it is saved"
+            )
     for item in items if (recorded := description.model.fingerprints) else ():
         for leaf, known in zip(item.tensor.leaves, item.known, strict=True):
             if recorded.get(leaf, known.fingerprint) != known.fingerprint:
@@ -176,9 +204,9 @@ def _check_source(source: Source, files: SourceFiles, description: Description, 
                 )
 
 
-def _heading(description: Description, writer: Writer, templates: dict[str, str]) -> Manifest:
+def _heading(description: Description, inputs: Inputs, writer: Writer, templates: dict[str, str]) -> Manifest:
     return Manifest(
-        options=json.dumps(writer.options.for_output()),
+        options=json.dumps(writer.options.for_output() | inputs.record(writer.options)),
         obfuscated=description.obfuscator is not None,
         graph=description.lowered_graph,
         metadata=description.model.metadata
@@ -197,14 +225,16 @@ def _add_tensors(description: Description, items: list[Item], manifest: Manifest
     for item in items:
         row = add(name=stored_name(item.name), extent=item.extent, fingerprint=item.fingerprint)
         if (axis := item.tensor.scale_axis) is not None:
-            row.scales, row.scale_axis = rows[item.name + SCALE_SUFFIX], axis
+            row.scales, row.scale_axis = rows[item.tensor.scales_name(item.name)], axis
 
 
 def _save_stamps(
     stamps: Stamps, folder: Path, manifest: Manifest, files: SourceFiles, notes: list[str]
 ) -> None:
     stamps = stamps._replace(
-        sources=files.stamps(), tensors=len(manifest.tensors), data_file=manifest.data_file
+        sources={**files.stamps(), **stamps.sources},
+        tensors=len(manifest.tensors),
+        data_file=manifest.data_file,
     )
     memos = files.memos()
     if manifest.obfuscated:

@@ -23,6 +23,10 @@ class Rename(_Record):
 class Change(_Record):
     name: str
     reason: str
+    # Only `diff` with `values` measures these: the largest difference of two values, and the L2 norm of all
+    # differences over that of the old values. None where there is no finite number.
+    largest_difference: float | None
+    relative_difference: float | None
 
 
 class Difference(_Record):

@@ -1,25 +1,28 @@
 """What one build is asked to do."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
-from itertools import islice
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from streampack.commands.inputs import Inputs, find_inputs
 from streampack.core import registry
 from streampack.core.blobs import StampsByPath
 from streampack.core.options import Options
 from streampack.pack.folder import as_path
-from streampack.pack.single_files import records_folder
+from streampack.pack.single_files import output_of, records_folder
 
 
 class Request(NamedTuple):
-    source: Path
+    source: Path | Mapping[Any, Any]
     folder: Path
     options: Options
     progress: Callable[[int, int], None] | None = None
-    # Told the source's files before any weight is read. It may raise to stop the build.
-    admit: Callable[[StampsByPath], None] = lambda files: None
+    # Told the inputs' files before any weight is read. It may raise to stop the build.
+    admit: Callable[[Inputs, StampsByPath], None] = lambda inputs, files: None
+
+    def find_inputs(self) -> Inputs:
+        return find_inputs(self.source, self.options, output_of(self.folder))
 
 
 def parse_output(output: str | os.PathLike[str], given: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:
@@ -32,9 +35,3 @@ def parse_output(output: str | os.PathLike[str], given: Mapping[str, Any]) -> tu
         if is_file and not path.is_dir() and (named is None or registry.target(named) is known):
             return records_folder(path), {**given, "target": known.name}
     return path, dict(given)
-
-
-def assets_of(options: Options, entries: Iterable[Path]) -> list[Path]:
-    """The files beside the source that the target may read, whether they exist or not."""
-    names = registry.target(options.target).assets
-    return [entry.parent / name for entry in islice(entries, 1) for name in names]

@@ -1,6 +1,6 @@
 """Putting a build's tensors into its folder: into the data file, or into the target's containers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -40,6 +40,7 @@ class Storing(NamedTuple):
     old: StoredPack | None  # the previous build, if its bytes may be reused
     journal: Journal
     checkpoints: Checkpoints
+    assets: Mapping[str, bytes]
 
 
 class Stored(NamedTuple):
@@ -83,6 +84,7 @@ def into_containers(storing: Storing, writer: ContainerWriter) -> Iterator[Store
         graph=manifest.graph,
         source_graph_checksum=manifest.source_graph_checksum,
         identities=partial(identities, items, checkpoints),
+        assets=storing.assets,
     )
     containers = [
         container._replace(name=placed(owned.folder, writer.tag, container.name))

@@ -4,7 +4,11 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from xxhash import xxh3_128_digest
+
 from streampack.commands.describe import as_stored, describe, graph_digest, source_checksum
+from streampack.commands.inputs import find_inputs
+from streampack.commands.merging import merged, read_source
 from streampack.commands.reports import Verification
 from streampack.core import dtypes
 from streampack.core.errors import ConversionError, PackError, UsageError, name_some, os_errors_as
@@ -16,11 +20,11 @@ from streampack.core.recipes import Reduction
 from streampack.core.tensors import Tensor
 from streampack.engine.checking import StoredPack, intact_containers
 from streampack.engine.evaluation import needed_whole
-from streampack.engine.planning import source_fingerprints
+from streampack.engine.items import Item
+from streampack.engine.planning import hashed_items
 from streampack.engine.spans import Job
 from streampack.engine.workers import Progress, Workers
-from streampack.formats import sources
-from streampack.formats.writing import writer_for
+from streampack.formats.writing import ContainerWriter, writer_for
 from streampack.pack import manifest as manifests
 from streampack.pack import stamps
 from streampack.pack.container_commit import lingering_files
@@ -38,11 +42,13 @@ def verify(
     *,
     ranges: str | os.PathLike[str] | None = None,
     imatrix: str | os.PathLike[str] | None = None,
+    lora: object = None,
+    average: object = None,
     progress: Progress | None = None,
 ) -> Verification:
     """Check an output folder. With `source`, also convert that again, in memory, and compare.
 
-    A build that had `ranges` or an `imatrix` needs that file again for that.
+    For that, a build that had `ranges`, an `imatrix`, `lora` or `average` needs those again.
     """
     path = as_path(output, "the output folder")
     try:
@@ -54,7 +60,7 @@ def verify(
                 folder,
                 manifests.load(manifest_path),
                 source_path,
-                {"ranges": ranges, "imatrix": imatrix},
+                {"ranges": ranges, "imatrix": imatrix, "lora": lora, "average": average},
                 progress,
             )
     except manifests.DamagedManifestError as error:
@@ -68,6 +74,11 @@ def _verify(
     files: Mapping[str, object],
     progress: Progress | None,
 ) -> Verification:
+    for option in (Options.lora, Options.average):
+        if source and (had := manifests.options_of(manifest).get(option.name)) and not files[option.name]:
+            raise UsageError(
+                f"this build had {option.flag} ({name_some(had)}); give that again to compare it"
+            )
     # Without a source, a folder can be checked where the plugin of its target is not installed.
     options = parse_options(manifests.options_of(manifest) | dict(files) if source else {})
     # Beside a source, an overflow is one more difference: its infinity is not what the pack holds.
@@ -123,7 +134,7 @@ def _differences(
     files = SourceFiles()
     screen = Screen(files, options, checks_int8_first=True)
     try:
-        description = describe(sources.locate(source), writer := writer_for(options), screen)
+        description = describe(find_inputs(source, options), writer := writer_for(options), screen)
     except (UsageError, ConversionError) as error:
         yield f"{source} does not fit the options of this build: {error}"
         return
@@ -144,6 +155,10 @@ def _differences(
     yield from (f"tensor {name!r} differs from the source" for name in differing)
     yield from (f"tensor {name!r} is only in the source" for name in tensors if name not in stored)
     yield from (f"tensor {name!r} is not in the source" for name in stored if name not in tensors)
+    assets = writer.assets(description.model) if isinstance(writer, ContainerWriter) else {}
+    for file in (file for file in manifest.files if file.is_asset):
+        if file.name not in assets or xxh3_128_digest(assets[file.name]) != file.checksum:
+            yield f"{file.name} differs from what the source gives"
     if description.lowered_graph == manifest.graph:
         return
     if writer.TAKES_BLOCKS:
@@ -183,19 +198,21 @@ def _differences_without_names(
     source: Path, manifest: Manifest, options: Options, workers: Workers, notes: list[str]
 ) -> Iterator[str]:
     """Without the key, a stored tensor is matched with its origin by fingerprint."""
-    files = SourceFiles()
-    model = sources.read(sources.locate(source), files, options)
-    digest = graph_digest(model)
+    files, inputs = SourceFiles(), find_inputs(source, options)
+    screen, writer = Screen(files, options), writer_for(options.replace(include=(), exclude=()))
     try:
+        model = read_source(inputs.source, writer, screen)
+        digest = graph_digest(model)
         model = as_stored(model, options, files.opened()[0], keeps_graph=bool(manifest.graph))
+        model = merged(model, inputs, writer, screen)
     except (UsageError, ConversionError) as error:
         yield f"{source} does not fit the options of this build: {error}"
         return
     check_expansion(str(source), model)
-    fingerprints = source_fingerprints(model.tensors, workers)
-    origins: dict[bytes, list[Tensor]] = {}
-    for fingerprint, described in zip(fingerprints, model.tensors.values(), strict=True):
-        origins.setdefault(fingerprint, []).append(described)
+    items = hashed_items(model.tensors, workers)
+    origins: dict[bytes, list[Item]] = {}
+    for item in items:
+        origins.setdefault(item.fingerprint, []).append(item)
     jobs, checksums = [], []
     axes = {tensor.scales: tensor.scale_axis for tensor in manifest.tensors if tensor.HasField("scales")}
     for index, tensor in enumerate(manifest.tensors):
@@ -204,15 +221,13 @@ def _differences_without_names(
             yield f"tensor {tensor.name!r} differs from every tensor of the source"
         elif extent.checksum != tensor.fingerprint:
             axis = tensor.scale_axis if tensor.HasField("scales") else axes.get(index)
-            recipes = [
-                recipe
+            recipes = (
+                Item(tensor.name, recipe, candidate.known)
                 for candidate in candidates
-                for recipe in conversions(candidate, dtypes.BY_NAME[extent.dtype], axis)
-            ]
-            if made := next(
-                (recipe for recipe in recipes if key_of(recipe, tensor.fingerprint) == extent.key), None
-            ):
-                jobs.append(Job(tensor.name, made))
+                for recipe in conversions(candidate.tensor, dtypes.BY_NAME[extent.dtype], axis)
+            )
+            if made := next((recipe for recipe in recipes if recipe.key == extent.key), None):
+                jobs.append(Job(tensor.name, made.tensor))
                 checksums.append(extent.checksum)
             else:
                 yield f"tensor {tensor.name!r} differs from the source"
@@ -220,7 +235,10 @@ def _differences_without_names(
         if digests.checksum != checksum:
             yield f"tensor {job.name!r} differs from the source"
     files.check_unchanged()
-    selected = dict(zip(model.tensors, fingerprints, strict=True))
+    if options.rename:
+        notes.append("names were not compared: --rename is hashed")
+        return
+    selected = {item.name: item.fingerprint for item in items}
     if options.include or options.exclude:
         stored = {tensor.fingerprint for tensor in manifest.tensors}
         selected = {name: fingerprint for name, fingerprint in selected.items() if fingerprint in stored}

@@ -66,6 +66,10 @@ class Blob(NamedTuple):
         """These bytes without a copy, if this kind of blob can do that."""
         return None
 
+    def is_unchanged(self) -> bool:
+        """Whether the bytes are still those that the stamp was taken of."""
+        return True
+
     @property
     def size(self) -> int:
         return self.stamp.size

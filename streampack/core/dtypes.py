@@ -112,7 +112,9 @@ QUANTIZED = (
 BY_NAME = {dtype.name: dtype for dtype in (*ALL, *QUANTIZED)}
 
 F64, F32, F16, BF16 = (BY_NAME[name] for name in ("float64", "float32", "float16", "bfloat16"))
-INT8 = BY_NAME["int8"]
+INT8, UINT8 = BY_NAME["int8"], BY_NAME["uint8"]
+# Where a build stores symmetric codes as uint8, this one stands for zero.
+UINT8_ZERO = 128
 BY_OPTION = {"f32": F32, "f16": F16, "bf16": BF16, "int8": INT8}
 
 

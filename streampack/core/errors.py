@@ -27,6 +27,14 @@ class SourceError(StreampackError):
     """The source is missing, damaged, of an unknown format, or changed while it was read."""
 
 
+class NoModelError(SourceError):
+    """A folder holds no model."""
+
+
+class NoCheckpointError(SourceError):
+    """No checkpoint is complete. Watch mode waits for one."""
+
+
 class ConversionError(StreampackError):
     """A value or an op cannot be converted as asked."""
 

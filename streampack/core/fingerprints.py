@@ -53,8 +53,8 @@ def key_of(tensor: Tensor, leaf_digests: bytes) -> bytes:
 
 
 def hashed_leaf(tensor: Tensor) -> View | None:
-    """The tensor's only leaf, if that is streamed, so that computing the tensor also gives its key."""
+    """The tensor's first leaf, if that is streamed, so that computing the tensor also hashes it."""
     if type(source := tensor.source) is View and not isinstance(tensor, Reduction):
         return source  # This is by far the most common case.
-    leaves = tensor.leaves
-    return leaves[0] if len(leaves) == 1 and leaves[0] is tensor.streamed else None
+    first = tensor.leaves[0]
+    return first if first is tensor.streamed else None

@@ -38,8 +38,6 @@ class Format(NamedTuple):
     rule_dtypes: Sequence[str] = ()
     # An output whose name ends like this is that one file, and not a folder.
     suffix: str = ""
-    # The files beside the source's weights that its writer may read. A change to one calls for a new build.
-    assets: Sequence[str] = ()
     # Fills in the options that others imply.
     complete: Callable[[Options], Options] = lambda options: options
     # The files besides the source that decide the output. A change to one calls for a new build.

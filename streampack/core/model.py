@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from xxhash import xxh3_128_digest
@@ -11,6 +12,13 @@ from streampack.core.errors import UsageError
 from streampack.core.obfuscation import Obfuscator
 from streampack.core.options import Options
 from streampack.core.tensors import Tensor, View
+
+
+class Asset(NamedTuple):
+    """A small file that travels with the weights, such as a config or a tokenizer."""
+
+    path: Path  # for messages
+    read: Callable[[], bytes]
 
 
 @dataclass
@@ -29,6 +37,9 @@ class Model:
     missing_chunks: dict[str, int] = field(default_factory=dict)
     # The fingerprints that the source records for its own tensors. A build refuses one that differs.
     fingerprints: dict[View, bytes] = field(default_factory=dict)
+    assets: dict[str, Asset] = field(default_factory=dict)
+    # Why the tensors are no longer those that the assets describe, if they are not.
+    misfit: str = ""
 
 
 class Port(NamedTuple):

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, overload
 
 from streampack.core.errors import UsageError
@@ -46,7 +47,14 @@ class Option(Generic[T]):
     @property
     def is_path(self) -> bool:
         """Then a config file gives it relative to its own folder."""
-        return self.parse is path_text
+        return self.parse in (path_text, weighted_paths)
+
+    def relative_to(self, folder: Path, value: object) -> str | tuple[str, ...]:
+        """The parsed value of an option that `is_path`, for a user who is in this folder."""
+        parsed: Any = self.parse(self.flag, value)
+        if isinstance(parsed, str):
+            return str(folder / os.path.expanduser(parsed))
+        return tuple(str(folder / os.path.expanduser(text)) for text in parsed)
 
     @overload
     def __get__(self, options: None, owner: type) -> Self: ...
@@ -81,6 +89,16 @@ def path_text(option: str, value: object) -> str:
     if not isinstance(path, str) or not path or "\0" in path:
         raise UsageError(f"{option}: {value!r} is not a path")
     return path
+
+
+def weighted_paths(option: str, value: object) -> tuple[str, ...]:
+    """Each is PATH or PATH=NUMBER. A path can end like that too, so they are told apart when it is sought."""
+    if isinstance(value, Mapping):
+        for weight in value.values():
+            if isinstance(weight, bool) or not isinstance(weight, int | float) or not abs(weight) < 1e30:
+                raise UsageError(f"{option}: {weight!r} is not a finite number")
+        value = [f"{path_text(option, path)}={float(weight)}" for path, weight in value.items()]
+    return tuple(path_text(option, path) for path in (value if isinstance(value, list | tuple) else [value]))
 
 
 def byte_size(option: str, value: object) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from streampack.core import parsers
-from streampack.core.option import Option, boolean, one_of, path_text, texts
+from streampack.core.option import Option, boolean, one_of, path_text, texts, weighted_paths
 
 T = TypeVar("T")
 
@@ -38,7 +38,28 @@ class Options:
         "output_node", (), parsers.parse_nodes, "keep only what this needs", "NAME"
     )
 
+    # What is merged into it. A build follows these files by their stamps, as it does the source.
+    lora: Option[tuple[str, ...]] = Option(
+        "lora", (), weighted_paths, "merge this adapter", "ADAPTER[=SCALE]", decides_output=False
+    )
+    average: Option[tuple[str, ...]] = Option(
+        "average",
+        (),
+        weighted_paths,
+        "take the weighted mean with this model; SOURCE has the weight 1",
+        "OTHER[=WEIGHT]",
+        decides_output=False,
+    )
+
     # What is written.
+    rename: Option[tuple[str, ...]] = Option(
+        "rename",
+        (),
+        parsers.parse_renames,
+        "rename tensors; globs see the new names",
+        "REGEX=REPLACEMENT",
+        omits_default=True,
+    )
     target = Option("target", "", _as_typed, "the format to write", "FORMAT")
     dtype = Option(
         "dtype", "keep", _as_typed, "how float weights are stored (default: keep)", "|".join(parsers.DTYPES)
@@ -169,6 +190,8 @@ class Options:
             values["rule"] = [f"{keyed_hash(key, glob)}={dtype}" for glob, dtype in self.rules]
             for name in ("include", "exclude", "keep_f32"):
                 values[name] = [keyed_hash(key, glob) for glob in values[name]]
+            if self.rename:
+                values["rename"] = [f"{keyed_hash(key, text)}=" for text in self.rename]
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
     @property

@@ -33,6 +33,20 @@ def parse_rules(option: str, value: object) -> tuple[str, ...]:
     return rules  # Their dtypes depend on the formats, so `parse_options` checks them.
 
 
+def parse_renames(option: str, value: object) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        value = [f"{pattern}={replacement}" for pattern, replacement in value.items()]
+    for text in (renames := texts(option, value)):
+        pattern, _, replacement = text.rpartition("=")
+        if not pattern:
+            raise UsageError(f"{option}: {text!r} is not REGEX=REPLACEMENT, such as '^module\\.='")
+        try:
+            re.sub(pattern, replacement, "")
+        except (re.error, IndexError, OverflowError, RecursionError) as error:
+            raise UsageError(f"{option}: {text!r} is not valid: {error}") from None
+    return renames
+
+
 def parse_input(option: str, text: str) -> tuple[str, tuple[int | None, ...] | None]:
     name, has_shape, shape = text.rpartition("=")
     if not has_shape:

@@ -13,9 +13,10 @@ ENTRY_POINT_GROUP = "streampack.formats"
 DEFAULT_TARGET = "c"
 # In the order in which they are asked about a source. A looser test comes after a stricter one.
 _BUILT_IN = (
-    "safetensors:FORMAT",
+    "huggingface:SAFETENSORS_FORMAT",
     "barracuda:FORMAT",
     "pytorch:FORMAT",
+    "pytorch:DISTRIBUTED_FORMAT",
     "numpy:FORMAT",
     "huggingface:FORMAT",
     "zarr:FORMAT",

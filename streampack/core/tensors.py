@@ -50,6 +50,10 @@ class Tensor:
         """The axis that its scales run along, if those are stored as a tensor beside it."""
         return None
 
+    def scales_name(self, name: str) -> str:
+        """The name of those scales, given its own."""
+        return name + SCALE_SUFFIX
+
     @property
     def leaves(self) -> "tuple[View, ...]":
         """The views whose fingerprints, with the formula, make its key."""

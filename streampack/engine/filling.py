@@ -99,6 +99,7 @@ class Filler:
             size=layout.size,
             is_index=container.is_index,
             is_replaced_in_place=container.is_replaced_in_place,
+            is_asset=container.is_asset,
         )
         return layout
 
@@ -205,5 +206,8 @@ def _key(container: Container, checksums: Sequence[bytes]) -> bytes:
     """Stored manifests hold this, so a change would rewrite every file."""
     key, following = xxh3_128(), iter(checksums)
     for piece in container.pieces:
-        key.update(next(following) if isinstance(piece, str) else repr(piece).encode())
+        if container.is_asset and isinstance(piece, bytes):
+            key.update(piece)  # A tokenizer can be large, and its repr several times that.
+        else:
+            key.update(next(following) if isinstance(piece, str) else repr(piece).encode())
     return key.digest()

@@ -51,7 +51,7 @@ class Item:
 
     @property
     def must_be_hashed_first(self) -> bool:
-        """Whether computing it would not give the fingerprints of its leaves."""
+        """Whether computing it would not give the fingerprint of its first leaf."""
         return hashed_leaf(self.tensor.source if self.is_auxiliary else self.tensor) is None
 
     @property

@@ -38,16 +38,18 @@ def identify(
     probes = set(map(attrgetter("probe"), stored)) if unknown else ()
     # Beside an extent without a probe, no tensor is certainly new.
     if b"" not in probes:
+        with_side_inputs = [item for item in unknown if len(item.known) > 1]
+        hash_leaves(with_side_inputs, checkpoints, skips_first=True)
         unknown = [item for item in unknown if (probes and item.probe in probes) or item.must_be_hashed_first]
     hash_leaves(unknown, checkpoints)
     return items
 
 
-def source_fingerprints(tensors: Mapping[str, Tensor], workers: Workers) -> list[bytes]:
-    """Each tensor's fingerprint as a manifest records it, read afresh."""
+def hashed_items(tensors: Mapping[str, Tensor], workers: Workers) -> list[Item]:
+    """With the fingerprints of all their leaves, read afresh."""
     items = recall(tensors, lambda file: {})
     hash_leaves(items, workers)
-    return [item.fingerprint for item in items]
+    return items
 
 
 def split_lookalikes(items: Iterable[Item]) -> tuple[list[Item], list[Item]]:
@@ -83,19 +85,21 @@ def _sample(items: list[Item], workers: Workers) -> None:
         known.sample = digests.fingerprint
 
 
-def hash_leaves(items: list[Item], workers: Checkpoints | Workers) -> None:
-    lacking = list(_lacking(items, attrgetter("fingerprint")))
+def hash_leaves(items: list[Item], workers: Checkpoints | Workers, *, skips_first: bool = False) -> None:
+    lacking = list(_lacking(items, attrgetter("fingerprint"), skips_first))
     results = workers.run(Job(name, leaf) for name, leaf, _ in lacking)
     for (_, _, known), digests in zip(lacking, results, strict=True):
         known.fingerprint = digests.fingerprint
 
 
-def _lacking(items: list[Item], digest_of: Callable[[Known], bytes]) -> Iterator[tuple[str, View, Known]]:
+def _lacking(
+    items: list[Item], digest_of: Callable[[Known], bytes], skips_first: bool = False
+) -> Iterator[tuple[str, View, Known]]:
     """Each leaf that lacks this digest, with its tensor's name. One that several tensors share comes once."""
     seen: set[Known] = set()
     for item in items:
         for index, known in enumerate(item.known):
-            if not digest_of(known) and known not in seen:
+            if not digest_of(known) and known not in seen and (index or not skips_first):
                 seen.add(known)
                 yield item.name, item.tensor.leaves[index], known
 

@@ -108,7 +108,9 @@ class Checkpoints:
                     )
                     stored = members and members._replace(sources=members.outputs, outputs=())
                     doubts.append((index, False, Job("", written, members=stored), work.output))
-            if not work.source_trusted and work.output and (leaf := hashed_leaf(job.tensor)):
+            # The journal has the digests of one leaf, so only a tensor without others can be checked.
+            leaf = hashed_leaf(job.tensor) if len(job.tensor.leaves) == 1 else None
+            if not work.source_trusted and work.output and leaf:
                 read = members and members._replace(outputs=())
                 doubts.append((index, True, Job("", leaf, limit=shape[0], members=read), work.source))
             elif not work.source_trusted:

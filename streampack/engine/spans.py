@@ -76,7 +76,7 @@ class Span(NamedTuple):
 
 
 class ChunkDigests(NamedTuple):
-    """A hash for each chunk. `source` repeats `output` unless the job also hashes its only leaf."""
+    """A hash for each chunk. `source` repeats `output` unless the job also hashes its first leaf."""
 
     source: bytes
     output: bytes
@@ -95,7 +95,7 @@ class Outcome(NamedTuple):
 class Digests(NamedTuple):
     """The result of a job."""
 
-    fingerprint: bytes  # of its only leaf, up to the job's limit; empty if the job did not hash one
+    fingerprint: bytes  # of its first leaf, up to the job's limit; empty if the job did not hash one
     checksum: bytes  # the fingerprint of the result
     resumed: bool  # An earlier run had done all of the job.
     statistics: ValueStatistics | None  # if the job asked for them, and all of it was done now

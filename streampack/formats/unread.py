@@ -33,11 +33,6 @@ class Unread(NamedTuple):
 
 
 SAVED_MODEL = Unread("a SavedModel, whose weights are not in its graph", FREEZING, r"saved_model\.pb(txt)?")
-DISTRIBUTED = Unread(
-    "a distributed PyTorch checkpoint, or part of one",
-    "join it with torch.distributed.checkpoint.format_utils.dcp_to_torch_save",
-    r".*\.distcp",
-)
 ORBAX = Unread(
     "an Orbax checkpoint, whose arrays are inside an OCDBT database",
     "save it with use_ocdbt=False",
@@ -54,7 +49,7 @@ TENSORFLOW_CHECKPOINT = Unread(
 )
 CORE_ML = Unread("a Core ML model", _ORIGINAL, r".*\.ml(model|package)")
 ALL = (
-    *(SAVED_MODEL, DISTRIBUTED, ORBAX, KERAS, TENSORFLOW_CHECKPOINT, CORE_ML),
+    *(SAVED_MODEL, ORBAX, KERAS, TENSORFLOW_CHECKPOINT, CORE_ML),
     Unread(
         "an HDF5 file",
         f"if it is a Keras model, {_KERAS_EXPORT}; otherwise read it with h5py and save it with numpy.savez",
@@ -95,7 +90,6 @@ def refuse(path: Path, names: Collection[str], *kinds: Unread) -> None:
 
 
 def refuse_checkpoint_part(path: Path) -> None:
-    refuse(path, [path.name], DISTRIBUTED)
     # TensorFlow names a checkpoint by a prefix of its files, none of which starts in a telling way.
     prefix = re.sub(r"\.(index|meta|data-\d{5}-of-\d{5})$", "", str(path))
     if os.path.isfile(f"{prefix}.index") and (prefix != str(path) or not os.path.lexists(path)):

@@ -15,6 +15,7 @@ from streampack.pack.generated import GeneratedFile
 from streampack.pack.manifest import options_of
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.single_files import placed
+from streampack.recipes.int8 import Quantized
 from streampack.storage.records import Memo
 from streampack.weights.select import drop_graph
 
@@ -88,6 +89,10 @@ class ContainerWriter(Writer):
         """Its files. Their layout should depend on names and sizes alone, so that new values move nothing."""
         raise NotImplementedError
 
+    def assets(self, model: Model) -> dict[str, bytes]:
+        """After `lower`: the small files to write beside the weights. `plan` gets them back."""
+        return {}
+
     def can_hold(self, tensor: Tensor) -> bool:
         return not tensor.dtype.is_packed
 
@@ -102,10 +107,11 @@ class ContainerWriter(Writer):
             )
         if model.graph:
             model.notes[:] = [*drop_graph(model).notes, f"{target} holds no graph, so it was dropped"]
-        if any(tensor.scale_axis is not None for tensor in model.tensors.values()):
+        if any(isinstance(tensor, Quantized) for tensor in model.tensors.values()):
+            model.misfit = model.misfit or "int8 adds scales that it knows nothing of"
             model.notes.append(
                 f"warning: only a reader that multiplies each int8 tensor by its NAME{SCALE_SUFFIX} can use "
-                "this output; transformers would take the integers for weights"
+                "this output; transformers would take the integers for weights, and reads --dtype w8a16"
             )
         if self.options.obfuscate and (hidden := [key for key in model.metadata if key != "format"]):
             model.notes.append(

@@ -19,6 +19,19 @@ def quantize(source: str, shape: _Shape, values: Buffer, scales: Buffer, output:
 def scale(
     source: str, shape: _Shape, values: Buffer, factors: Buffer, offsets: Buffer, output: Buffer, /
 ) -> bool: ...
+def add_product(
+    source: str,
+    sizes: tuple[int, int, int],
+    column: int,
+    scale: float,
+    values: Buffer,
+    left: Buffer,
+    right: Buffer,
+    output: Buffer,
+    /,
+) -> bool:
+    """`sizes` are the rows, the rank and the columns. Those start at `column` of the right factor."""
+
 def quantize_blocks(description: Buffer, values: Buffer, importance: Buffer, output: Buffer, /) -> bool: ...
 def transpose(values: NDArray[Any], output: NDArray[Any], /) -> None:
     """Copy an array that is contiguous along its last axis to one that is along the axis before that."""

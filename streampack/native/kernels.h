@@ -29,6 +29,14 @@ struct rows {
     ptrdiff_t pitch;
 };
 
+/* `scale` times the product of two f32 matrices. The left one has `rows` rows of `rank` elements. The right one
+ * has `rank` rows of `columns` elements, which start `right_pitch` elements apart. */
+struct product {
+    size_t rows, rank, columns, right_pitch;
+    const char *left, *right;
+    float scale;
+};
+
 /* The numbers of a block are counted in one row: its codes come first, and then these. */
 enum { SCALES = 256, MINS = 272, D = 288, DMIN = 289, NUMBERS = 290 };
 
@@ -62,6 +70,8 @@ struct kernels {
     /* Gives f32. `offsets` may be NULL. False if a result may not be finite, as for `cast`. */
     bool (*scale)(const struct float_format *from, struct channel_run run, const char *input,
                   const char *factors, const char *offsets, char *output);
+    /* Gives f32. Each sum runs along the rank in order. False if a result may not be finite. */
+    bool (*add_product)(const struct float_format *from, struct product product, const char *input, char *output);
     /* The input has `height` rows of `width` elements, each of 1, 2, 4 or 8 bytes. */
     void (*transpose)(struct rows input, struct rows output, size_t height, size_t width, size_t size);
     /* From f32. `importance` has as many numbers, or is NULL. False if a value is beyond the range of f16. */

@@ -127,6 +127,32 @@ static PyObject *py_scale(PyObject *Py_UNUSED(module), PyObject *arguments)
     return FINISH(is_done ? Py_True : Py_False, &input, &factors, &offsets, &output);
 }
 
+static PyObject *py_add_product(PyObject *Py_UNUSED(module), PyObject *arguments)
+{
+    const struct float_format *from;
+    struct channel_run sizes;
+    Py_buffer input, left, right, output;
+    Py_ssize_t column;
+    float scale;
+    bool is_done = false;
+
+    if (!PyArg_ParseTuple(arguments, "O&O&nfy*y*y*w*", to_format, &from, to_run, &sizes, &column, &scale, &input,
+                          &left, &right, &output))
+        return NULL;
+    const size_t rows = sizes.repeats, rank = sizes.channels, columns = sizes.inner;
+    const size_t pitch = (size_t)right.len / 4 / rank;
+    if (column < 0 || (size_t)column + columns > pitch) {
+        PyErr_SetString(PyExc_ValueError, "the columns lie outside the right factor");
+    } else if (holds(&input, rows * columns, from->size) && holds(&left, rows * rank, 4) &&
+               holds(&right, rank * pitch, 4) && holds(&output, rows * columns, 4)) {
+        const struct product product = {rows, rank, columns, pitch, left.buf, (char *)right.buf + 4 * column, scale};
+        Py_BEGIN_ALLOW_THREADS
+        is_done = kernels->add_product(from, product, input.buf, output.buf);
+        Py_END_ALLOW_THREADS
+    }
+    return FINISH(is_done ? Py_True : Py_False, &input, &left, &right, &output);
+}
+
 static PyObject *py_quantize_blocks(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     struct block_format format = {0};
@@ -289,6 +315,7 @@ static PyMethodDef functions[] = {
     {"find_largest", py_find_largest, METH_VARARGS, NULL},
     {"quantize", py_quantize, METH_VARARGS, NULL},
     {"scale", py_scale, METH_VARARGS, NULL},
+    {"add_product", py_add_product, METH_VARARGS, NULL},
     {"quantize_blocks", py_quantize_blocks, METH_VARARGS, NULL},
     {"transpose", py_transpose, METH_VARARGS, NULL},
     {"read_runs", py_read_runs, METH_VARARGS, NULL},

@@ -9,6 +9,7 @@
 #include "blocks.h"
 #include "casts.h"
 #include "channels.h"
+#include "low_rank.h"
 #include "transposes.h"
 
 const struct kernels TABLE = {
@@ -17,6 +18,7 @@ const struct kernels TABLE = {
     .find_largest = find_largest,
     .quantize = quantize,
     .scale = scale,
+    .add_product = add_product,
     .transpose = transpose,
     .quantize_blocks = quantize_blocks,
 };

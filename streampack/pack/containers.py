@@ -28,6 +28,8 @@ class Container(NamedTuple):
     is_index: bool = False
     # A reader would not notice that it is missing, so it stays until its successor is renamed over it.
     is_replaced_in_place: bool = False
+    # It is one of `Contents.assets`.
+    is_asset: bool = False
 
 
 class Contents(NamedTuple):
@@ -40,6 +42,8 @@ class Contents(NamedTuple):
     # Gives a value for each tensor, in order. Those with equal values have equal bytes, and only one of them
     # needs a place. It may have to read some tensors.
     identities: Callable[[], Sequence[Hashable]]
+    # What the writer's `assets` gave, except where a file of the user's has the name.
+    assets: Mapping[str, bytes]
 
 
 def staged_path(folder: Path, file: File) -> Path:

@@ -117,17 +117,19 @@ class Tensor(_message.Message):
     def __init__(self, name: _Optional[str] = ..., extent: _Optional[int] = ..., fingerprint: _Optional[bytes] = ..., scales: _Optional[int] = ..., scale_axis: _Optional[int] = ...) -> None: ...
 
 class File(_message.Message):
-    __slots__ = ("name", "checksum", "key", "size", "is_index", "is_replaced_in_place")
+    __slots__ = ("name", "checksum", "key", "size", "is_index", "is_replaced_in_place", "is_asset")
     NAME_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     IS_INDEX_FIELD_NUMBER: _ClassVar[int]
     IS_REPLACED_IN_PLACE_FIELD_NUMBER: _ClassVar[int]
+    IS_ASSET_FIELD_NUMBER: _ClassVar[int]
     name: str
     checksum: bytes
     key: bytes
     size: int
     is_index: bool
     is_replaced_in_place: bool
-    def __init__(self, name: _Optional[str] = ..., checksum: _Optional[bytes] = ..., key: _Optional[bytes] = ..., size: _Optional[int] = ..., is_index: bool = ..., is_replaced_in_place: bool = ...) -> None: ...
+    is_asset: bool
+    def __init__(self, name: _Optional[str] = ..., checksum: _Optional[bytes] = ..., key: _Optional[bytes] = ..., size: _Optional[int] = ..., is_index: bool = ..., is_replaced_in_place: bool = ..., is_asset: bool = ...) -> None: ...

@@ -90,6 +90,19 @@ class Ownership:
             self.folder / name, self.names
         )
 
+    def disown_if_edited(self, name: str) -> None:
+        """For a file that users may edit. From then on it is theirs."""
+        # For a file without tensors, the recorded checksum covers all of it.
+        if name not in self.untouched and (name, self.checksum(name)) not in self._listed:
+            self.names.discard(name)
+
+    def is_foreign(self, name: str) -> bool:
+        try:
+            self.refuse_foreign(name)
+        except OutputError:
+            return True
+        return False
+
     @cached_property
     def _listed(self) -> set[tuple[str, bytes | None]]:
         files = [*self.previous.files, *self.previous.obsolete] if self.previous else []

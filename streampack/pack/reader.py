@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import islice
 from typing import Any, Self
 
@@ -16,8 +17,8 @@ from streampack.pack import manifest as manifests
 from streampack.pack.containers import files_with_weights, open_container
 from streampack.pack.datafile import open_checked
 from streampack.pack.folder import as_path
-from streampack.pack.manifest_pb2 import Extent
-from streampack.pack.mapping import map_file
+from streampack.pack.manifest_pb2 import Extent, Tensor
+from streampack.pack.mapping import map_file, writable
 from streampack.pack.stamps import unstamped_outputs
 
 # Linux allows a process about 65,000 mappings. Further files are mapped when their tensors are asked for.
@@ -96,6 +97,31 @@ class Pack(Mapping[str, NDArray[Any]]):
                 raise PackError(f"{file} was edited or is out of date: {name!r} is not as it was built")
             self._unchecked.discard(name)
         return stored if dtype.is_packed else stored.view(dtype.numpy()).reshape(tuple(extent.shape))
+
+    def torch(self, name: str) -> Any:
+        """A torch tensor that shares the array's memory. Writing to it does not change the file."""
+        import torch
+
+        array, extent = self[name], self._extents[name]
+        kind = getattr(torch, "uint8" if dtypes.BY_NAME[extent.dtype].is_packed else extent.dtype)
+        if not array.size:
+            return torch.empty(array.shape, dtype=kind)
+        # torch has no read-only tensors, and a write to read-only memory would end the process.
+        with os_errors_as(PackError, f"cannot map {name!r} for torch"):
+            content = writable(array.reshape(-1).view(np.uint8).data, array.ctypes.data)
+        return torch.frombuffer(content, dtype=kind).view(array.shape)
+
+    def dequantize(self, name: str) -> NDArray[np.float32]:
+        """A new array of the values that the tensor stands for, with its scales applied."""
+        from streampack.pack.values import values_of
+
+        row = self._rows[name]
+        scales = self[self._manifest.tensors[row.scales].name] if row.HasField("scales") else None
+        return values_of(name, self[name], self._extents[name], scales, row.scale_axis, self)
+
+    @cached_property
+    def _rows(self) -> dict[str, Tensor]:
+        return {row.name: row for row in self._manifest.tensors}
 
     def __contains__(self, name: object) -> bool:
         return name in self._extents

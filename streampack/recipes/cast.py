@@ -6,6 +6,7 @@ from functools import partial
 from streampack import native
 from streampack.core.dtypes import DType
 from streampack.core.recipes import Conversion, ConversionKernel
+from streampack.core.tensors import Tensor
 from streampack.recipes.twins.cast import CastTwin
 
 # Stored keys hold it. Raise it when the results change.
@@ -34,3 +35,8 @@ class Cast(Conversion):
         from streampack.recipes.kernels.cast import CastKernel
 
         return CastKernel(name, self.source.dtype, self.dtype, self.on_overflow, self.truncates)
+
+
+def in_dtype(tensor: Tensor, dtype: DType, on_overflow: str = "inf") -> Tensor:
+    """It starts from the tensor's source, so that values are only rounded once."""
+    return tensor.source if tensor.source.dtype == dtype else Cast(tensor.source, dtype, on_overflow)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 from math import prod
@@ -11,7 +11,7 @@ from xxhash import xxh3_128_hexdigest
 
 from streampack.core.dtypes import DType
 from streampack.core.recipes import Kernel, Part, Recipe
-from streampack.core.tensors import Tensor
+from streampack.core.tensors import Tensor, View
 
 
 @dataclass(unsafe_hash=True, slots=True)
@@ -110,3 +110,10 @@ class Joined(Recipe):
 @lru_cache(maxsize=16)
 def _starts(stretches: tuple[Part, ...]) -> list[int]:
     return list(accumulate((stop - start for _, start, stop in stretches), initial=0))
+
+
+def stretch_of(tensor: Tensor, start: int, shape: tuple[int, ...]) -> Tensor:
+    """The elements from `start` on, in another shape."""
+    if isinstance(tensor, View) and tensor.layout is None:
+        return replace(tensor, shape=shape, offset=tensor.offset + tensor.dtype.nbytes(start))
+    return Joined((tensor,), (Part(0, start, start + prod(shape)),), shape)

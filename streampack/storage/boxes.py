@@ -26,6 +26,29 @@ def corner_offset(box: Box, strides: Sequence[int]) -> int:
     return sum(indexes.start * stride for indexes, stride in zip(box, strides, strict=True))
 
 
+def overlap(first: Box, second: Box) -> Box:
+    return tuple(
+        range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True)
+    )
+
+
+def within(inner: Box, outer: Box) -> Box:
+    """With its indexes counted from the outer box's corner."""
+    return tuple(range(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True))
+
+
+def exact_cover(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The fewest contiguous boxes that hold the elements from `start` to `stop`, and no others."""
+    strides = c_strides(shape)
+    while start < stop:
+        axis = next(axis for axis, step in enumerate(strides) if start % step == 0 and step <= stop - start)
+        steps = min((stop - start) // strides[axis], shape[axis] - start // strides[axis] % shape[axis])
+        indexes = [start // stride % size for size, stride in zip(shape, strides, strict=True)]
+        lengths = [1] * axis + [steps, *shape[axis + 1 :]]
+        yield tuple(range(index, index + length) for index, length in zip(indexes, lengths, strict=True))
+        start += steps * strides[axis]
+
+
 def grid(shape: Sequence[int], cell: Sequence[int]) -> Shape:
     """How many cells there are along each axis."""
     return tuple(-(-size // step) for size, step in zip(shape, cell, strict=True))

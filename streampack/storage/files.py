@@ -59,9 +59,30 @@ class LocalFile(Blob):
             raise self.changed() from None
         return memoryview(window)[lead:]
 
-    def refuse_lfs_pointer(self, descriptor: int) -> None:
-        if self.size < 1024 and b"version https://git-lfs" in self.read_at(descriptor, 0, min(32, self.size)):
-            raise SourceError(f"{self.path} is a Git LFS pointer, not the file itself; run 'git lfs pull'")
+    def is_unchanged(self) -> bool:
+        return Stamp.at(self.path) == self.stamp
+
+
+class HeldFile(LocalFile):
+    """It is kept open, so that it can still be read after a trainer has deleted its checkpoint."""
+
+    descriptor: int
+
+    @contextmanager
+    def open(self) -> Iterator[int]:
+        note_read()
+        with os_errors_as(SourceError, f"cannot read {self.path}"):
+            if not self.is_unchanged():
+                raise self.changed()
+            yield self.descriptor
+
+    def is_unchanged(self) -> bool:
+        status = os.fstat(self.descriptor)
+        if status.st_nlink and (found := Stamp.at(self.path)):
+            return found == self.stamp == Stamp.of(status)
+        # Deleting a file changes its ctime, and nothing else.
+        is_intact = Stamp.of(status)._replace(ctime_ns=self.stamp.ctime_ns) == self.stamp
+        return is_intact and not os.path.lexists(self.path)
 
 
 class ChunkFolder(Blob):
@@ -76,6 +97,14 @@ class ChunkFolder(Blob):
                 yield descriptor
             finally:
                 os.close(descriptor)
+
+    def is_unchanged(self) -> bool:
+        return current_stamp(self.path) == self.stamp
+
+
+def refuse_lfs_pointer(file: Blob, descriptor: int) -> None:
+    if file.size < 1024 and b"version https://git-lfs" in file.read_at(descriptor, 0, min(32, file.size)):
+        raise SourceError(f"{file.path} is a Git LFS pointer, not the file itself; run 'git lfs pull'")
 
 
 def current_stamp(path: str | os.PathLike[str]) -> Stamp | None:

@@ -10,14 +10,22 @@ import json
 import os
 import stat
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path, PurePath, PureWindowsPath
 from typing import TypeVar, cast
 
 from streampack.core.blobs import TICK_NS, Blob, Stamp, StampsByPath
 from streampack.core.errors import SourceError, os_errors_as
 from streampack.storage import records
-from streampack.storage.files import ChunkFolder, LocalFile, chunk_stamps, current_stamp, joint_stamp
+from streampack.storage.files import (
+    ChunkFolder,
+    HeldFile,
+    LocalFile,
+    chunk_stamps,
+    joint_stamp,
+    refuse_lfs_pointer,
+)
 from streampack.storage.records import Memo
 
 T = TypeVar("T")
@@ -30,6 +38,7 @@ _QUICK_TO_SYNC = 64 << 20
 RESTED_AFTER = max(_COARSE_TICK_NS, _RECENT_NS) / 1e9
 
 _SHARED = ""  # in place of a path
+_MOST_HELD = 200  # A process may have as few as 256 open files.
 _SYNC_PIECE = 32 << 20
 _WRITE_AND_WAIT = 7  # all three flags of sync_file_range
 
@@ -45,20 +54,49 @@ class SourceFiles:
         self._memos: dict[Blob, Memo] = {}
         self._trusted: set[str] = set()
         self._unchanged: set[Blob] = set()
+        self._held_places: list[Path] = []
+        self._descriptors: list[int] = []
         self.sought: StampsByPath = {}
         # No stamp vouches for this memo, so each of its topics has to hold a key of its own.
         self.shared_memo: Memo = earlier[_SHARED][1] if earlier and _SHARED in earlier else {}
+
+    @contextmanager
+    def holding(self, places: Iterable[Path]) -> Iterator[None]:
+        """Within the block, a file in one of these places can still be read after it is deleted."""
+        self._held_places = [place.absolute() for place in places]
+        try:
+            yield
+        finally:
+            self._held_places = []
+            while self._descriptors:
+                os.close(self._descriptors.pop())
 
     def open(self, path: Path, role: str = "") -> Blob:
         """`role` says why the file is needed, should it be missing."""
         key = str(path.absolute())
         if key not in self._files:
             self.sought[Path(key)] = Stamp.at(path)
-            file = LocalFile(str(path), _stamp_regular_file(path, role))
+            file = self._local_file(path, _stamp_regular_file(path, role))
             if not self._admit(key, file, [file]) and file.size < 1024:
                 with file.open() as descriptor:
-                    file.refuse_lfs_pointer(descriptor)
+                    refuse_lfs_pointer(file, descriptor)
         return self._files[key]
+
+    def _local_file(self, path: Path, stamp: Stamp) -> LocalFile:
+        if len(self._descriptors) == _MOST_HELD or not any(
+            map(path.absolute().is_relative_to, self._held_places)
+        ):
+            return LocalFile(str(path), stamp)
+        file = HeldFile(str(path), stamp)
+        with os_errors_as(SourceError, f"cannot read {path}"):
+            file.descriptor = os.open(path, os.O_RDONLY)
+        self._descriptors.append(file.descriptor)
+        return file
+
+    def adopt(self, blob: Blob) -> None:
+        """For bytes that no stamp vouches for, and that every build therefore reads again."""
+        key = str(Path(blob.path).absolute())
+        self._files[key], self._memos[blob], self.sought[Path(key)] = blob, {}, blob.stamp
 
     def open_array(self, path: Path, *, compressed: bool) -> Blob:
         """Open a folder of chunks. Compressed chunks need no sync, since nobody edits them through mmap."""
@@ -122,7 +160,7 @@ class SourceFiles:
 
     def check_unchanged(self) -> None:
         for file in self._files.values():
-            if current_stamp(file.path) != file.stamp:
+            if not file.is_unchanged():
                 raise file.changed()
 
     def stamps(self) -> dict[str, list[int] | None]:

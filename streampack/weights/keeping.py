@@ -61,7 +61,7 @@ def keep_quantized(reasons: Reasons, source: Model, wanted: Collection[str], sub
     # Unlike the tensors, what was skipped still has the subtree's prefix.
     prefix = f"{subtree.strip('./')}." if subtree else ""
     skipped = [name.removeprefix(prefix) for name in source.skipped]
-    why = "these are quantized weights and their scales, and streampack does not apply scales"
+    why = "these are quantized weights and their scales, which this build does not apply"
     reasons.binding |= {name: why for name in codes_and_scales(source.tensors, skipped) if name in wanted}
 
 

@@ -34,7 +34,7 @@ def codes_and_scales(tensors: Mapping[str, Tensor], skipped: Collection[str]) ->
 
     Integers are left out, since they are never cast. `skipped` has the names of the source's other entries.
     """
-    codes = [name for name, tensor in tensors.items() if _may_be_codes(tensor) and not _BUFFER.search(name)]
+    codes = [name for name, tensor in tensors.items() if may_be_codes(tensor) and not _BUFFER.search(name)]
     if not codes:
         return []
     owners: dict[Parts, set[str]] = {}
@@ -66,7 +66,7 @@ def codes_and_scales(tensors: Mapping[str, Tensor], skipped: Collection[str]) ->
     ]
 
 
-def _may_be_codes(tensor: Tensor) -> bool:
+def may_be_codes(tensor: Tensor) -> bool:
     dtype = tensor.dtype
     is_packed = "int" in dtype.name and dtype.bits <= 32
     return bool(tensor.shape) and (is_packed or (dtype.is_float and dtype.bits <= 8))

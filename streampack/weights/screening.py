@@ -55,7 +55,7 @@ class Screen:
         if not wanted:
             return {}
         jobs = [Job(name, Cast(tensors[name].source, wanted[name], "clamp"), measure=True) for name in wanted]
-        with self._workers() as workers:
+        with self.workers() as workers:
             results = workers.run(jobs)
         return {
             name: digests.statistics or ValueStatistics()
@@ -107,7 +107,7 @@ class Screen:
         """The tensors whose range of values int8 cannot span."""
 
         def find(names: list[str]) -> list[str]:
-            with self._workers() as workers:
+            with self.workers() as workers:
                 return workers.objections({name: scales[name] for name in names})
 
         asked = scales if self.checks_int8_first else ()
@@ -115,7 +115,7 @@ class Screen:
         self.found_unfit_for_int8 = bool(found)
         return found
 
-    def _workers(self) -> Workers:
+    def workers(self) -> Workers:
         return Workers(self.options, scratch_folder=self.scratch_folder)
 
     def _sample_middles(
@@ -132,7 +132,7 @@ class Screen:
                 unknown.append(name)
         for target, plain in by_target.items():
             listed, views = list(plain), list(plain.values())
-            with self._workers() as workers:
+            with self.workers() as workers:
                 for indexes, size, content in excerpts(
                     views, _MIDDLE_SAMPLE, workers.executor, from_middle=True
                 ):
@@ -158,7 +158,7 @@ class Screen:
             Job(name, tensors[name].source, limit=first, is_sample=sample, returns_bytes=True)
             for name in names
         ]
-        with self._workers() as workers:
+        with self.workers() as workers:
             workers.run(jobs, look)
         return found
 

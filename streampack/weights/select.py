@@ -58,3 +58,9 @@ def select(model: Model, options: Options) -> tuple[list[str], list[str]]:
     if model.tensors and not chosen:
         raise UsageError("--include and --exclude leave no tensor")
     return [name for name in model.tensors if name not in chosen], notes
+
+
+def is_selected(name: str, options: Options) -> bool:
+    """For a pass that comes before `select`, and has to know whether a tensor will count."""
+    is_included = not options.include or any(matching(glob, [name]) for glob in options.include)
+    return is_included and not any(matching(glob, [name]) for glob in options.exclude)

@@ -38,6 +38,7 @@ def choose_subtree(model: Model, subtree: str) -> Model:
         refused=inside(model.refused),
         missing_chunks=inside(model.missing_chunks),
         skipped=outside | skipped,
+        misfit=model.misfit or "--subtree changes the names of its tensors",
     )
 
 

@@ -124,7 +124,7 @@ def test_no_error_is_longer_than_a_screen(tmp_path, source, out):
     name = "layer\n" * 2000
     huge = save(tmp_path / "m", {name: np.float32([1e9])})
     for arguments, options, end in [
-        ((layers(300), out), {}, "not a path, but of type dict"),
+        (([layers(300)], out), {}, "not a path, but of type list"),
         ((source, out), {"rule": [layers(300)]}, ""),
         ((source, out), {"target": "x" * 100_000}, "zarr"),
         ((huge, out), {"dtype": "f16"}, "pass --on-overflow clamp or inf"),

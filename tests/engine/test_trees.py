@@ -72,8 +72,8 @@ def expected(arrays):
 def as_trees(monkeypatch):
     real = sources.read
 
-    def read(*arguments):
-        model = real(*arguments)
+    def read(*arguments, **keywords):
+        model = real(*arguments, **keywords)
         a, b, c = (model.tensors[name] for name in "abc")
         model.tensors = {"sum": Sum(a, b), "joined": Concatenation(Sum(a, c), b), "plain": c}
         return model

@@ -131,3 +131,19 @@ def save_model(folder, model, **options):
     model.save_pretrained(folder, **options)
     save_byte_level(folder)
     return folder
+
+
+def load(folder, kind=transformers.AutoModelForCausalLM, **options):
+    """Fails unless the folder has just the tensors that the model needs."""
+    model, found = kind.from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(found.values()), found
+    return model.eval()
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(torch.arange(3, 43)[None]).logits.float()
+
+
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())

@@ -50,6 +50,10 @@ class EmulatedArm:
     def scale(self, source, shape, *buffers):
         return self._call("scale", source, "-", shape, buffers)
 
+    def add_product(self, source, sizes, column, scale, *buffers):
+        numbers = *sizes, column, int(np.float32(scale).view(np.uint32))
+        return self._call("add_product", source, "-", numbers, buffers)
+
     def quantize_blocks(self, *buffers):
         return self._call("quantize_blocks", "-", "-", (), buffers)
 

@@ -33,3 +33,14 @@ ONNX_MODELS = {
         {"f16": 2.2e-4, "bf16": 1.9e-3},
     ),
 }
+
+
+def smollm2(download):
+    names = (
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "model.safetensors",
+        "config.json",
+    )
+    return [download("HuggingFaceTB/SmolLM2-135M-Instruct", name) for name in names][-1].parent

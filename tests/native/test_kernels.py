@@ -9,7 +9,7 @@ import pytest
 
 from streampack.core.dtypes import BY_NAME
 from streampack.recipes.block_formats import BLOCK_FORMATS
-from streampack.recipes.kernels import block_search
+from streampack.recipes.kernels import block_search, low_rank
 from streampack.recipes.twins import blocks as twins
 
 FLOAT8 = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
@@ -162,6 +162,26 @@ def test_scaling_leaves_results_that_are_not_finite_to_numpy(kernels, value, fac
         assert scale(kernels, values, factors, factors[:0]) is None
 
 
+@pytest.mark.parametrize("source", TARGETS)
+def test_a_low_rank_update_has_the_bytes_of_numpy(kernels, source):
+    generator = np.random.default_rng(7)
+    for _ in range(40):
+        rows, rank, columns = sizes = tuple(map(int, generator.choice([1, 2, 4, 7, 16, 33, 70], 3)))
+        column, scale = int(generator.integers(3)), generator.uniform(-2, 2)
+        values, left = (
+            weights(generator, (rows, columns), source),
+            weights(generator, (rows, rank), "float32"),
+        )
+        right = weights(generator, (rank, column + columns + generator.integers(3)), "float32")
+        given = [placed(array, generator.integers(16)) for array in (values, left, right)]
+        found, expected = room(values.size, np.float32, generator.integers(16)), room(values.size, np.float32)
+        low_rank.add_product("w", BY_NAME[source], sizes, column, scale, *given, expected.data)
+        assert kernels.add_product(source, sizes, column, scale, *given, found)
+        assert found.tobytes() == expected.tobytes(), sizes
+    left[-1, -1] = np.nan
+    assert not kernels.add_product(source, sizes, column, scale, given[0], placed(left), given[2], found)
+
+
 def padded_rows(generator, shape, size):
     """Random elements, with gaps between the rows and at any alignment. Also gives all of its memory."""
     pitch = shape[-1] * size + int(generator.choice([0, 1, 64]))
@@ -214,6 +234,8 @@ def test_reading_runs_stops_at_the_first_that_is_not_whole(extension, tmp_path):
         ("quantize", ("float16", (-1, 2, -2), bytes(8), bytes(8), bytearray(4))),
         ("scale", ("float16", (1, 2, 2), bytes(8), bytes(8), bytes(4), bytearray(16))),
         ("scale", ("float16", (1, 2, 2), bytes(8), bytes(8), b"", bytearray(8))),
+        ("add_product", ("float16", (1, 2, 2), 1, 1.0, bytes(4), bytes(8), bytes(16), bytearray(8))),
+        ("add_product", ("float16", (1, 2, 2), 0, 1.0, bytes(4), bytes(4), bytes(16), bytearray(8))),
         ("transpose", (np.zeros((4, 4)), np.zeros((4, 4)))),
         ("transpose", (np.zeros((4, 4)), np.zeros((3, 4)).T)),
         ("transpose", (np.zeros((4, 4)), np.zeros((4, 4), np.float32).T)),

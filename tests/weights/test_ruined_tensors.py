@@ -126,7 +126,7 @@ def test_what_was_quantized_unchecked_is_mended(tmp_path, out, monkeypatch, deto
 
 
 def test_an_ordinary_model_is_not_read_for_its_ranges(tmp_path, out, monkeypatch):
-    monkeypatch.setattr(Screen, "_workers", None)
+    monkeypatch.setattr(Screen, "workers", None)
     for count in (2, 3):
         streampack.build(save(tmp_path / "m", layers(count)), out, dtype="int8", incremental=True)
         assert stored(out) == quantized(layers(count))
@@ -143,7 +143,12 @@ SCHEMES = {
         "k_scale": SCALES,
     },
     "by blocks": {"l.weight": FP8, "l.weight_scale_inv": SCALES},
-    "ComfyUI": {"l.weight": FP8, "l.scale_weight": SCALES[0, 0], "scaled_fp8": FP8[0, :2]},
+    "two levels": {
+        "l.weight": FP8,
+        "l.weight_scale": SCALES[0, 0],
+        "m.weight": UINT8,
+        "m.weight_scale_2": SCALES[0, 0],
+    },
     "DeepSeek": {"l.weight": FP8, "l.scale": SCALES},
     "Mistral": {"l.weight": FP8, "l.qscale_weight": SCALES, "l.qscale_act": SCALES},
     "TensorRT": {"l.weight": FP8, "l.weights_scaling_factor": SCALES},
@@ -178,7 +183,7 @@ def export(tmp_path, tensors, **options):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.usefixtures("no_waiting")
-def test_codes_and_scales_stay_as_they_are(tmp_path, scheme):
+def test_codes_and_scales_that_cannot_be_decoded_stay_as_they_are(tmp_path, scheme):
     plain = {"l.bias": SCALES[0], "norm.scale": SCALES[1]}
     for options in ({"dtype": "bf16"}, {"rule": "*=bf16"}):
         found, (note,) = export(tmp_path, SCHEMES[scheme] | plain, **options)

@@ -6,9 +6,18 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from streampack.commands.inputs import Inputs
 from streampack.commands.watching.settings import Settings
 from streampack.core.blobs import Stamp, StampsByPath
-from streampack.formats.sources import is_listing, is_standard, is_weights_only, weight_files
+from streampack.formats.checkpoints import written_last
+from streampack.formats.sources import (
+    Source,
+    is_asset,
+    is_listing,
+    is_standard,
+    is_weights_only,
+    weight_files,
+)
 from streampack.pack.folder import listing
 from streampack.pack.stamps import Stamps
 from streampack.storage.files import current_stamp
@@ -17,6 +26,8 @@ from streampack.storage.files import current_stamp
 _TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}|\.?(?P<target>.+?)\.(tmp\w*|partial|incomplete)")
 # Seconds to wait for a new graph file after its data file was replaced by one of the same size.
 GRAPH_GRACE = 10.0
+# Seconds after which a checkpoint that shows no sign of a trainer's state is taken to get none.
+STATE_GRACE = 10.0
 
 
 class IncompleteSaveError(Exception):
@@ -43,12 +54,14 @@ class Gate:
         self.files: StampsByPath = {}
         # The files of the last save that passed the check, and the stamp of its --ready marker.
         earlier = Stamps.load(settings.folder).sources
-        self._admitted: StampsByPath = {Path(path): Stamp(*stamp) for path, stamp in earlier.items() if stamp}
+        self._admitted = _without_assets(
+            {Path(path): Stamp(*stamp) for path, stamp in earlier.items() if stamp}
+        )
         self._marker: Stamp | None = None
         # Weight files in the source folder that were not part of that save.
         self._passed_over: StampsByPath = {}
 
-    def admit(self, files: StampsByPath, settled: StampsByPath) -> None:
+    def admit(self, inputs: Inputs, files: StampsByPath, settled: StampsByPath) -> None:
         """Raise unless the save is complete.
 
         The first of `files` is the one that the reader opened first. `settled` has the stamps that have
@@ -58,15 +71,20 @@ class Gate:
         unseen = [stamp for path, stamp in files.items() if stamp and settled.get(path) != stamp]
         if any(abs(_age(stamp)) < self._settings.quiet_period for stamp in unseen):
             raise UnsettledError
+        # Assets have no say in whether the weights are of one save.
+        files = _without_assets(files)
         self._await_weights(files)
         if self._settings.ready:
             self._await_marker(self._settings.ready, files)
         else:
-            self._await_temporaries(files)
-            self._await_graph(files)
+            self._await_temporaries(files, is_folder=any(source.path.is_dir() for source in inputs.all))
+            for source in inputs.all:
+                self._await_last_file(source, files)
+            if len(inputs.all) == 1:
+                self._await_graph(files)
         if all(files.values()):
             self._admitted = dict(files)
-            others = (path.absolute() for path in weight_files(self._settings.source))
+            others = (path.absolute() for path in weight_files(inputs.source.path))
             self._passed_over = {path: Stamp.at(path) for path in others if path not in files}
 
     def _await_weights(self, files: StampsByPath) -> None:
@@ -94,9 +112,8 @@ class Gate:
             )
         self._marker = marker
 
-    def _await_temporaries(self, files: StampsByPath) -> None:
+    def _await_temporaries(self, files: StampsByPath, *, is_folder: bool) -> None:
         """Wait for temporary files: while the writer fills one, the source's own files look finished."""
-        is_folder = self._settings.source.is_dir()
         if len(files) == 1 and not is_folder:
             return
         newest = newest_change(files)
@@ -118,8 +135,28 @@ class Gate:
                             f"waiting for the writer of {path}; delete it if there is none"
                         )
 
+    def _await_last_file(self, source: Source, files: StampsByPath) -> None:
+        """Wait for the file that ends a save. An older one stays while a checkpoint is overwritten."""
+        if not (last := written_last(source)):
+            return
+        own = {
+            path: stamp
+            for path, stamp in files.items()
+            if stamp and path.is_relative_to(last.absolute().parent)
+        }
+        if marker := Stamp.at(last):
+            changed = (stamp for path, stamp in own.items() if self._admitted.get(path, stamp) != stamp)
+            if any(stamp.mtime_ns > marker.mtime_ns for stamp in changed):
+                raise IncompleteSaveError(
+                    f"waiting for {last} to follow the weights; touch it if the save is done"
+                )
+        elif 0 <= (age := min(map(_age, own.values()), default=math.inf)) < STATE_GRACE:
+            raise IncompleteSaveError(f"waiting up to {STATE_GRACE:g} s for {last}", STATE_GRACE - age)
+
     def _await_graph(self, files: StampsByPath) -> None:
         """Wait for a new graph file: exporters replace the data first, and the old offsets may not fit it."""
+        if not files:
+            return
         graph, *others = files
         if files[graph] != self._admitted.get(graph) or is_listing(graph.name):
             return
@@ -132,6 +169,10 @@ class Gate:
                 raise IncompleteSaveError(message)
             if new.identity != old.identity and 0 <= _age(new) < GRAPH_GRACE:
                 raise IncompleteSaveError(message, GRAPH_GRACE - _age(new))
+
+
+def _without_assets(files: StampsByPath) -> StampsByPath:
+    return {path: stamp for path, stamp in files.items() if not is_asset(path)}
 
 
 def newest_change(files: StampsByPath) -> int:

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 from streampack.commands import build
 from streampack.commands.reports import BuildReport
-from streampack.commands.request import Request, assets_of
+from streampack.commands.request import Request
 from streampack.commands.watching.events import Events
 from streampack.commands.watching.gate import Gate, IncompleteSaveError, UnsettledError, newest_change
 from streampack.commands.watching.hook import Hook
 from streampack.commands.watching.settings import Settings
 from streampack.core import registry
 from streampack.core.blobs import Stamp, StampsByPath
-from streampack.core.errors import OutputError, SourceError, StreampackError
-from streampack.formats.sources import locate
+from streampack.core.errors import NoCheckpointError, OutputError, SourceError, StreampackError, UsageError
+from streampack.formats.checkpoints import written_last
 from streampack.pack.stamps import Stamps
 from streampack.storage.files import current_stamp
 from streampack.storage.sources import RESTED_AFTER
@@ -43,7 +43,7 @@ class _State(NamedTuple):
 
     entries: StampsByPath | str  # or the error message, if no model was found
     files: StampsByPath  # the files that the last attempt opened
-    others: StampsByPath  # the config file, the marker and the templates
+    others: StampsByPath  # the config file, the markers, the templates and the assets
     has_output: bool
 
     @property
@@ -97,10 +97,15 @@ class Watcher:
                 state = self._state()
                 if state == self._attempted and time.monotonic() < self._repeat_at:
                     events.wait(
-                        [self.settings.source, *state.sources, *state.others], poll=self.settings.poll
+                        [*self.settings.inputs, *state.sources, *state.others], poll=self.settings.poll
                     )
                 elif (settled := self._settle(state)) and (report := self._attempt(settled)):
                     yield report
+
+    def _request(self) -> Request:
+        return Request(
+            self.settings.source, self.settings.folder, self.settings.options, self._listener.progress
+        )
 
     def _state(self) -> _State:
         def stamped(
@@ -109,13 +114,13 @@ class Watcher:
             return {path: stamp_of(path) for path in paths if path}
 
         entries: StampsByPath | str
+        options, assets = self.settings.options, []
         try:
-            entries = stamped(locate(self.settings.source).entries)
-        except SourceError as error:
+            inputs = self._request().find_inputs()
+            entries, assets = stamped(inputs.entries), [*inputs.assets, *map(written_last, inputs.all)]
+        except (SourceError, UsageError) as error:
             entries = str(error)
-        options = self.settings.options
         setup_files = registry.target(options.target).setup_files(options)
-        assets = [] if isinstance(entries, str) else assets_of(options, entries)
         others = stamped([self._config, self.settings.ready, *setup_files, *assets])
         return _State(
             entries,
@@ -174,9 +179,9 @@ class Watcher:
         admit = partial(self._gate.admit, settled=state.sources)
         self._gate.files = {}
         try:
-            return build.run(
-                Request(settings.source, settings.folder, settings.options, self._listener.progress, admit)
-            )
+            return build.run(self._request()._replace(admit=admit))
+        except NoCheckpointError as error:
+            raise IncompleteSaveError(f"waiting: {error}") from None
         finally:
             self._attempted = state._replace(
                 files=self._gate.files, has_output=os.path.exists(settings.manifest)

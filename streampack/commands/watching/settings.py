@@ -28,6 +28,11 @@ class Settings(NamedTuple):
     def manifest(self) -> Path:
         return self.folder / (self.options.tag + MANIFEST_SUFFIX)
 
+    @property
+    def inputs(self) -> list[Path]:
+        """The paths as they were given. New checkpoints appear in or near them."""
+        return [self.source, *map(Path, (*self.options.average, *self.options.lora))]
+
     @classmethod
     def parse(cls, source: Any, output: Any, given: Mapping[str, Any], here: Path, exec_folder: Path) -> Self:
         """Paths are joined to `here`, since a trainer may delete and recreate the working directory."""
@@ -35,7 +40,9 @@ class Settings(NamedTuple):
         folder, given = parse_output(os.path.join(here, output), given)
         options = parse_options(given, [option.name for option in WATCH_OPTIONS])
         paths = (option for option in options.declared if option.is_path and options[option])
-        options = options.replace(**{option.name: str(here / options[option]) for option in paths})
+        options = options.replace(
+            **{option.name: option.relative_to(here, options[option]) for option in paths}
+        )
         if options.dry_run:
             raise UsageError("--watch cannot be combined with --dry-run or --check")
         # The writer checks its options. No later save can mend bad ones, so they fail now.

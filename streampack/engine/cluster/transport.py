@@ -16,7 +16,7 @@ from streampack.core.errors import ClusterError, StreampackError, os_errors_as
 from streampack.core.layouts import Literal
 from streampack.core.version import __version__
 from streampack.engine.scratch import Scratch
-from streampack.storage.files import ChunkFolder, LocalFile, chunk_stamps, joint_stamp
+from streampack.storage.files import ChunkFolder, HeldFile, LocalFile, chunk_stamps, joint_stamp
 
 
 class StaysHereError(Exception):
@@ -27,6 +27,7 @@ def packed(function: Callable[..., object], *arguments: object) -> bytes:
     pickler = pickle.Pickler(content := io.BytesIO())
     pickler.dispatch_table = {
         LocalFile: lambda file: (_same_file, (str(Path(file.path).absolute()), file.stamp)),
+        HeldFile: lambda file: (_same_file, (str(Path(file.path).absolute()), file.stamp)),
         ChunkFolder: lambda file: (_same_folder, (str(Path(file.path).absolute()), file.stamp)),
         Scratch: lambda file: (_found_file, (file.location,)) if file.location else _stay(file),
         Literal: _stay,

@@ -9,27 +9,13 @@ from streampack.core.errors import SourceError, name_some
 from streampack.core.format import Format, lazy
 from streampack.core.option import Option, path_text
 from streampack.core.options import Options
+from streampack.formats.huggingface import trainer
 from streampack.formats.safetensors import MAX_SHARD_SIZE, METADATA
 
 MAGIC = b"GGUF"
 SPLIT_NAME = r"(?is)(.*)-\d{5}-of-(\d{5})(\.gguf)"
 TYPES = "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"
 MIXTURES = "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m"
-ASSETS = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/tool_use.jinja",
-    "modules.json",
-    "1_Pooling/config.json",
-)
 _NEVER_SPLIT = 1 << 49
 
 IMATRIX: Option[str | None] = Option(
@@ -46,6 +32,8 @@ def _locate(path: Path) -> list[Path]:
     from streampack.pack.folder import is_output
 
     if not path.is_dir() or is_output(present := sorted(os.listdir(path))):
+        return []
+    if trainer.checkpoints_in(path):  # A GGUF among checkpoints was made from one of them.
         return []
     firsts: dict[str, str] = {}
     for name in (name for name in present if name.lower().endswith(".gguf") and not name.startswith(".")):
@@ -75,7 +63,6 @@ FORMAT = Format(
     dtypes=(*TYPES, *MIXTURES),
     rule_dtypes=TYPES,
     suffix=".gguf",
-    assets=ASSETS,
     complete=_complete,
     setup_files=lambda options: [Path(path)] if (path := options[IMATRIX]) else [],
 )

@@ -109,7 +109,7 @@ def _converted(
 ) -> Tensor:
     if dtype == tensor.dtype:
         return tensor
-    floats = as_floats(name, tensor)
+    floats = as_floats(name, tensor.source)
     if dtype.is_quantized:
         return BlockQuantized(floats, dtype, *(imatrix.entry(name, tensor.shape) if imatrix else (None, "")))
     return floats if dtype == floats.dtype else Cast(floats, dtype, options.on_overflow)

@@ -5,6 +5,7 @@ import re
 
 from streampack.core.blobs import Blob
 from streampack.core.format import Format, lazy
+from streampack.formats import safetensors
 
 
 def _is_index(file: Blob) -> bool:
@@ -22,4 +23,7 @@ FORMAT = Format(
     read=lazy(f"{__name__}.shards:read_index"),
     locate=lazy(f"{__name__}.locate:locate"),
     read_several=lazy(f"{__name__}.shards:read_folder"),
+)
+SAFETENSORS_FORMAT = safetensors.FORMAT._replace(
+    writer=lazy(f"{__name__}.writer:FolderWriter"), dtypes=("fp8", "w8a16"), rule_dtypes=("fp8", "w8a16")
 )

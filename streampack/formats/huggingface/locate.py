@@ -7,11 +7,12 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from streampack.core.errors import SourceError, name_some
+from streampack.core.errors import NoModelError, SourceError, name_some
 from streampack.formats import unread
 from streampack.formats.choosing import only_one
 from streampack.formats.huggingface import naming
 from streampack.formats.huggingface.naming import CHECKPOINTS, ending
+from streampack.formats.pytorch import metadata_files
 from streampack.formats.zarr import store
 from streampack.pack.folder import is_output
 from streampack.pack.single_files import records_folder
@@ -30,7 +31,9 @@ def locate(path: Path) -> list[Path]:
     # Dot files are editors' and writers' temporaries, or macOS resource forks.
     names = [name for name in present if not name.startswith(".") and not naming.is_training_state(name)]
     if not (found := _exported(path, names)):
-        unread.refuse(path, names, unread.DISTRIBUTED, unread.SAVED_MODEL)
+        unread.refuse(path, names, unread.SAVED_MODEL)
+        if distributed := _distributed(path, names):
+            return distributed
         if found := _checkpoint(path, names):
             only_one(path, [found[0], *(name for name in names if store.is_node(path / name))])
     return [path / name for name in found]
@@ -76,6 +79,14 @@ def _exported(folder: Path, names: list[str]) -> list[str]:
     elif has_config or "adapter_config.json" in names:
         shards = _with_standard_stems(shards) or shards
     return _one_model(folder, indexes, shards, graphs)
+
+
+def _distributed(folder: Path, names: list[str]) -> list[Path]:
+    """Beside a distributed checkpoint, only a file with a standard name is the model."""
+    if _standard(names, naming.STANDARD_PICKLES):
+        return []
+    inner = (folder / naming.FSDP_FOLDER,) if naming.FSDP_FOLDER in names else ()
+    return next(filter(None, map(metadata_files, (folder, *inner))), [])
 
 
 def _checkpoint(folder: Path, names: list[str]) -> list[str]:
@@ -156,7 +167,7 @@ def no_model(folder: Path) -> SourceError:
     below = list(
         dict.fromkeys(str(path.parent.relative_to(folder)) for path in found if path.parent != folder)
     )
-    return SourceError(
+    return NoModelError(
         f"{folder} is a folder with no model in it"
         + (f", only training state ({name_some(state)})" if state else "")
         + (f"; name one of its folders: {name_some(below)}" if below else "; name the model's file")

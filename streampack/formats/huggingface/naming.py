@@ -20,6 +20,13 @@ STANDARD_PICKLES = (
     "diffusion_pytorch_model.bin",
 )
 
+# The model types whose layers are transformers' Conv1D, which stores a weight as [in, out].
+TRANSPOSED_MODELS = "gpt2", "openai-gpt", "imagegpt", "decision_transformer"
+# In the header of a safetensors file that holds one process's pieces of the tensors.
+SHARDING_INFO = "DCP_SHARDING_INFO"
+# Where accelerate saves the model as a distributed checkpoint.
+FSDP_FOLDER = "pytorch_model_fsdp_0"
+
 # A variant, such as "fp16", or a shard number may follow these stems.
 STANDARD_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
 

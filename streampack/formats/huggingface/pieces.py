@@ -24,9 +24,8 @@ _MAX_FILES_SHOWN = 8
 _ADAPTER = re.compile(r"[._]lora[._](A|B|up|down|embedding_[AB])\b")
 
 
-def notes_on_choice(source: Path, files: SourceFiles, model: Model) -> list[str]:
-    """`source` is the path that the user gave. A folder with only training state is refused."""
-    first = Path(files.opened()[0].path)
+def notes_on_choice(source: Path, first: Path, files: SourceFiles, model: Model) -> list[str]:
+    """`first` is the file that `source` led to. A folder with only training state is refused."""
     state = _training_state(model)
     if state and len(state) == len(model.tensors) and source.is_dir():
         raise SourceError(f"{source} is a folder with no model in it, only training state ({first.name!r})")
@@ -35,17 +34,20 @@ def notes_on_choice(source: Path, files: SourceFiles, model: Model) -> list[str]
         notes.append(f"{name_some(state)} are training state; --subtree or --exclude leaves it out")
     elif state or naming.is_training_state(first.name):
         notes.append(f"{first.name!r} is training state, not a model")
-    if "DCP_SHARDING_INFO" in model.metadata:
+    if naming.SHARDING_INFO in model.metadata:
         notes.append(
             f"{first.name!r} is of a distributed checkpoint, and may hold only a slice of each tensor"
         )
-    if first.name.lower().startswith("adapter_model.") or (
-        model.tensors and all(_ADAPTER.search(name) or name.endswith(".alpha") for name in model.tensors)
-    ):
-        notes.append(f"{first.name!r} is an adapter, which is only a model together with its base")
     with suppress(OSError):
-        notes += _of_folder(source, files) if source.is_dir() else _of_file(source, files)
+        notes += _of_folder(source, first, files) if source.is_dir() else _of_file(source, files)
     return notes
+
+
+def is_adapter(first: Path, model: Model) -> bool:
+    return first.name.lower().startswith("adapter_model.") or (
+        bool(model.tensors)
+        and all(_ADAPTER.search(name) or name.endswith(".alpha") for name in model.tensors)
+    )
 
 
 def _training_state(model: Model) -> list[str]:
@@ -65,7 +67,7 @@ def _training_state(model: Model) -> list[str]:
     ]
 
 
-def _of_folder(folder: Path, files: SourceFiles) -> Iterator[str]:
+def _of_folder(folder: Path, first: Path, files: SourceFiles) -> Iterator[str]:
     read = files.identities()
     left_out = [
         str(path.relative_to(folder))
@@ -75,7 +77,7 @@ def _of_folder(folder: Path, files: SourceFiles) -> Iterator[str]:
     if left_out:
         # Files beside the model come before those in subfolders.
         listed = name_some(sorted(left_out, key=lambda name: os.sep in name), _MAX_FILES_SHOWN)
-        yield f"read {os.path.relpath(files.opened()[0].path, folder)!r}, and left out {listed}"
+        yield f"read {os.path.relpath(first, folder)!r}, and left out {listed}"
     parent = Path(os.path.abspath(folder)).parent
     if store.has_metadata(os.listdir(folder)) and store.has_metadata(os.listdir(parent)):
         yield f"{folder} is one part of the zarr store {parent}; name that to convert all of it"
@@ -86,7 +88,7 @@ def _of_folder(folder: Path, files: SourceFiles) -> Iterator[str]:
 
 def _of_file(path: Path, files: SourceFiles) -> Iterator[str]:
     if path.name in store.METADATA_NAMES:
-        yield from _of_folder(path.parent, files)
+        yield from _of_folder(path.parent, path, files)
         return
     names, shard = sorted(os.listdir(path.parent)), naming.shard(path.name)
     piece = f"{path.name!r} is one piece of a larger model"

@@ -8,8 +8,8 @@ from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError, name_some
 from streampack.core.model import Model
 from streampack.core.options import Options
-from streampack.formats.huggingface.naming import is_one_series
-from streampack.formats.pytorch import is_legacy
+from streampack.formats.huggingface.naming import SHARDING_INFO, is_one_series
+from streampack.formats.pytorch import METADATA, is_legacy
 from streampack.formats.safetensors import detect as is_safetensors
 from streampack.formats.safetensors import reader as safetensors
 from streampack.storage.sources import SourceFiles
@@ -18,6 +18,10 @@ from streampack.storage.sources import SourceFiles
 def read_folder(paths: Sequence[Path], files: SourceFiles, options: Options) -> Model:
     """Read shards that have no index, or an index followed by the single file that it is named after."""
     entries, names = [files.open(path) for path in paths], [path.name for path in paths]
+    if names[0].endswith(METADATA):
+        from streampack.formats.pytorch.distributed import read_several
+
+        return read_several(paths, files, options)
     if names[0].lower().endswith(".json"):
         model = read_index(entries[0], files, options)
         if not set(entries[1:]) <= {tensor.leaves[0].file for tensor in model.tensors.values()}:
@@ -27,8 +31,12 @@ def read_folder(paths: Sequence[Path], files: SourceFiles, options: Options) -> 
             )
         return model
     model, shard_of = Model({}), dict[str, Blob]()
-    for shard in entries:
-        part = _read_shard(shard, files, options)
+    parts = {shard: _read_shard(shard, files, options) for shard in entries}
+    if all(SHARDING_INFO in part.metadata for part in parts.values()):
+        from streampack.formats.huggingface.ranks import join_ranks
+
+        return join_ranks(parts)
+    for shard, part in parts.items():
         for name in (*part.tensors, *part.refused):
             if shard_of.setdefault(name, shard) != shard:
                 raise SourceError(

@@ -29,7 +29,7 @@ def read(file: Blob, files: SourceFiles, options: Options) -> Model:
             dtypes.BY_NAME[extent.dtype], tuple(extent.shape), blob, extent.offset
         )
         model.fingerprints[view] = extent.checksum
-    if not manifest.graph and manifests.scale_names(manifest):
+    if not manifest.graph and manifests.scale_names(manifest) and options.dtype in ("keep", "int8"):
         model.notes.append(
             f"its int8 tensors are codes, which a reader has to multiply by NAME{SCALE_SUFFIX}"
         )

@@ -12,13 +12,13 @@ from streampack.storage.sources import SourceFiles
 
 
 def read(file: Blob, files: SourceFiles, options: Options) -> Model:
-    model = to_model(file, files.remembered(file, "header", _list), options)
+    model = to_model(file, files.remembered(file, "header", list_checkpoint), options)
     # transformers refuses a safetensors file whose metadata lacks this entry.
     model.metadata["format"] = "pt"
     return model
 
 
-def _list(file: Blob) -> Listing:
+def list_checkpoint(file: Blob) -> Listing:
     try:
         return list_tensors(file.path, open_checkpoint(file))
     except PickleError as error:

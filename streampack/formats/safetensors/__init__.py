@@ -39,11 +39,11 @@ MAX_SHARD_SIZE = Option(
 METADATA: Option[tuple[str, ...]] = Option(
     "metadata", (), _pairs, "set a key in the header", "KEY=VALUE", omits_default=True
 )
+# The package `huggingface` completes it with a writer that adds the rest of a model's folder.
 FORMAT = Format(
     "safetensors",
     "safetensors",
     detect=detect,
     read=lazy(f"{__name__}.reader:read"),
-    writer=lazy(f"{__name__}.writer:SafetensorsWriter"),
     writing_options=[MAX_SHARD_SIZE, METADATA],
 )

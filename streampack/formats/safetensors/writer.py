@@ -31,6 +31,9 @@ class SafetensorsWriter(ContainerWriter):
         model.metadata = model.metadata | dict(pair.split("=", 1) for pair in self.options[METADATA])
         return lowered
 
+    def is_sharded(self, tensors: Mapping[str, Tensor]) -> bool:
+        return len(_shards(tensors, self.options[MAX_SHARD_SIZE])) > 1
+
     def plan(self, contents: Contents) -> list[Container]:
         single, index_name = self.file_names()
         shards = _shards(contents.tensors, self.options[MAX_SHARD_SIZE])

@@ -18,7 +18,7 @@ from streampack.formats.zarr import codecs
 from streampack.formats.zarr.coding import ChunkCoding, Step
 from streampack.storage import boxes
 from streampack.storage.boxes import Box, Shape
-from streampack.storage.files import LocalFile, chunk_stamps, current_stamp
+from streampack.storage.files import LocalFile, chunk_stamps, current_stamp, refuse_lfs_pointer
 from streampack.storage.streams import BlobStream
 from streampack.storage.strided import Array, apply_flags, gather
 
@@ -98,7 +98,7 @@ def opened(folder: Blob, descriptor: int, key: str) -> Iterator[tuple[Blob, int]
         if not stat.S_ISREG(status.st_mode):
             raise SourceError(f"{path} is not a regular file")
         file = LocalFile(path, Stamp.of(status))
-        file.refuse_lfs_pointer(chunk)
+        refuse_lfs_pointer(file, chunk)
         yield file, chunk
     except StreampackError:
         raise

@@ -64,3 +64,9 @@ def widened(chunk: memoryview, dtype: DType) -> Array:
     """As float32. The result may share the chunk's memory."""
     with np.errstate(all="ignore"):
         return aligned(chunk, dtype).astype(np.float32, copy=False)
+
+
+def as_doubles(chunk: memoryview, dtype: DType) -> Array:
+    """As float64. The result may share the chunk's memory."""
+    with np.errstate(all="ignore"):
+        return aligned(chunk, dtype).astype(np.float64, copy=False)

@@ -99,7 +99,7 @@ def test_the_choice_is_that_of_transformers(tmp_path, out, saves):
 def test_the_first_file_is_chosen_and_the_others_are_named(tmp_path, out, names):
     folder = folder_of(tmp_path, *names)
     for notes in (streampack.build(folder, out).notes, streampack.inspect(folder).notes):
-        assert all(repr(name) in notes[-1] for name in names)
+        assert any(all(repr(name) in note for name in names) for note in notes)
     assert list(stored(out)) == ["t0"]
 
 
@@ -219,9 +219,9 @@ def test_the_pieces_of_several_processes_are_not_offered_as_models(tmp_path, out
         streampack.build(folder_of(tmp_path, "consolidated.00.pth", "consolidated.01.pth"), out)
 
 
-def test_a_folder_of_checkpoints_names_them(tmp_path, out):
-    with pytest.raises(streampack.SourceError, match="name one of its folders: 'checkpoint-9'"):
-        streampack.build(folder_of(tmp_path, "checkpoint-9/model.safetensors"), out)
+def test_a_folder_of_models_names_them(tmp_path, out):
+    with pytest.raises(streampack.SourceError, match="name one of its folders: 'unet'"):
+        streampack.build(folder_of(tmp_path, "unet/model.safetensors"), out)
 
 
 @pytest.mark.parametrize("overlay", ["a.safetensors", "z.safetensors"])

@@ -292,7 +292,7 @@ def test_several_saves_in_one_file(tmp_path, out):
     with pytest.raises(streampack.SourceError, match="several zip archives"):
         streampack.build(tmp_path / "m", out)
     (tmp_path / "m").rename(tmp_path / "__0_0.distcp")
-    with pytest.raises(streampack.SourceError, match="distributed PyTorch checkpoint"):
+    with pytest.raises(streampack.SourceError, match="distributed checkpoint without"):
         streampack.build(tmp_path, out)
 
 

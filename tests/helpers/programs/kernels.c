@@ -41,7 +41,11 @@ int main(void)
             kernels->quantize(from, run, input, buffers[1], output);
         else if (strcmp(name, "scale") == 0)
             result = kernels->scale(from, run, input, buffers[1], sizes[2] ? buffers[2] : NULL, output);
-        else if (strcmp(name, "quantize_blocks") == 0) {
+        else if (strcmp(name, "add_product") == 0) {
+            struct product product = {n[0], n[1], n[2], sizes[2] / 4 / n[1], buffers[1], buffers[2] + 4 * n[3], 0};
+            memcpy(&product.scale, &n[4], sizeof product.scale);
+            result = kernels->add_product(from, product, input, output);
+        } else if (strcmp(name, "quantize_blocks") == 0) {
             static struct block_format format;
             memcpy(&format, input, sizeof format);
             result = kernels->quantize_blocks(&format, buffers[1], sizes[2] ? buffers[2] : NULL, output,

@@ -23,7 +23,7 @@ from streampack.formats.gguf.translation.tokenizer import add_tokenizer
 
 def translate(source: Model, folder: Path, file: Blob) -> tuple[Model, Metadata, Origins]:
     """A tensor that it computes from the config is a view of `file`."""
-    assets, notes = Assets(folder), list(source.notes)
+    assets, notes = Assets(folder, source.assets), list(source.notes)
     architecture, config = architecture_of(assets)
     plan = architecture.plan(config)
     if pooling := pooling_type(assets):

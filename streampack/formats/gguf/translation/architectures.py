@@ -67,14 +67,16 @@ ARCHITECTURES = {
 
 
 def architecture_of(assets: Assets) -> tuple[Architecture, Config]:
-    path = assets.folder / "config.json"
-    if (values := assets.json(path.name)) is None:
+    path = assets.path("config.json")
+    if (values := assets.json("config.json")) is None:
         raise SourceError(
             f"{path} is missing; gguf needs a Hugging Face folder, with the config and the tokenizer"
         )
     config = Config(path, values)
     if config.get("quantization_config"):
-        raise ConversionError(f"{path}: this checkpoint is quantized already, and gguf needs its floats")
+        raise ConversionError(
+            f"{path}: it has a quantization_config, but the weights have no codes that it fits"
+        )
     if config.get("model_type") == "gemma3":  # Its text model is one part, beside that for images.
         config = Config(path, values | config.part("text_config").values | {"model_type": "gemma3_text"})
     if (architecture := ARCHITECTURES.get(kind := str(config.get("model_type")))) is None:

@@ -1,32 +1,29 @@
 """The small files beside a model's weights, and the values in its config."""
 
 import io
-import json
-import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from streampack.core.errors import ConversionError, SourceError
-from streampack.formats.gguf import ASSETS
-from streampack.storage.sources import SourceFiles
+from streampack.core.model import Asset
+from streampack.formats.huggingface.config import read_json
 
-MAX_ASSET_BYTES = 128 << 20
 _LARGEST_COUNT = (1 << 31) - 1
 _LARGEST_REAL = 3e38
 
 
 class Assets:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, assets: Mapping[str, Asset]) -> None:
+        self.folder, self._assets = folder, assets
+
+    def path(self, name: str) -> Path:
+        """An adapter's tokenizer lies in another folder than the base's config."""
+        return self._assets[name].path if name in self._assets else self.folder / name
 
     def content(self, name: str) -> bytes | None:
         """None if there is no such file."""
-        assert name in ASSETS  # A build only notices a change of those.
-        if not os.path.lexists(path := self.folder / name):
-            return None
-        if (file := SourceFiles().open(path)).size > MAX_ASSET_BYTES:
-            raise SourceError(f"{path} is above the limit of 128 MiB")
-        return file.read(0, file.size)
+        return self._assets[name].read() if name in self._assets else None
 
     def text(self, name: str) -> str | None:
         if (content := self.content(name)) is None:
@@ -34,18 +31,10 @@ class Assets:
         try:
             return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
         except UnicodeDecodeError:
-            raise SourceError(f"{self.folder / name} is not UTF-8 text; save it as UTF-8") from None
+            raise SourceError(f"{self.path(name)} is not UTF-8 text; save it as UTF-8") from None
 
     def json(self, name: str, kind: type = dict) -> Any:
-        if (content := self.content(name)) is None:
-            return None
-        try:
-            parsed = json.loads(content)
-        except (ValueError, RecursionError) as error:
-            raise SourceError(f"{self.folder / name} is truncated or not valid JSON ({error})") from None
-        if not isinstance(parsed, kind):
-            raise SourceError(f"{self.folder / name} does not have the form that transformers gives it")
-        return parsed
+        return read_json(self._assets[name], kind) if name in self._assets else None
 
 
 class Config:

@@ -11,7 +11,7 @@ def pooling_type(assets: Assets) -> int | None:
     """From sentence-transformers' files, if the folder has them."""
     pooling = None
     for entry in assets.json("modules.json", list) or ():
-        module = Config(assets.folder / "modules.json", entry if isinstance(entry, dict) else {})
+        module = Config(assets.path("modules.json"), entry if isinstance(entry, dict) else {})
         kind = str(module.get("type")).rpartition(".")[2]
         if kind not in ("Transformer", "Pooling", "Normalize"):
             raise module.unsupported(f"a module is {kind!r}", "Transformer, Pooling or Normalize")

@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
+from streampack.core.dtypes import F32
 from streampack.core.errors import ConversionError, name_some
 from streampack.core.tensors import Tensor
 from streampack.formats.gguf.translation.plans import Architecture, Origin, Weight
+from streampack.recipes.cast import Cast, in_dtype
 
 # A model's class puts these before the names of its parts, and a base model has none.
 _PREFIX = re.compile(r"((language_model|model|transformer|bert)\.)*")
@@ -28,7 +31,7 @@ def gather(
             (origin for origin in weight.origins if all(n in full_names for n in origin.names)), None
         ):
             origins[name] = [full_names[short] for short in origin.names]
-            tensors[name] = origin.transform(_checked(origins[name], source, origin))
+            tensors[name] = _transformed(origin, _checked(origins[name], source, origin))
         elif not weight.is_optional:
             missing += [short for short in weight.origins[0].names if short not in full_names]
     if missing:
@@ -51,6 +54,14 @@ def gather(
 def _short(name: str) -> str:
     module, dot, last = _PREFIX.sub("", name, count=1).rpartition(".")
     return module + dot + _OLD_NAMES.get(last, last)
+
+
+def _transformed(origin: Origin, tensors: list[Tensor]) -> Tensor:
+    """A merged or decoded tensor ends in a cast. That stays at the end, where another type can replace it."""
+    if not (casts := [tensor for tensor in tensors if isinstance(tensor, Cast)]):
+        return origin.transform(tensors)
+    dtype = tensors[0].source.dtype if len(tensors) == 1 else F32
+    return replace(casts[0], source=origin.transform([in_dtype(tensor, dtype) for tensor in tensors]))
 
 
 def _checked(names: list[str], source: Mapping[str, Tensor], origin: Origin) -> list[Tensor]:

@@ -1,36 +1,34 @@
 """The few ways in which llama.cpp's tensors differ from those of transformers."""
 
 import struct
-from dataclasses import replace
 
 from streampack.core.dtypes import F32
-from streampack.core.errors import ConversionError
-from streampack.core.layouts import Strided, Zipped, c_strides, unless_plain
+from streampack.core.layouts import Literal
 from streampack.core.recipes import Part
 from streampack.core.tensors import Tensor, View
+from streampack.recipes import transposing
 from streampack.recipes.derived import Derived
 from streampack.recipes.rearranging import Joined
+from streampack.recipes.sums import WeightedSum
 
 _ONE = struct.pack("<f", 1)
 
 
 def plus_one(tensor: Tensor) -> Tensor:
-    assert isinstance(tensor, View)
-    return Derived(F32, tensor, tensor, 0, _ONE, _ONE)
+    if isinstance(tensor, View):
+        return Derived(F32, tensor, tensor, 0, _ONE, _ONE)
+    ones = View(F32, tensor.shape, tensor.leaves[0].file, 0, Literal(_ONE))
+    return WeightedSum((tensor, ones), (1.0, 1.0))
 
 
 def transposed(matrix: Tensor) -> Tensor:
-    assert isinstance(matrix, View)
-    outer, shape = matrix.layout, matrix.shape[::-1]
-    inner = outer.inner if isinstance(outer, Zipped) else outer
-    if not isinstance(inner, Strided | None):
-        raise ConversionError(
-            f"{matrix.file.path}: its tensors cannot be transposed; save them as safetensors"
-        )
-    strided = inner or Strided(c_strides(matrix.shape))
-    turned = unless_plain(shape, replace(strided, strides=strided.strides[::-1]))
-    layout = replace(outer, inner=turned) if isinstance(outer, Zipped) else turned
-    return Derived(matrix.dtype, matrix, replace(matrix, shape=shape, layout=layout))
+    turned = transposing.transposed(matrix)
+    # The key of a derived tensor comes from the bytes as they lie, which are quicker to hash.
+    return (
+        Derived(matrix.dtype, matrix, turned)
+        if isinstance(matrix, View) and isinstance(turned, View)
+        else turned
+    )
 
 
 def stacked(experts: list[Tensor]) -> Tensor:

@@ -37,7 +37,7 @@ def add_tokenizer(metadata: Metadata, assets: Assets, config: Config, notes: lis
             metadata.set("general.name", "Phi-3")
     except (KeyError, TypeError, AttributeError, ValueError, IndexError) as error:
         raise SourceError(
-            f"{assets.folder}: its tokenizer's files do not have the form "
+            f"{assets.path('tokenizer.json').parent}: its tokenizer's files do not have the form "
             f"that transformers gives them ({error!r})"
         ) from None
 
@@ -45,7 +45,7 @@ def add_tokenizer(metadata: Metadata, assets: Assets, config: Config, notes: lis
 def _vocabulary(
     assets: Assets, described: dict[str, Any], settings: dict[str, Any], notes: list[str]
 ) -> Vocabulary:
-    path = str(assets.folder / "tokenizer.json")
+    path = str(assets.path("tokenizer.json"))
     if described:
         # Old files leave the model's type out.
         kind = described["model"].get("type") or ("BPE" if "merges" in described["model"] else "WordPiece")
@@ -57,7 +57,7 @@ def _vocabulary(
             return byte_level(path, described, notes)
         return sentencepiece.from_description(path, described)
     if (content := assets.content("tokenizer.model")) is not None:
-        vocabulary = sentencepiece.from_model(str(assets.folder / "tokenizer.model"), content)
+        vocabulary = sentencepiece.from_model(str(assets.path("tokenizer.model")), content)
         if isinstance(settings.get("add_prefix_space"), bool):
             vocabulary.adds_space = settings["add_prefix_space"]
         return vocabulary
@@ -65,7 +65,7 @@ def _vocabulary(
         ids = {token: number for number, token in enumerate(text.rstrip("\n").split("\n"))}
         lowers, strips = settings.get("do_lower_case", True), settings.get("strip_accents")
         vocabulary = wordpiece.wordpiece(
-            str(assets.folder / "vocab.txt"), ids, lowers=lowers, strips_accents=strips
+            str(assets.path("vocab.txt")), ids, lowers=lowers, strips_accents=strips
         )
         for token in (text_of(settings.get(role, usual)) for role, usual in _BERT_TOKENS.items()):
             if token in ids:

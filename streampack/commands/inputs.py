@@ -1,0 +1,80 @@
+"""All that a build reads: the source, the models to average it with, and the adapters to merge."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from streampack.core.errors import UsageError
+from streampack.core.options import Options
+from streampack.formats import checkpoints, sources
+from streampack.formats.sources import Source
+
+_WEIGHTED = re.compile(r"(.+)=\s*([-+]?(?:\d{1,20}\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*", re.DOTALL | re.IGNORECASE)
+_MAPPING = Path("the mapping")
+
+
+class Weighted(NamedTuple):
+    source: Source
+    weight: float
+
+
+class Inputs(NamedTuple):
+    source: Source
+    others: list[Weighted]
+    adapters: list[Weighted]
+
+    @property
+    def all(self) -> list[Source]:
+        return [self.source, *(source for source, _ in (*self.others, *self.adapters))]
+
+    @property
+    def assets(self) -> list[Path]:
+        return [path for source in self.all for path in source.assets.values()]
+
+    @property
+    def entries(self) -> list[Path]:
+        return [path for source in self.all for path in source.entries]
+
+    def identity(self) -> list[str]:
+        """Equal for builds that start from the same files, and weigh them alike."""
+        weights = [
+            f"{option} {weight.hex()} {source.entries[0].absolute()}"
+            for option, given in (("average", self.others), ("lora", self.adapters))
+            for source, weight in given
+        ]
+        return [*(str(path.absolute()) for path in (*self.entries, *self.assets)), *weights]
+
+    def record(self, options: Options) -> dict[str, list[str]]:
+        """What the manifest says was merged. It has no paths, which mean nothing on another machine."""
+        return {
+            option: [
+                f"{'hidden' if options.obfuscate else _last_part(source.path)}={weight}"
+                for source, weight in given
+            ]
+            for option, given in (("average", self.others), ("lora", self.adapters))
+            if given
+        }
+
+
+def _last_part(path: Path) -> str:
+    return os.path.basename(os.path.abspath(path)).encode(errors="replace").decode()
+
+
+def find_inputs(source: Path | Mapping[Any, Any], options: Options, output: Path | None = None) -> Inputs:
+    def weighted(text: str, locate: checkpoints.Locate) -> Weighted:
+        # A checkpoint can have a name such as "epoch=3".
+        match = None if os.path.lexists(text) else _WEIGHTED.fullmatch(text)
+        path, weight = (match[1], float(match[2])) if match else (text, 1.0)
+        if not abs(weight) < 1e30:
+            raise UsageError(f"the number in {text!r} is too large")
+        return Weighted(checkpoints.find(Path(path), locate, output), weight)
+
+    return Inputs(
+        checkpoints.find(source, output=output)
+        if isinstance(source, Path)
+        else Source(_MAPPING, [_MAPPING], arrays=source),
+        [weighted(text, sources.locate) for text in options.average],
+        [weighted(text, sources.locate_adapter) for text in options.lora],
+    )

@@ -1,0 +1,104 @@
+"""A glob or a trainer's output folder as a path, which stands for its last complete checkpoint."""
+
+import glob
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from streampack.core.blobs import Stamp
+from streampack.core.errors import NoCheckpointError, NoModelError, SourceError, os_errors_as
+from streampack.core.options import Options
+from streampack.formats import sources
+from streampack.formats.huggingface import trainer
+from streampack.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
+from streampack.formats.pytorch import METADATA
+from streampack.formats.sources import Source
+
+Locate = Callable[[Path], Source]
+# A writer gives a file or a folder such a name until it is whole.
+_UNFINISHED = re.compile(r".*[._-](tmp|temp|partial|part|incomplete)|tmp[._-].*", re.IGNORECASE)
+
+
+def find(path: Path, locate: Locate = sources.locate, output: Path | None = None) -> Source:
+    """A path that exists is never a glob. The build's own `output` is never a match."""
+    found = _find(path, locate, output)
+    # A trainer deletes a checkpoint once a later one is complete. If it is still the last, it was seen whole.
+    while found.series and (again := _find(path, locate, output))._replace(notes=found.notes) != found:
+        found = again
+    return found
+
+
+def _find(path: Path, locate: Locate, output: Path | None) -> Source:
+    with os_errors_as(SourceError, f"cannot read {path}"):
+        if not os.path.lexists(path) and re.search(r"[*?\[]", str(path)):
+            root = next(folder for folder in path.parents if os.path.lexists(folder))
+            matches = [root / name for name in glob.glob(str(path.relative_to(root)), root_dir=root)]
+            own = output and os.path.abspath(output)
+            return _last_complete(path, [match for match in matches if os.path.abspath(match) != own], locate)
+        try:
+            return locate(path)
+        except NoModelError:
+            if not (path.is_dir() and (checkpoints := trainer.checkpoints_in(path))):
+                raise
+        return _last_complete(path, checkpoints, locate)
+
+
+def _last_complete(series: Path, matches: list[Path], locate: Locate) -> Source:
+    if not matches:
+        raise NoCheckpointError(f"{series} is missing, and matches nothing as a glob")
+    is_trainers = trainer.has_saved(map(trainer.checkpoint_of, matches))
+    passed_over = []
+    for match in sorted(matches, key=_natural_order, reverse=True):
+        checkpoint = trainer.checkpoint_of(match)
+        if cause := trainer.why_incomplete(checkpoint) if is_trainers else _why_unreadable(match, locate):
+            passed_over.append(f"{match}: {cause}")
+            continue
+        notes = [f"passed over {what}" for what in passed_over[:1]]
+        return _find(match, locate, None)._replace(series=series, notes=[f"took {match}", *notes])
+    raise NoCheckpointError(f"{series} has no complete checkpoint ({passed_over[0]})")
+
+
+def _natural_order(path: Path) -> tuple[list[str | int], str]:
+    parts = re.split(r"([0-9]+)", str(path).casefold())
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], str(path)
+
+
+def _why_unreadable(path: Path, locate: Locate) -> str | None:
+    """Without a trainer's state, a checkpoint counts as complete once all its headers can be read."""
+    if _UNFINISHED.fullmatch(path.name):
+        return "its name marks it as unfinished"
+    try:
+        source = _find(path, locate, None)
+    except SourceError as error:
+        return str(error)
+    stamps = [Stamp.at(entry) for entry in source.entries]
+    with suppress(OSError):
+        stamps += [Stamp.at(inner) for inner in source.entries[0].parent.iterdir()] if path.is_dir() else []
+    # A cause can lie in files that are not stamped here, so only success is remembered.
+    try:
+        _read_headers(source.path, locate, tuple(stamps))
+    except SourceError as error:
+        return str(error)
+    return None
+
+
+@lru_cache(maxsize=16)
+def _read_headers(path: Path, locate: Locate, stamps: tuple[Stamp | None, ...]) -> None:
+    """Watch mode asks every second."""
+    from streampack.formats.huggingface.config import read_json
+    from streampack.storage.sources import SourceFiles
+
+    model = sources.read_tensors(locate(path), SourceFiles(), Options())
+    for name in model.assets.keys() & {CONFIG, ADAPTER_CONFIG}:
+        read_json(model.assets[name])
+
+
+def written_last(source: Source) -> Path | None:
+    """The file with which a save of this source ends, if its writer has such a rule."""
+    checkpoint = trainer.checkpoint_of(source.path)
+    if source.series and trainer.is_checkpoint(checkpoint.name):
+        return checkpoint / trainer.STATE
+    return source.entries[0] if source.entries[0].name == METADATA else None

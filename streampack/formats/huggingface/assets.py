@@ -1,0 +1,80 @@
+"""Finding the small files that travel with a model's weights: its config, its tokenizer and the like."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+# Older quantizers keep their settings apart from the config.
+QUANTIZER_CONFIGS = "quantize_config.json", "quant_config.json"
+_OF_THE_MODEL = {
+    CONFIG,
+    ADAPTER_CONFIG,
+    *QUANTIZER_CONFIGS,
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    # Without these, sentence-transformers would pool in another way, and say nothing.
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+}
+_VOCABULARY = re.compile(
+    r"(tokenizer|tekken)\.json|[\w-]*vocab[\w-]*\.(json|txt)|[\w-]+\.(spm|tiktoken)"
+    r"|(tokenizer|tiktoken|spiece|spm\w*|sentencepiece[\w.]*)\.model(\.v\d+)?"
+)
+_OF_THE_TOKENIZER = re.compile(
+    rf"{_VOCABULARY.pattern}|(tokenizer_config|special_tokens_map|added_tokens|normalizer)\.json"
+    r"|merges\.txt|bpe\.codes|chat_template\.(jinja|json)|additional_chat_templates/.*"
+)
+_CODE = re.compile(r"\w+\.py", re.ASCII)
+_IN_SUBFOLDERS = {"additional_chat_templates": r"\w[\w .-]*\.jinja", "1_Pooling": r"config\.json"}
+
+
+def assets_in(folder: Path) -> dict[str, Path]:
+    """By the names that the libraries look for. A link that leads nowhere is listed, and fails when read."""
+    found: dict[str, Path] = {}
+    with suppress(OSError):
+        # A name in lower case sorts last, and so wins.
+        for name in sorted(os.listdir(folder)):
+            if _CODE.fullmatch(name):
+                found[name] = folder / name
+            elif name.lower() in _OF_THE_MODEL or _OF_THE_TOKENIZER.fullmatch(name.lower()):
+                found[name.lower()] = folder / name
+            elif name in _IN_SUBFOLDERS and (folder / name).is_dir():
+                for inner in sorted(os.listdir(folder / name)):
+                    if re.fullmatch(_IN_SUBFOLDERS[name], inner):
+                        found[f"{name}/{inner}"] = folder / name / inner
+    return found
+
+
+def is_asset(path: Path) -> bool:
+    name = path.name.lower()
+    return (
+        name in _OF_THE_MODEL or bool(_OF_THE_TOKENIZER.fullmatch(name)) or name.endswith((".py", ".jinja"))
+    )
+
+
+def is_code(name: str) -> bool:
+    return _CODE.fullmatch(name) is not None
+
+
+def of_tokenizer(assets: Mapping[str, T]) -> dict[str, T]:
+    return {name: asset for name, asset in assets.items() if _OF_THE_TOKENIZER.fullmatch(name)}
+
+
+def has_vocabulary(assets: Mapping[str, object]) -> bool:
+    return any(map(_VOCABULARY.fullmatch, assets))
+
+
+def overlaid(lower: Mapping[str, T], upper: Mapping[str, T]) -> dict[str, T]:
+    """The upper files win. A tokenizer is replaced as a whole, since the files of two would not agree."""
+    replaced = of_tokenizer(lower) if has_vocabulary(upper) else {}
+    return {name: asset for name, asset in lower.items() if name not in replaced} | dict(upper)
