@@ -1,12 +1,13 @@
 """The source's assets in the output folder, where a file of the user's comes first."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
 
 from streampack.core.errors import name_some
+from streampack.core.model import Model
+from streampack.formats.writing import ContainerWriter, Writer
 from streampack.pack.ownership import Ownership
 
 
@@ -16,7 +17,8 @@ class Placed(NamedTuple):
     notes: list[str]
 
 
-def place(assets: Mapping[str, bytes], owned: Ownership) -> Placed:
+def place(model: Model, writer: Writer, owned: Ownership) -> Placed:
+    assets = writer.assets(model) if isinstance(writer, ContainerWriter) else {}
     earlier = [name for name, file in owned.recorded.items() if file.is_asset]
     for name in owned.names.intersection([*assets, *earlier]):
         if name not in assets or owned.checksum(name) != xxh3_128_digest(assets[name]):
@@ -26,6 +28,9 @@ def place(assets: Mapping[str, bytes], owned: Ownership) -> Placed:
         name for name in theirs if name in assets and owned.checksum(name) == xxh3_128_digest(assets[name])
     ]
     different = [name for name in theirs if name in assets and name not in equal]
+    if isinstance(writer, ContainerWriter):
+        for name in different:
+            writer.check_users_own(owned.folder / name, assets[name])
     notes = []
     if harmless := [name for name in theirs if name not in different]:
         notes.append(f"left {name_some(harmless)} in {owned.folder}, which is your own")

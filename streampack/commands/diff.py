@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence, Set
+from contextlib import suppress
 from pathlib import Path
 
 from streampack.commands.comparison import Contents, Entry, compare
 from streampack.commands.describe import as_stored, graph_digest
 from streampack.commands.inspect import is_output
 from streampack.commands.reports import Change, Difference
-from streampack.core.errors import PackError, SourceError
+from streampack.core.errors import ConversionError, PackError, SourceError
 from streampack.core.limits import check_expansion
 from streampack.core.option_table import parse_options
 from streampack.core.options import Options
@@ -23,6 +24,7 @@ from streampack.pack.folder import as_path
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.stamps import unstamped_outputs
 from streampack.storage.sources import SourceFiles
+from streampack.weights.quantized import codes_and_scales, may_be_codes
 
 
 def diff(
@@ -62,7 +64,12 @@ def diff(
             contents[path] = _as_source(manifest, source) if source else Contents.stored(manifest)
         difference = compare(contents[paths[0]], contents[paths[1]])
         if values:
-            old, new = (_stored_values(packs[path]) if path in packs else hashed[path][1] for path in paths)
+            old, new = (
+                _stored_values(packs[path])
+                if path in packs
+                else _source_values(path, files[path], options, hashed[path][1])
+                for path in paths
+            )
             _measure(difference.changed, old, new, workers)
     for opened in files.values():
         opened.check_unchanged()
@@ -81,10 +88,33 @@ def _stored_values(pack: StoredPack) -> dict[str, Tensor]:
     }
 
 
+def _source_values(
+    path: Path, files: SourceFiles, options: Options, stored: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """With the scales applied, if it is a quantized checkpoint that can be decoded."""
+    if codes_and_scales(stored, ()):
+        with suppress(ConversionError):
+            floats = options.replace(dtype="f32")
+            decoded = sources.read(checkpoints.find(path), files, floats, needs_floats=True).tensors
+            return {name: tensor.source for name, tensor in decoded.items()}
+    return stored
+
+
+def _without_codes(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The difference of two codes says nothing of the weights."""
+    if not codes_and_scales(tensors, ()):
+        return tensors
+    return {name: tensor for name, tensor in tensors.items() if not may_be_codes(tensor)}
+
+
 def _measure(changes: list[Change], old: dict[str, Tensor], new: dict[str, Tensor], workers: Workers) -> None:
     from streampack.weights.deviations import deviations
 
-    found = deviations({change.name: (old[change.name], new[change.name]) for change in changes}, workers)
+    old, new = _without_codes(old), _without_codes(new)
+    names = (change.name for change in changes)
+    found = deviations(
+        {name: (old[name], new[name]) for name in names if name in old and name in new}, workers
+    )
     for change in changes:
         change.largest_difference, change.relative_difference = found.get(change.name, (None, None))
 

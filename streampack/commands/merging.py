@@ -20,12 +20,9 @@ def is_merging(options: Options) -> bool:
 def read_source(source: Source, writer: Writer, screen: Screen) -> Model:
     options = writer.options
     own_dtypes = registry.target(options.target).dtypes
-    needs_a_model = bool(options.lora) or writer.IS_LOWERING or options.dtype in own_dtypes
+    needs_a_model = is_merging(options) or writer.IS_LOWERING or options.dtype in own_dtypes
     needs_floats = (
-        needs_a_model
-        or is_merging(options)
-        or options.dtype != "keep"
-        or any(choice in own_dtypes for _, choice in options.rules)
+        needs_a_model or options.dtype != "keep" or any(choice in own_dtypes for _, choice in options.rules)
     )
     return sources.read(source, screen.files, options, needs_floats=needs_floats, needs_a_model=needs_a_model)
 
@@ -40,6 +37,11 @@ def merged(model: Model, inputs: Inputs, writer: Writer, screen: Screen) -> Mode
     if inputs.others:
         terms = [Term(str(inputs.source.path), model, 1.0)]
         for source, weight in inputs.others:
+            if source.series and source.entries == inputs.source.entries:
+                raise UsageError(
+                    f"--average {source.series} stands for its last checkpoint, which is SOURCE too; "
+                    "give --average once for each other checkpoint"
+                )
             other = _plain_floats(read_source(source, writer, screen), source, options)
             terms.append(Term(str(source.path), other, weight))
             model.notes += other.notes

@@ -87,9 +87,7 @@ def _rebuild(
     request.admit(inputs, files.sought)
     _refuse_early(owned, writer, inputs.source, files)
     notes = description.model.notes
-    placed = assets.place(
-        writer.assets(description.model) if isinstance(writer, ContainerWriter) else {}, owned
-    )
+    placed = assets.place(description.model, writer, owned)
     notes += placed.notes
 
     with _workers(request, files) as workers:

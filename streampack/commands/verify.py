@@ -7,7 +7,7 @@ from pathlib import Path
 from xxhash import xxh3_128_digest
 
 from streampack.commands.describe import as_stored, describe, graph_digest, source_checksum
-from streampack.commands.inputs import find_inputs
+from streampack.commands.inputs import Inputs, find_inputs
 from streampack.commands.merging import merged, read_source
 from streampack.commands.reports import Verification
 from streampack.core import dtypes
@@ -31,6 +31,7 @@ from streampack.pack.container_commit import lingering_files
 from streampack.pack.folder import as_path, locked, memos_path, stamps_path
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.ownership import checksum_of
+from streampack.pack.single_files import output_of
 from streampack.storage.sources import SourceFiles
 from streampack.weights.precision import conversions
 from streampack.weights.screening import Screen
@@ -94,10 +95,11 @@ def _verify(
             notes.append(f"{lost[0]} is missing; the next build reads everything again")
         elif problems and all(known.output_unchanged(folder, name) for name in known.outputs):
             stamps.distrust(folder)
-        if source is not None and manifest.obfuscated:
-            problems += _differences_without_names(source, manifest, options, workers, notes)
-        elif source is not None:
-            problems += _differences(source, manifest, options, workers, notes)
+        inputs = source and find_inputs(source, options, output_of(folder))
+        if inputs and manifest.obfuscated:
+            problems += _differences_without_names(inputs, manifest, options, workers, notes)
+        elif inputs:
+            problems += _differences(inputs, manifest, options, workers, notes)
     return Verification(
         ok=not problems,
         problems=problems,
@@ -129,12 +131,12 @@ def _file_problems(folder: Path, manifest: Manifest, workers: Workers) -> list[s
 
 
 def _differences(
-    source: Path, manifest: Manifest, options: Options, workers: Workers, notes: list[str]
+    inputs: Inputs, manifest: Manifest, options: Options, workers: Workers, notes: list[str]
 ) -> Iterator[str]:
-    files = SourceFiles()
+    files, source = SourceFiles(), inputs.source.path
     screen = Screen(files, options, checks_int8_first=True)
     try:
-        description = describe(find_inputs(source, options), writer := writer_for(options), screen)
+        description = describe(inputs, writer := writer_for(options), screen)
     except (UsageError, ConversionError) as error:
         yield f"{source} does not fit the options of this build: {error}"
         return
@@ -195,10 +197,10 @@ def _stored_in_other_dtypes(manifest: Manifest, tensors: Mapping[str, Tensor]) -
 
 
 def _differences_without_names(
-    source: Path, manifest: Manifest, options: Options, workers: Workers, notes: list[str]
+    inputs: Inputs, manifest: Manifest, options: Options, workers: Workers, notes: list[str]
 ) -> Iterator[str]:
     """Without the key, a stored tensor is matched with its origin by fingerprint."""
-    files, inputs = SourceFiles(), find_inputs(source, options)
+    files, source = SourceFiles(), inputs.source.path
     screen, writer = Screen(files, options), writer_for(options.replace(include=(), exclude=()))
     try:
         model = read_source(inputs.source, writer, screen)

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -38,12 +39,27 @@ def _find(path: Path, locate: Locate, output: Path | None) -> Source:
             matches = [root / name for name in glob.glob(str(path.relative_to(root)), root_dir=root)]
             own = output and os.path.abspath(output)
             return _last_complete(path, [match for match in matches if os.path.abspath(match) != own], locate)
+        checkpoints = trainer.checkpoints_in(path) if path.is_dir() else []
         try:
-            return locate(path)
+            own_model = locate(path)
         except NoModelError:
-            if not (path.is_dir() and (checkpoints := trainer.checkpoints_in(path))):
+            if not checkpoints:
                 raise
-        return _last_complete(path, checkpoints, locate)
+            return _last_complete(path, checkpoints, locate)
+        return _beside_checkpoints(own_model, checkpoints, locate) if checkpoints else own_model
+
+
+def _beside_checkpoints(own: Source, checkpoints: list[Path], locate: Locate) -> Source:
+    """A trainer's folder keeps the final save of one run while the next run adds checkpoints."""
+    with suppress(SourceError):
+        last = _last_complete(own.path, checkpoints, locate)
+        saved, later = (Stamp.at(source.entries[0]) for source in (own, last))
+        if locate is sources.locate_adapter and saved and later and later.mtime_ns > saved.mtime_ns:
+            return last
+    glob_of_all = shlex.quote(str(own.path / "checkpoint-*"))
+    return own._replace(
+        notes=[f"took {own.entries[0]}; to take the last checkpoint beside it, name {glob_of_all}"]
+    )
 
 
 def _last_complete(series: Path, matches: list[Path], locate: Locate) -> Source:

@@ -18,7 +18,6 @@ from streampack.formats.huggingface.assets import (
     CONFIG,
     QUANTIZER_CONFIGS,
     assets_in,
-    is_code,
     overlaid,
 )
 from streampack.formats.huggingface.assets import is_asset as is_asset
@@ -63,13 +62,17 @@ def locate(path: Path) -> Source:
 
 
 def _assets(folder: Path) -> dict[str, Path]:
-    """A checkpoint may lack a config or a tokenizer that its trainer's folder has."""
-    found = assets_in(folder)
-    if (checkpoint := trainer.checkpoint_of(folder)) != folder or trainer.is_checkpoint(folder.name):
-        for outer in dict.fromkeys([checkpoint, checkpoint.parent]):
-            found = overlaid(
-                {name: path for name, path in assets_in(outer).items() if not is_code(name)}, found
-            )
+    """A Trainer's checkpoint may lack a config or a tokenizer that its output folder has."""
+    found, checkpoint = assets_in(folder), trainer.checkpoint_of(folder)
+    if checkpoint != folder:
+        found = overlaid(assets_in(checkpoint), found)
+    # An adapter has its base to fall back on.
+    if (
+        trainer.is_checkpoint(checkpoint.name)
+        and ADAPTER_CONFIG not in found
+        and trainer.has_saved([checkpoint])
+    ):
+        found = overlaid(assets_in(checkpoint.parent), found)
     return found if found.keys() & {CONFIG, ADAPTER_CONFIG, *QUANTIZER_CONFIGS} else {}
 
 

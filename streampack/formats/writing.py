@@ -93,6 +93,9 @@ class ContainerWriter(Writer):
         """After `lower`: the small files to write beside the weights. `plan` gets them back."""
         return {}
 
+    def check_users_own(self, path: Path, ours: bytes) -> None:
+        """Raise if the weights would be misread beside this file, which stays in place of an asset."""
+
     def can_hold(self, tensor: Tensor) -> bool:
         return not tensor.dtype.is_packed
 

@@ -82,7 +82,10 @@ def test_a_folders_own_model_comes_before_its_checkpoints(tmp_path, out):
     checkpoint(tmp_path / "run", 5)
     with pytest.raises(streampack.OutputError, match="part of the source"):
         build(tmp_path / "run", tmp_path / "run")
-    build(save(tmp_path / "run/model.safetensors", weights(6)).parent, out)
+    with pytest.raises(streampack.UsageError, match="which is SOURCE too"):
+        build(tmp_path / "run", out, average=tmp_path / "run/checkpoint-*")
+    notes = build(save(tmp_path / "run/model.safetensors", weights(6)).parent, out).notes
+    assert any(note.endswith("run/checkpoint-*'") for note in notes)
     assert stored(out) == contents(weights(6))
 
 
@@ -183,6 +186,9 @@ def test_watch_mode_follows_adapters_and_assets(tmp_path):
             streampack.build(base, tmp_path / "clean.gguf", dtype="q8_0", lora={adapter: 0.5})
             assert (tmp_path / "tuned.gguf").read_bytes() == (tmp_path / "clean.gguf").read_bytes()
         assert report["converted"] == 4
+        (base / "generation_config.json").write_text('{"half')
+        watching.message("waiting for the rest of")
+        (base / "generation_config.json").write_text("{}")
         (base / "chat_template.jinja").write_text("{{ a new template }}")
         wait_until(lambda: b"a new template" in (tmp_path / "tuned.gguf").read_bytes())
 

@@ -1,5 +1,6 @@
 """Keeping a build from converting a save that is not finished."""
 
+import json
 import math
 import re
 import time
@@ -27,6 +28,7 @@ _TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}|\.?(?P<target>.+?)\.(tmp\w*|partia
 # Seconds to wait for a new graph file after its data file was replaced by one of the same size.
 GRAPH_GRACE = 10.0
 # Seconds after which a checkpoint that shows no sign of a trainer's state is taken to get none.
+# An asset gets as long to become valid.
 STATE_GRACE = 10.0
 
 
@@ -60,6 +62,8 @@ class Gate:
         self._marker: Stamp | None = None
         # Weight files in the source folder that were not part of that save.
         self._passed_over: StampsByPath = {}
+        # For each series of checkpoints, the state file of the first one that was seen without it.
+        self._first_unmarked: dict[Path | None, Path] = {}
 
     def admit(self, inputs: Inputs, files: StampsByPath, settled: StampsByPath) -> None:
         """Raise unless the save is complete.
@@ -71,7 +75,8 @@ class Gate:
         unseen = [stamp for path, stamp in files.items() if stamp and settled.get(path) != stamp]
         if any(abs(_age(stamp)) < self._settings.quiet_period for stamp in unseen):
             raise UnsettledError
-        # Assets have no say in whether the weights are of one save.
+        self._await_assets(files)
+        # Beyond that, assets have no say in whether the weights are of one save.
         files = _without_assets(files)
         self._await_weights(files)
         if self._settings.ready:
@@ -86,6 +91,19 @@ class Gate:
             self._admitted = dict(files)
             others = (path.absolute() for path in weight_files(inputs.source.path))
             self._passed_over = {path: Stamp.at(path) for path in others if path not in files}
+
+    def _await_assets(self, files: StampsByPath) -> None:
+        """Wait for JSON that does not parse. One that has been like that for a while is only damaged."""
+        for path, stamp in files.items():
+            if stamp and is_asset(path) and path.suffix == ".json" and 0 <= _age(stamp) < STATE_GRACE:
+                try:
+                    json.loads(path.read_bytes())
+                except OSError:
+                    continue
+                except (ValueError, RecursionError):
+                    raise IncompleteSaveError(
+                        f"waiting for the rest of {path}", STATE_GRACE - _age(stamp)
+                    ) from None
 
     def _await_weights(self, files: StampsByPath) -> None:
         """Wait for deleted weights to return, or a side file or an older copy would pass for the model."""
@@ -150,6 +168,8 @@ class Gate:
                 raise IncompleteSaveError(
                     f"waiting for {last} to follow the weights; touch it if the save is done"
                 )
+        elif self._first_unmarked.setdefault(source.series, last) != last:
+            return  # The writer has gone on to another checkpoint without one.
         elif 0 <= (age := min(map(_age, own.values()), default=math.inf)) < STATE_GRACE:
             raise IncompleteSaveError(f"waiting up to {STATE_GRACE:g} s for {last}", STATE_GRACE - age)
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+MAX_ASSET_BYTES = 128 << 20
 # Older quantizers keep their settings apart from the config.
 QUANTIZER_CONFIGS = "quantize_config.json", "quant_config.json"
 _OF_THE_MODEL = {
@@ -52,7 +53,21 @@ def assets_in(folder: Path) -> dict[str, Path]:
                 for inner in sorted(os.listdir(folder / name)):
                     if re.fullmatch(_IN_SUBFOLDERS[name], inner):
                         found[f"{name}/{inner}"] = folder / name / inner
-    return found
+    # Only a model that names its own classes needs code. Other scripts may be edited while a build runs.
+    has_code = any(map(is_code, found)) and any(
+        _names_classes(path) for name, path in found.items() if "config" in name and not is_code(name)
+    )
+    return {name: path for name, path in found.items() if has_code or not is_code(name)}
+
+
+def _names_classes(config: Path) -> bool:
+    with suppress(OSError):
+        return (
+            config.is_file()
+            and config.stat().st_size <= MAX_ASSET_BYTES
+            and b'"auto_map"' in config.read_bytes()
+        )
+    return False
 
 
 def is_asset(path: Path) -> bool:

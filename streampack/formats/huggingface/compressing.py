@@ -11,7 +11,7 @@ from streampack.core.layouts import Literal
 from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.core.tensors import Tensor, View
-from streampack.formats.huggingface.config import Config, dtype_in
+from streampack.formats.huggingface.config import QUANTIZATION, Config, dtype_in
 from streampack.recipes.rowwise import RowQuantized
 from streampack.weights.select import matching
 
@@ -63,7 +63,7 @@ def compress(model: Model, config: Config, name_of_scheme: str, options: Options
     # A tied output layer is not stored, and has to be listed all the same.
     ignored = {"lm_head", *(name.rpartition(".")[0] for name in others)}
     weights = {"num_bits": 8, "type": scheme.type, "symmetric": True, "strategy": "channel", "dynamic": False}
-    config["quantization_config"] = {
+    config[QUANTIZATION] = {
         "quant_method": "compressed-tensors",
         "format": scheme.format,
         "quantization_status": "compressed",
@@ -82,7 +82,7 @@ def _chosen(model: Model, config: Config, scheme: str, options: Options) -> set[
         and tensor.count
         and tensor.dtype.is_castable
     ]
-    if not linear or "text_config" in config:
+    if not linear or config.get("text_config"):
         raise ConversionError(
             f"{scheme} is for language models with layers such as model.layers.0.self_attn.q_proj, and this "
             f"is a {config.get('model_type', 'model of another kind')}; try GGUF's q8_0, or --dtype bf16"

@@ -11,13 +11,13 @@ from typing import Any
 from streampack.core.dtypes import BF16, F16, F32, DType
 from streampack.core.errors import SourceError
 from streampack.core.model import Asset, Model
-from streampack.formats.huggingface.assets import CONFIG
+from streampack.formats.huggingface.assets import CONFIG, MAX_ASSET_BYTES
 from streampack.storage.files import refuse_lfs_pointer
 from streampack.storage.sources import SourceFiles
 
 Config = dict[str, Any]
 
-MAX_ASSET_BYTES = 128 << 20
+QUANTIZATION = "quantization_config"
 # transformers 5 writes the first, which wins. Older versions write the second.
 _DTYPE_KEYS = "dtype", "torch_dtype"
 
@@ -96,7 +96,7 @@ def _with_its_parts(config: Config) -> Iterator[Config]:
     for key, part in config.items():
         if (
             isinstance(part, dict)
-            and key != "quantization_config"
+            and key != QUANTIZATION
             and (key.endswith("_config") or "model_type" in part)
         ):
             yield from _with_its_parts(part)

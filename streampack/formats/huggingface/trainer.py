@@ -30,8 +30,11 @@ def checkpoint_of(path: Path) -> Path:
 
 def has_saved(checkpoints: Iterable[Path]) -> bool:
     """Whether these are a Trainer's. Other training loops use the same names, and write no state."""
+    # save_model also writes the arguments, into a folder of any name, and no state follows those.
     return any(
-        os.path.exists(folder / name) for folder in checkpoints for name in (STATE, _ARGUMENTS, _INCOMPLETE)
+        (folder / name).exists()
+        for folder in checkpoints
+        for name in ((STATE, _ARGUMENTS, _INCOMPLETE) if is_checkpoint(folder.name) else (STATE,))
     )
 
 

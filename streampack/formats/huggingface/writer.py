@@ -1,14 +1,23 @@
 """Target `safetensors`, with all that makes its folder load in transformers."""
 
 import json
+from contextlib import suppress
+from pathlib import Path
 
 from streampack.core import dtypes
-from streampack.core.errors import SourceError, UsageError
+from streampack.core.errors import OutputError, SourceError, UsageError
 from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.formats.huggingface import compressing
-from streampack.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG, is_code
-from streampack.formats.huggingface.config import Config, as_text, config_of, set_dtype, with_config
+from streampack.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
+from streampack.formats.huggingface.config import (
+    QUANTIZATION,
+    Config,
+    as_text,
+    config_of,
+    set_dtype,
+    with_config,
+)
 from streampack.formats.huggingface.ties import tied_copies
 from streampack.formats.safetensors.writer import SafetensorsWriter
 from streampack.pack.containers import Container, Contents
@@ -59,18 +68,25 @@ class FolderWriter(SafetensorsWriter):
     def assets(self, model: Model) -> dict[str, bytes]:
         found: dict[str, bytes] = {}
         # Beside a model, an adapter's config would make transformers look for its weights.
-        for name in sorted(model.assets.keys() - {ADAPTER_CONFIG}, key=lambda name: (is_code(name), name)):
-            # Only a model that names its own classes needs code, and other scripts are none of our business.
-            if not is_code(name) or any(
-                b'"auto_map"' in found[known] for known in found if "config" in known
-            ):
-                try:
-                    found[name] = model.assets[name].read()
-                except SourceError as error:
-                    model.notes.append(f"warning: left out {name}: {error}")
+        for name in sorted(model.assets.keys() - {ADAPTER_CONFIG}):
+            try:
+                found[name] = model.assets[name].read()
+            except SourceError as error:
+                model.notes.append(f"warning: left out {name}: {error}")
         if CONFIG in found and json.detect_encoding(found[CONFIG]) != "utf-8":
             found[CONFIG] = as_text(json.loads(found[CONFIG]))  # transformers refuses a byte order mark.
         return found
+
+    def check_users_own(self, path: Path, ours: bytes) -> None:
+        if not (self._scheme and path.name == CONFIG):
+            return
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            if json.loads(path.read_bytes())[QUANTIZATION] == json.loads(ours)[QUANTIZATION]:
+                return
+        raise OutputError(
+            f"{path} is your own file, and its {QUANTIZATION} is not that of this build, so the weights "
+            "would load wrongly; move it away, or choose another output"
+        )
 
     def plan(self, contents: Contents) -> list[Container]:
         config = json.loads(contents.assets.get(CONFIG, b"{}"))

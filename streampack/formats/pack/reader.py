@@ -29,8 +29,11 @@ def read(file: Blob, files: SourceFiles, options: Options) -> Model:
             dtypes.BY_NAME[extent.dtype], tuple(extent.shape), blob, extent.offset
         )
         model.fingerprints[view] = extent.checksum
-    if not manifest.graph and manifests.scale_names(manifest) and options.dtype in ("keep", "int8"):
-        model.notes.append(
-            f"its int8 tensors are codes, which a reader has to multiply by NAME{SCALE_SUFFIX}"
-        )
+    if (
+        not manifest.graph
+        and (scales := manifests.scale_names(manifest))
+        and options.dtype in ("keep", "int8")
+    ):
+        factor = f"NAME{SCALE_SUFFIX}" if min(scales).endswith(SCALE_SUFFIX) else "their scales"
+        model.notes.append(f"its 8-bit tensors are codes, which a reader has to multiply by {factor}")
     return model

@@ -308,6 +308,19 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
         ({}, {f"{Q}.lora_B.weight": torch.full((256, 4), torch.nan)}, "may have diverged"),
         ({}, {f"{Q}.base_layer.weight": torch.ones(3, 256)}, r"is \[3, 256\]"),
         ({}, {"base_model.model.value_head.weight": torch.ones(3)}, "no tensor 'value_head.weight'"),
+        (
+            {},
+            {f"mtp.layers.1.mlp.up_proj.lora_{part}.weight": torch.ones(4, 4) for part in "AB"},
+            "no tensor 'mtp",
+        ),
+        (
+            {},
+            {
+                f"layers.0.self_attn.q_proj.lora_{part}.weight": torch.ones(*shape)
+                for part, shape in (("A", (4, 256)), ("B", (256, 4)))
+            },
+            "two of its modules",
+        ),
         ({}, {f"{Q}x.lora_{part}.weight": torch.ones(4, 4) for part in "AB"}, "no tensor .*q_projx"),
     ],
 )
@@ -339,3 +352,17 @@ def test_an_adapter_as_the_source_gets_the_command_to_use(base, folder, tmp_path
     with pytest.raises(streampack.SourceError, match=r"has no adapter_config\.json"):
         streampack.build(folder, out, lora=folder)
     assert json.loads(cli("inspect", adapter, "--json").stdout)["notes"]
+
+
+def test_the_newer_of_a_final_save_and_the_last_checkpoint_is_merged(base, folder, tmp_path, out):
+    run = save_adapter(tmp_path / "run", base, 1)
+    (run / "tokenizer.json").write_text("of the run before")
+    (save_adapter(run / "checkpoint-9", base, 2) / "trainer_state.json").write_text("{}")
+    for newer in (run / "checkpoint-9", run):
+        (newer / "adapter_model.safetensors").touch()
+        merge(folder, run, out)
+        merge(folder, newer / "adapter_model.safetensors", tmp_path / "expected")
+        assert stored(out) == stored(tmp_path / "expected")
+        assert ((out / "tokenizer.json").read_text() == "of the run before") == (newer == run)
+    with pytest.raises(streampack.SourceError, match="is an adapter"):
+        streampack.build(run, out, average=run / "checkpoint-9")

@@ -37,6 +37,8 @@ def test_transformers_computes_with_the_values_that_the_folder_stands_for(kind, 
     streampack.build(out, tmp_path / "floats", target="safetensors", dtype="bf16")
     assert "quantization_config" not in config_in(tmp_path / "floats")
     assert torch.equal(logits(load(out)), logits(load(tmp_path / "floats")))
+    streampack.build(out / "model.manifest", tmp_path / "by manifest", target="pack", dtype="bf16")
+    assert streampack.diff(tmp_path / "by manifest", tmp_path / "floats").equal
     original, floats = (load_file(folder / "model.safetensors") for folder in (source, tmp_path / "floats"))
     with streampack.open(out) as pack:
         for name, weight in original.items():
@@ -76,6 +78,10 @@ def test_what_would_not_load_is_refused(small_llama, tmp_path, out):
     ):
         with pytest.raises(streampack.StreampackError, match=message):
             streampack.build(source, out, dtype="fp8", **options)
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/config.json").write_bytes((small_llama / "config.json").read_bytes())
+    with pytest.raises(streampack.OutputError, match="would load wrongly"):
+        streampack.build(small_llama, tmp_path / "mine", dtype="fp8")
     tensors["model.layers.0.mlp.up_proj.weight"][3, 3] = torch.nan
     save_file(tensors, save_model(tmp_path / "broken", load(small_llama)) / "model.safetensors")
     with pytest.raises(streampack.ConversionError, match=r"up_proj.*holds NaN"):
@@ -93,7 +99,8 @@ def test_the_perplexity_of_smollm2_stays_within_three_percent(download, tmp_path
         with torch.no_grad():
             model(tokens[:, :2])  # The first pass expands the weights.
             batch = tokens[0, :2048].view(4, 512)
-            return math.exp(model.float()(batch, labels=batch).loss)
+            # bf16 is slow on most CPUs, and transformers' own float() refuses a quantized model.
+            return math.exp(torch.nn.Module.float(model)(batch, labels=batch).loss)
 
     expected = perplexity(source)
     for scheme in ("fp8", "w8a16"):

@@ -145,6 +145,17 @@ def test_fp8_without_a_config_as_comfyui_saves_it(tmp_path, out):
     assert_equal(decoded(tmp_path / "m.safetensors", out), {"a.weight": codes.float() * scale})
 
 
+def test_a_weight_that_is_named_like_a_scale_stays_and_values_are_compared_decoded(tmp_path, out):
+    weights = {"a.weight": (torch.randn(8, 8) * 50).to(torch.float8_e4m3fn), "a.weight_scale": torch.rand(1)}
+    learned = {"altup.correct_output_scale": torch.rand(8), "head.output_scale": torch.rand(1)}
+    source = save_checkpoint(
+        tmp_path / "source", weights | learned | {"self_attn.k_scale": torch.rand(1)}, quant_method="fp8"
+    )
+    assert decoded(source, out).keys() == {"a.weight", *learned}
+    (change,) = streampack.diff(source, out / "model.safetensors", values=True).changed
+    assert change.largest_difference == 0
+
+
 def test_mxfp4(tmp_path, out):
     """Packing it takes a GPU, but any bytes are valid."""
     blocks = torch.randint(256, (3, 1000, 5, 16), dtype=torch.uint8)

@@ -78,6 +78,7 @@ def test_a_trainers_folder_supplies_the_config(saved, model, tmp_path, out):
     streampack.build(run, tmp_path / "expected.gguf", dtype="q8_0")
     (run / "model.safetensors").unlink()
     shutil.copytree(saved / "checkpoint-3", run / "checkpoint-3")
+    (run / "checkpoint-3/trainer_state.json").write_text("{}")
     streampack.build(run, run / "found.gguf", dtype="q8_0", exclude=["cube*", "row", "count"])
     assert stored(run / "found.gguf") == stored(tmp_path / "expected.gguf")
     streampack.build(run, out, target="safetensors")

@@ -31,13 +31,14 @@ class Merge:
         self._settings, self._config = Settings(adapter.assets[assets.ADAPTER_CONFIG]), config_of(base)
         self._tensors, self._notes, self._misfit = dict(base.tensors), list(base.notes), base.misfit
         self._changed: set[str] = set()
+        self._updated: set[str] = set()  # by a pair of factors
         # A classifier's output layer is another one, so to its adapter the embedding stands alone.
         is_generative = self._settings.get("task_type") in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
         self._tie = vocabulary.find_tie(self._config, base.tensors) if is_generative else None
         self._may_share = is_generative and not self._tie
         if self._tie:
             self._tensors.setdefault(self._tie.head, base.tensors[self._tie.embedding])
-        self._names = Names(self._tensors)
+        self._names = Names(self._tensors, self._config.get("model_type"))
 
     def run(self, changed: set[str]) -> Model:
         contents = sort_tensors(self._adapter, self._path)
@@ -49,6 +50,10 @@ class Merge:
         tokenizer = assets.of_tokenizer(self._adapter.assets)
         model = replace(self._base, tensors=self._tensors, notes=self._notes, misfit=self._misfit)
         model.assets = assets.overlaid(model.assets, tokenizer) if model.assets else {}
+        if tokenizer and _has_a_template(self._base) and not _has_a_template(model):
+            self._notes.append(
+                f"warning: the tokenizer beside {self._path} replaces the base's, and has no chat template"
+            )
         return with_config(model, self._config)
 
     def _misfits(self, what: str) -> ConversionError:
@@ -146,6 +151,10 @@ class Merge:
             self._set(name, Joined((in_dtype(old, F32), in_dtype(rows, F32)), parts, old.shape))
 
     def _add_pairs(self, pairs: list[Pair]) -> None:
+        if self._scale != 1 and self._settings.get("use_dora"):
+            self._notes.append(
+                "as in PEFT, the scale of a DoRA adapter weighs its update, and not its magnitudes"
+            )
         stacked: list[tuple[Pair, experts.Stack]] = []
         targeted = self._settings.names("target_parameters")
         for pair in pairs:
@@ -172,13 +181,19 @@ class Merge:
             for name, left, right, height, width in experts.updates(
                 stack, pair, rank, is_transposed=True in way
             ):
-                base = self._tensors[self._find(name)].source
+                base = self._base_of_update(name)
                 self._set(name, LowRankUpdate(base, left, right, height, rank, width, scale))
+
+    def _base_of_update(self, name: str) -> Tensor:
+        if self._find(name) in self._updated:
+            raise self._misfits(f"two of its modules stand for {name!r}")
+        self._updated.add(name)
+        return self._tensors[name].source
 
     def _add_to_module(self, pair: Pair) -> None:
         # torch's MultiheadAttention has its three input projections in one parameter.
         name = self._names.find(f"{pair.module}.in_proj_weight") or self._find(f"{pair.module}.weight")
-        base, a, b = self._tensors[self._find(name)].source, pair.a, pair.b
+        base, a, b = self._base_of_update(name), pair.a, pair.b
         is_pair = len(a.shape) == len(b.shape) > 1 and b.shape[1] == a.shape[0] and prod(b.shape[2:]) == 1
         product = (b.shape[0], *a.shape[1:]) if is_pair else None
         is_transposed = self._is_transposed(pair, name)
@@ -214,7 +229,7 @@ class Merge:
         tensors = self._tensors
         if self._may_share and vocabulary.shares_a_change(self._config, tensors, self._changed):
             self._notes.append(
-                "warning: the embedding and the output layer are tied, so the adapter now changes both, as "
+                "warning: if the embedding and the output layer are tied, the adapter now changes both, as "
                 "after PEFT's merge; in training it changed one"
             )
         if not (tie := self._tie):
@@ -229,3 +244,9 @@ class Merge:
             self._notes.append(
                 f"{tie.head!r} is no longer tied to the embedding, since the adapter sets them apart"
             )
+
+
+def _has_a_template(model: Model) -> bool:
+    settings = model.assets.get("tokenizer_config.json")
+    is_inside = settings is not None and b'"chat_template"' in settings.read()
+    return is_inside or any(name.startswith("chat_template.") for name in model.assets)

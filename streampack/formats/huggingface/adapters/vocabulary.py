@@ -60,7 +60,8 @@ def untie(config: Config) -> None:
 
 def shares_a_change(config: Config, tensors: Mapping[str, Tensor], changed: Collection[str]) -> bool:
     """Whether a changed matrix also serves a layer that is not stored, for a model without a `Tie`."""
-    is_tied = setting(config, TIE) is not False and _WITH_ANY_HEAD.search(str(config.get("architectures")))
+    may_have_a_head = not (classes := config.get("architectures")) or _WITH_ANY_HEAD.search(str(classes))
+    is_tied = setting(config, TIE) is not False and may_have_a_head
     lacks_one = not any(map(is_head, tensors)) or not any(map(is_embedding, tensors))
     return bool(is_tied and lacks_one and any(is_embedding(name) or is_head(name) for name in changed))
 

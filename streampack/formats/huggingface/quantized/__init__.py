@@ -11,6 +11,7 @@ from streampack.core.errors import ConversionError, SourceError, name_some
 from streampack.core.model import Model
 from streampack.formats.huggingface.assets import CONFIG, QUANTIZER_CONFIGS
 from streampack.formats.huggingface.config import (
+    QUANTIZATION,
     Config,
     config_of,
     dtype_in,
@@ -24,7 +25,6 @@ from streampack.formats.huggingface.quantized.checkpoint import Checkpoint
 from streampack.recipes.cast import in_dtype
 from streampack.weights.quantized import codes_and_scales, may_be_codes
 
-_KEY = "quantization_config"
 _DECODERS: dict[str, Callable[[Checkpoint], None]] = {
     "fp8": float8.decode,
     "fbgemm_fp8": float8.decode,
@@ -34,9 +34,8 @@ _DECODERS: dict[str, Callable[[Checkpoint], None]] = {
     "mxfp4": mxfp4.decode,
 }
 # What only a runtime that also quantizes activations or the attention cache has a use for.
-_OF_ACTIVATIONS = re.compile(
-    r".*[._]((input|output|activation|[kvq]|kv|prob)_(scale(_ub)?|zero_point)|scale_input)"
-)
+_OF_THE_CACHE = re.compile(r".*att\w*\.([kvq]|kv|prob)_(scale|zero_point)|.*_proj_activation_scale")
+_OF_ACTIVATIONS = re.compile(r"(input|output|activation|[kv])_(scale(_ub)?|zero_point)|scale_input")
 _QUANTIZERS_OWN = re.compile(
     r".*\.(qweight|qzeros|g_idx|scales|weight_(packed|\w*scale\w*|zero_point|g_idx))"
 )
@@ -55,7 +54,7 @@ def apply_scales(model: Model, path: str, on_overflow: str) -> Model:
         if method not in _DECODERS:
             raise checkpoint.unsupported(method, f"streampack decodes {', '.join(_DECODERS)}")
         _DECODERS[method](checkpoint)
-        rest = [name for name in checkpoint.rest() if not _OF_ACTIVATIONS.fullmatch(name)]
+        rest = _still_needed(checkpoint)
         if left := [name for name in rest if _QUANTIZERS_OWN.fullmatch(name) or _is_float8(model, name)]:
             raise ConversionError(
                 f"{path}: {name_some(left)} is no part of a whole {method} layer, so it cannot be decoded; "
@@ -64,7 +63,7 @@ def apply_scales(model: Model, path: str, on_overflow: str) -> Model:
     else:
         method = "float8"
         float8.decode_undeclared(checkpoint)
-        rest = [name for name in checkpoint.rest() if not _OF_ACTIVATIONS.fullmatch(name)]
+        rest = _still_needed(checkpoint)
         # A model with only some of its scales applied would be of no use to anyone.
         if set(codes_and_scales(model.tensors, ())).intersection(rest):
             return model
@@ -81,7 +80,7 @@ def apply_scales(model: Model, path: str, on_overflow: str) -> Model:
     if dropped := [name for name in checkpoint.rest() if name not in kept]:
         notes.append(f"left out {name_some(dropped)}, which only quantized activations need")
     for part in text_parts(config):
-        part.pop(_KEY, None)
+        part.pop(QUANTIZATION, None)
     model = with_config(model, config) if config else model
     return replace(
         model,
@@ -92,14 +91,25 @@ def apply_scales(model: Model, path: str, on_overflow: str) -> Model:
     )
 
 
+def _still_needed(checkpoint: Checkpoint) -> list[str]:
+    """A real weight can be named like a scale, so one is only dropped from a layer that was quantized."""
+    modules = {name.rpartition(".")[0] for name in checkpoint.decoded}
+
+    def is_obsolete(name: str) -> bool:
+        module, _, last = name.rpartition(".")
+        return bool(_OF_THE_CACHE.fullmatch(name) or (module in modules and _OF_ACTIVATIONS.fullmatch(last)))
+
+    return [name for name in checkpoint.rest() if not is_obsolete(name)]
+
+
 def _settings(model: Model, config: Config) -> dict[str, Any]:
-    if settings := setting(config, _KEY):
+    if settings := setting(config, QUANTIZATION):
         if not isinstance(settings, dict):
-            raise SourceError(f"{model.assets[CONFIG].path}: its {_KEY} is not an object")
+            raise SourceError(f"{model.assets[CONFIG].path}: its {QUANTIZATION} is not an object")
         # bitsandbytes is older than the key that names the method.
         return ({"quant_method": "bitsandbytes"} if "load_in_8bit" in settings else {}) | settings
     for name, method in zip(QUANTIZER_CONFIGS, ("gptq", "awq"), strict=True):
-        if name in model.assets:
+        if name in model.assets and any(tensor.endswith(".qweight") for tensor in model.tensors):
             return {"quant_method": method, **read_json(model.assets[name])}
     return {}
 

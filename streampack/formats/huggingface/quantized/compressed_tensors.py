@@ -3,6 +3,7 @@
 import struct
 from typing import Any
 
+from streampack.core.dtypes import UINT8_ZERO
 from streampack.core.tensors import Tensor
 from streampack.engine.evaluation import read_whole
 from streampack.formats.huggingface.quantized import mxfp4
@@ -34,8 +35,10 @@ def decode(checkpoint: Checkpoint) -> None:
             _decode_plain(checkpoint, module, blocks)
         elif checkpoint.tensors[f"{module}.weight_packed"].dtype.name == "int32":
             _decode_packed(checkpoint, module, blocks, {scheme.get("num_bits") for scheme in schemes})
-        else:
+        elif checkpoint.tensors[f"{module}.weight_scale"].dtype.name == "uint8":
             _decode_mxfp4(checkpoint, module)
+        else:
+            _decode_own_bytes(checkpoint, module)
 
 
 def _schemes(checkpoint: Checkpoint) -> list[dict[str, Any]]:
@@ -90,6 +93,15 @@ def _decode_packed(checkpoint: Checkpoint, module: str, blocks: list[Pair], decl
 
 def _words(codes: int, bits: int) -> int:
     return -(-codes * bits // _WORD_BITS)
+
+
+def _decode_own_bytes(checkpoint: Checkpoint, module: str) -> None:
+    """A manifest lists the codes of w8a16 one by one, although its file has them as words."""
+    codes = checkpoint.take(f"{module}.weight_packed", ["uint8"], (None, None))
+    scales = checkpoint.take(f"{module}.weight_scale", FLOATS, (codes.shape[0], 1))
+    checkpoint.take(f"{module}.weight_shape", ["int64"], (2,))
+    weight = _scaled(checkpoint, module, codes, scales, [], None, UINT8_ZERO)
+    checkpoint.give(f"{module}.weight_packed", f"{module}.weight", weight)
 
 
 def _decode_mxfp4(checkpoint: Checkpoint, module: str) -> None:
