@@ -25,6 +25,7 @@ import large
 import quantizing
 import quick
 import ratios
+import remote
 import runtime
 import scale
 import spread
@@ -38,6 +39,7 @@ SUITES = {
     "language": language,
     "gguf": quantizing,
     "lora": fine_tuning,
+    "remote": remote,
     "checkpoints": checkpoints,
     "tensorflow": frozen,
     "flappie": flappie,

@@ -29,6 +29,7 @@ class Case:
     cached: tuple[str, ...] = ()
     prepare: Callable[[], None] = lambda: None
     repeats: int = 1
+    environment: dict[str, str] = field(default_factory=dict)
     seconds: list[float] = field(default_factory=list)
     peak_mib: float = 0
     disk_bytes: int = 0  # read, at most
@@ -56,7 +57,9 @@ class Case:
             self.reports.append(json.loads(output))
 
     def start(self, **options: int) -> subprocess.Popen:
-        return subprocess.Popen(self.command, stdout=subprocess.PIPE, **options)
+        return subprocess.Popen(
+            self.command, stdout=subprocess.PIPE, env=os.environ | self.environment, **options
+        )
 
     def reap(self, process: subprocess.Popen, expected: int) -> None:
         _, status, usage = os.wait4(process.pid, 0)

@@ -93,7 +93,7 @@ def _parsers(formats: Sequence[Format], *, only_build: bool = False) -> tuple[Pa
 
 def _add_build_arguments(build: ArgumentParser, formats: Sequence[Format]) -> None:
     add = build.add_argument
-    add("source", metavar="SOURCE", nargs="?", help="a model's file or folder, or a glob of checkpoints")
+    add("source", metavar="SOURCE", nargs="?", help="a model's file, folder or URL, or a glob of checkpoints")
     add("-o", "--output", metavar="DIR", help=f"default: {DEFAULT_OUTPUT}")
     add("--config", metavar="FILE", help=f"settings; flags win (default without SOURCE: {CONFIG_NAME})")
     groups: dict[str, list[Option[Any]]] = {}

@@ -8,7 +8,7 @@ from typing import Any
 from streampack.commands.build import DEFAULT_OUTPUT
 from streampack.commands.watching.options import WATCH_OPTIONS
 from streampack.core.errors import UsageError, os_errors_as
-from streampack.core.option import boolean
+from streampack.core.option import boolean, is_url
 from streampack.core.option_table import option_table, parse_options
 from streampack.core.spelling import suggestion
 
@@ -82,6 +82,8 @@ def _settings(table: dict[str, Any], folder: Path) -> dict[str, Any]:
         for text in value if is_list else [value]:
             if not isinstance(text, str) or not re.fullmatch(r"[^\0-\x1f]+", text):
                 raise UsageError(f"{key}: expected a path in quotes, with forward slashes, not {text!r}")
+        if key == "source" and is_url(value):
+            continue
         settings[key] = (
             paths[key].relative_to(folder, value) if key in paths else str(folder / os.path.expanduser(value))
         )

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from streampack import __file__ as package_file
@@ -16,9 +15,10 @@ from streampack.core.blobs import Stamp
 from streampack.core.errors import OutputError, SourceError, UsageError, os_errors_as
 from streampack.core.option_table import parse_options
 from streampack.core.options import Options, keyed_hash
-from streampack.pack.folder import MANIFEST_SUFFIX, as_path, locked
+from streampack.pack.folder import MANIFEST_SUFFIX, as_source, locked
 from streampack.pack.single_files import ABOVE
 from streampack.pack.stamps import Stamps
+from streampack.storage.remote.urls import Url, path_of
 
 DEFAULT_OUTPUT = "streampack-out"
 
@@ -36,12 +36,9 @@ def build(
     The keywords are the command line's options, with underscores: `dtype="f16"`, `incremental=True`,
     `rule=["head.*=keep"]`. `progress` is called with the bytes done and the bytes due.
     """
-    given = source if isinstance(source, Mapping) else as_path(source, "the source")
+    given = source if isinstance(source, Mapping) else as_source(source, "the source")
     folder, options = parse_output(output, options)
-    request = Request(given, folder, parse_options(options), progress)
-    if request.options.scheduler and isinstance(source, Mapping):
-        raise UsageError("--scheduler needs files that its workers can read, and the source is a mapping")
-    return run(request)
+    return run(Request(given, folder, parse_options(options), progress))
 
 
 def run(request: Request) -> BuildReport:
@@ -61,6 +58,10 @@ def run(request: Request) -> BuildReport:
 def _run(request: Request, inputs: Inputs) -> BuildReport:
     started = time.perf_counter()
     folder, options = request.folder, request.options
+    if options.scheduler and any(
+        source.arrays is not None or isinstance(source.path, Url) for source in inputs.all
+    ):
+        raise UsageError("--scheduler needs files that its workers share, and not a URL or a mapping")
     new_stamps = Stamps(setup=setup_of(options), entries=inputs.identity())
 
     with os_errors_as(OutputError, f"cannot write to {folder}"), locked(folder, write=not options.dry_run):
@@ -105,7 +106,7 @@ def release() -> list[Any]:
 
 
 def _up_to_date(request: Request, inputs: Inputs, stamps: Stamps) -> BuildReport:
-    request.admit(inputs, {Path(path): Stamp(*stamp) for path, stamp in stamps.sources.items() if stamp})
+    request.admit(inputs, {path_of(path): Stamp(*stamp) for path, stamp in stamps.sources.items() if stamp})
     return BuildReport(
         tensors=stamps.tensors,
         converted=0,

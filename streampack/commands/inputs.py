@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from streampack.core.errors import UsageError
+from streampack.core.option import is_url
 from streampack.core.options import Options
 from streampack.formats import checkpoints, sources
 from streampack.formats.sources import Source
+from streampack.pack.folder import as_source
+from streampack.storage.remote.hosts import look_again
 
 _WEIGHTED = re.compile(r"(.+)=\s*([-+]?(?:\d{1,20}\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*", re.DOTALL | re.IGNORECASE)
 _MAPPING = Path("the mapping")
@@ -62,14 +65,19 @@ def _last_part(path: Path) -> str:
     return os.path.basename(os.path.abspath(path)).encode(errors="replace").decode()
 
 
-def find_inputs(source: Path | Mapping[Any, Any], options: Options, output: Path | None = None) -> Inputs:
+def find_inputs(
+    source: Path | Mapping[Any, Any], options: Options, output: Path | None = None, max_age: float = 0
+) -> Inputs:
+    """What a server said less than `max_age` seconds ago is not asked again."""
+    look_again(max_age)
+
     def weighted(text: str, locate: checkpoints.Locate) -> Weighted:
         # A checkpoint can have a name such as "epoch=3".
-        match = None if os.path.lexists(text) else _WEIGHTED.fullmatch(text)
+        match = None if os.path.lexists(text) or (is_url(text) and "?" in text) else _WEIGHTED.fullmatch(text)
         path, weight = (match[1], float(match[2])) if match else (text, 1.0)
         if not abs(weight) < 1e30:
-            raise UsageError(f"the number in {text!r} is too large")
-        return Weighted(checkpoints.find(Path(path), locate, output), weight)
+            raise UsageError(f"the weight {weight:g} is too large")
+        return Weighted(checkpoints.find(as_source(path, "the path"), locate, output), weight)
 
     return Inputs(
         checkpoints.find(source, output=output)

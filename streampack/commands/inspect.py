@@ -15,7 +15,9 @@ from streampack.engine.checking import StoredPack
 from streampack.formats import checkpoints, sources
 from streampack.formats.writing import stored_graph
 from streampack.pack import manifest as manifests
-from streampack.pack.folder import CACHE_FOLDER, MANIFEST_SUFFIX, as_path, manifest_candidates
+from streampack.pack.folder import CACHE_FOLDER, MANIFEST_SUFFIX, as_source, manifest_candidates
+from streampack.storage.remote.hosts import look_again
+from streampack.storage.remote.urls import Url
 from streampack.storage.sources import SourceFiles
 
 
@@ -24,7 +26,8 @@ def inspect(
 ) -> Inspection:
     """List the tensors and ops of a source or an output folder. The keywords say how to read a source."""
     options = parse_options({"subtree": subtree, "raw_dtype": raw_dtype})
-    location = as_path(path, "the path")
+    location = as_source(path, "the path")
+    look_again()
     return (
         _inspect_output(manifests.find(location))
         if is_output(location)
@@ -33,6 +36,8 @@ def inspect(
 
 
 def is_output(path: Path) -> bool:
+    if isinstance(path, Url):
+        return False
     with os_errors_as(SourceError, f"cannot read {path}"):
         if not path.is_dir():
             return path.suffix == MANIFEST_SUFFIX

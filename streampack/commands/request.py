@@ -20,9 +20,11 @@ class Request(NamedTuple):
     progress: Callable[[int, int], None] | None = None
     # Told the inputs' files before any weight is read. It may raise to stop the build.
     admit: Callable[[Inputs, StampsByPath], None] = lambda inputs, files: None
+    # For this many seconds, what a server has said is not asked again.
+    max_age: float = 0
 
     def find_inputs(self) -> Inputs:
-        return find_inputs(self.source, self.options, output_of(self.folder))
+        return find_inputs(self.source, self.options, output_of(self.folder), self.max_age)
 
 
 def parse_output(output: str | os.PathLike[str], given: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:

@@ -28,7 +28,7 @@ from streampack.formats.writing import ContainerWriter, writer_for
 from streampack.pack import manifest as manifests
 from streampack.pack import stamps
 from streampack.pack.container_commit import lingering_files
-from streampack.pack.folder import as_path, locked, memos_path, stamps_path
+from streampack.pack.folder import as_path, as_source, locked, memos_path, stamps_path
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.ownership import checksum_of
 from streampack.pack.single_files import output_of
@@ -56,7 +56,7 @@ def verify(
         manifest_path = manifests.find(path)
         folder = manifest_path.parent
         with os_errors_as(PackError, f"cannot read {folder}"), locked(folder, write=False):
-            source_path = None if source is None else as_path(source, "the source")
+            source_path = None if source is None else as_source(source, "the source")
             return _verify(
                 folder,
                 manifests.load(manifest_path),

@@ -66,6 +66,11 @@ class Blob(NamedTuple):
         """These bytes without a copy, if this kind of blob can do that."""
         return None
 
+    @property
+    def is_remote(self) -> bool:
+        """Then each read takes a request, so the engine fetches ahead, and avoids reading twice."""
+        return False
+
     def is_unchanged(self) -> bool:
         """Whether the bytes are still those that the stamp was taken of."""
         return True

@@ -35,6 +35,10 @@ class NoCheckpointError(SourceError):
     """No checkpoint is complete. Watch mode waits for one."""
 
 
+class UnreachableError(SourceError):
+    """A server has failed too often in a row. What was finished is kept, as after an interruption."""
+
+
 class ConversionError(StreampackError):
     """A value or an op cannot be converted as asked."""
 
@@ -53,6 +57,11 @@ class ClusterError(StreampackError):
 
 class PackError(StreampackError):
     """An output folder is missing, damaged, or from a newer release."""
+
+
+def is_resumable(kind: type[BaseException] | None) -> bool:
+    """Whether a build that ends with this keeps its finished work for the next."""
+    return kind in (KeyboardInterrupt, UnreachableError)
 
 
 @contextmanager

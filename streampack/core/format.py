@@ -26,6 +26,10 @@ class Format(NamedTuple):
     locate: Callable[[Path], list[Path]] | None = None
     # Like `read`, but takes those paths if they are several.
     read_several: Callable[..., Any] | None = None
+    # It can only be read from a disk, and not from a URL.
+    is_local_only: bool = False
+    # The names that `locate` looks for, to be tried one by one on a server that lists no folders.
+    usual_names: Sequence[str] = ()
     reading_options: Sequence[Option[Any]] = ()
 
     # Takes Options, and gives a Writer.

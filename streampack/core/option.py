@@ -54,7 +54,7 @@ class Option(Generic[T]):
         parsed: Any = self.parse(self.flag, value)
         if isinstance(parsed, str):
             return str(folder / os.path.expanduser(parsed))
-        return tuple(str(folder / os.path.expanduser(text)) for text in parsed)
+        return tuple(text if is_url(text) else str(folder / os.path.expanduser(text)) for text in parsed)
 
     @overload
     def __get__(self, options: None, owner: type) -> Self: ...
@@ -65,6 +65,10 @@ class Option(Generic[T]):
     def __get__(self, options: Any, owner: type) -> Any:
         """As an attribute of `Options`, it gives its value."""
         return self if options is None else options[self]
+
+
+def is_url(text: object) -> bool:
+    return isinstance(text, str) and re.match(r"[A-Za-z][A-Za-z0-9+]+://", text) is not None
 
 
 def one_of(choices: Collection[str]) -> Parser[str]:

@@ -31,6 +31,15 @@ _BUILT_IN = (
 )
 
 
+# For each scheme of a URL: what reads from it, and how many parts of the path name the host.
+HOSTS = {
+    "hf": ("streampack.formats.huggingface.hub:Hub", 2),
+    "s3": ("streampack.storage.remote.s3:Bucket", 1),
+    "https": ("streampack.storage.remote.web:WebServer", 1),
+    "http": ("streampack.storage.remote.web:WebServer", 1),
+}
+
+
 @cache
 def built_in() -> tuple[Format, ...]:
     references = (reference.split(":") for reference in _BUILT_IN)

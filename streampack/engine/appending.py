@@ -4,7 +4,7 @@ from array import array
 
 from streampack.engine.checking import StoredPack
 from streampack.engine.items import Item
-from streampack.engine.planning import hash_leaves, job_for, record, split_lookalikes
+from streampack.engine.planning import hash_leaves, hash_other_leaves, job_for, record, split_lookalikes
 from streampack.engine.resume import Checkpoints
 from streampack.pack.datafile import DataWriter
 
@@ -37,6 +37,7 @@ def append(
             for item, offset, original in zip(new, offsets, originals, strict=True)
         )
         results = checkpoints.run(jobs, None if data.dry_run else data.path.parent)
+        hash_other_leaves(new, checkpoints)
         for item, original, digests in zip(new, originals, results, strict=True):
             record(item, data.extents[item.extent], old, original, digests)
             placed[item.key] = item.extent

@@ -19,7 +19,7 @@ from streampack.core.tensors import Tensor, View
 from streampack.engine.reading import chunks
 
 NO_CHUNK = memoryview(b"")
-_READ_AHEAD = 32 << 10
+READ_AHEAD = 32 << 10
 # Gives elements `start` to `stop`. The last argument is the streamed leaf's chunk for that range.
 _Reader = Callable[[int, int, memoryview], memoryview]
 
@@ -84,7 +84,7 @@ class _RangeReader:
         view = self._view
         first, size = view.dtype.nbytes(start), view.dtype.nbytes(stop - start)
         if not self._start <= first <= self._start + len(self._content) - size:
-            taken = max(size, min(_READ_AHEAD, view.nbytes - first))
+            taken = max(size, min(READ_AHEAD, view.nbytes - first))
             self._start, self._content = first, memoryview(view.file.read(view.offset + first, taken))
         return self._content[first - self._start :][:size]
 

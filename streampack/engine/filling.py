@@ -11,7 +11,7 @@ from streampack.core.blobs import Stamp
 from streampack.core.errors import ConversionError, name_some
 from streampack.engine.checking import StoredPack, intact_containers
 from streampack.engine.items import Item
-from streampack.engine.planning import hash_leaves, job_for, record
+from streampack.engine.planning import hash_leaves, hash_other_leaves, job_for, record
 from streampack.engine.resume import Checkpoints
 from streampack.pack.containers import Container
 from streampack.pack.folder import check_encodable, check_space, temporary_path, write_at
@@ -149,6 +149,7 @@ class Filler:
             for (item, index), original in zip(placed, originals, strict=True)
         ]
         results = checkpoints.run(jobs, None if journal.dry_run else self._owned.folder)
+        hash_other_leaves((item for item, _ in placed), checkpoints)
         for (item, index), original, digests in zip(placed, originals, results, strict=True):
             record(item, extents[index], self._old, original, digests)
         for number, layout in self._due.items():

@@ -38,11 +38,28 @@ def identify(
     probes = set(map(attrgetter("probe"), stored)) if unknown else ()
     # Beside an extent without a probe, no tensor is certainly new.
     if b"" not in probes:
+        # A remote leaf is left for later, since hashing it now would fetch it twice.
         with_side_inputs = [item for item in unknown if len(item.known) > 1]
-        hash_leaves(with_side_inputs, checkpoints, skips_first=True)
-        unknown = [item for item in unknown if (probes and item.probe in probes) or item.must_be_hashed_first]
+        side_inputs = _lacking(with_side_inputs, attrgetter("fingerprint"), skips_hashed=True)
+        _hash([found for found in side_inputs if not found[1].file.is_remote], checkpoints)
+        unknown = [
+            item
+            for item in unknown
+            if (probes and item.probe in probes)
+            or (item.must_be_hashed_first and not item.tensor.leaves[0].file.is_remote)
+        ]
     hash_leaves(unknown, checkpoints)
     return items
+
+
+def hash_other_leaves(items: Iterable[Item], checkpoints: Checkpoints) -> None:
+    """After their jobs: the leaves that those did not hash. Most remote ones have been hashed in passing."""
+    rest = [item for item in items if len(item.known) > 1 or item.must_be_hashed_first]
+    lacking = []
+    for name, leaf, known in _lacking(rest, attrgetter("fingerprint"), skips_hashed=True):
+        known.fingerprint = checkpoints.passing_fingerprint(leaf)
+        lacking += [] if known.fingerprint else [(name, leaf, known)]
+    _hash(lacking, checkpoints)
 
 
 def hashed_items(tensors: Mapping[str, Tensor], workers: Workers) -> list[Item]:
@@ -85,21 +102,31 @@ def _sample(items: list[Item], workers: Workers) -> None:
         known.sample = digests.fingerprint
 
 
-def hash_leaves(items: list[Item], workers: Checkpoints | Workers, *, skips_first: bool = False) -> None:
-    lacking = list(_lacking(items, attrgetter("fingerprint"), skips_first))
+def hash_leaves(items: list[Item], workers: Checkpoints | Workers) -> None:
+    _hash(list(_lacking(items, attrgetter("fingerprint"))), workers)
+
+
+def _hash(lacking: list[tuple[str, View, Known]], workers: Checkpoints | Workers) -> None:
     results = workers.run(Job(name, leaf) for name, leaf, _ in lacking)
     for (_, _, known), digests in zip(lacking, results, strict=True):
         known.fingerprint = digests.fingerprint
 
 
 def _lacking(
-    items: list[Item], digest_of: Callable[[Known], bytes], skips_first: bool = False
+    items: list[Item], digest_of: Callable[[Known], bytes], *, skips_hashed: bool = False
 ) -> Iterator[tuple[str, View, Known]]:
-    """Each leaf that lacks this digest, with its tensor's name. One that several tensors share comes once."""
+    """Each leaf that lacks this digest, with its tensor's name. One that several tensors share comes once.
+
+    `skips_hashed` leaves out those that their tensors' own jobs hash.
+    """
     seen: set[Known] = set()
     for item in items:
         for index, known in enumerate(item.known):
-            if not digest_of(known) and known not in seen and (index or not skips_first):
+            if (
+                not digest_of(known)
+                and known not in seen
+                and (index or not skips_hashed or item.must_be_hashed_first)
+            ):
                 seen.add(known)
                 yield item.name, item.tensor.leaves[index], known
 

@@ -11,6 +11,7 @@ from xxhash import xxh3_128_hexdigest
 
 from streampack.core.blobs import Blob, Stamp
 from streampack.core.fingerprints import CHUNK, DIGEST_SIZE, elements_in, fingerprint_of, hashed_leaf
+from streampack.core.option import is_url
 from streampack.core.tensors import View
 from streampack.engine.bundles import bundled, unbundled
 from streampack.engine.output import Destination
@@ -38,13 +39,33 @@ class Checkpoints:
         self.workers = workers
         self._journal = journal
         self._is_trusted = cache(is_trusted)
-        self._absolute = cache(os.path.abspath)
+        self._absolute = cache(lambda path: path if is_url(path) else os.path.abspath(path))
+        self._journalled: set[View] = set()
         self.bytes_resumed = 0
 
     def run(self, jobs: Iterable[Job], folder: Path | None = None) -> Iterator[Digests]:
         """Like Workers.run. With the folder that has the jobs' files, their results are written."""
         bundles = bundled(jobs)
         return unbundled(bundles, self._run_bundled(bundles, folder))
+
+    def passing_fingerprint(self, leaf: View) -> bytes:
+        """That of a remote leaf whose bytes this build, or the one that it resumes, has seen. Or empty."""
+        if not leaf.file.is_remote:
+            return b""
+        work = self._journal.work.get(self._identity(Job("", leaf)))
+        digests = self.workers.hashed_in_passing.get(leaf) or (
+            work.source if work and work.source_trusted else b""
+        )
+        return fingerprint_of(leaf, digests) if elements_in(digests, leaf) == leaf.count else b""
+
+    def _passing_entries(self) -> list[Entry]:
+        new = {
+            leaf: found
+            for leaf, found in self.workers.hashed_in_passing.copy().items()
+            if leaf not in self._journalled
+        }
+        self._journalled.update(new)
+        return [self._entry(Job("", leaf), 0, ChunkDigests(found, found)) for leaf, found in new.items()]
 
     def _run_bundled(self, jobs: Sequence[Job], folder: Path | None) -> list[Digests]:
         done = self._finished_parts(jobs, folder)
@@ -66,7 +87,7 @@ class Checkpoints:
             if unsaved >= CHECKPOINT_BYTES * (1 if folder else _HASHING_FACTOR):
                 if saving:
                     saving.result()
-                saving, entries, unsaved = background.submit(save, entries), [], 0
+                saving, entries, unsaved = background.submit(save, entries + self._passing_entries()), [], 0
 
         destination = Destination(str(folder), str(self._journal.path), _ends(jobs)) if folder else None
         with ThreadPoolExecutor(1, "streampack-sync") as background:

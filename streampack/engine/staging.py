@@ -13,7 +13,7 @@ from pathlib import Path
 
 from streampack.core.blobs import Blob
 from streampack.core.fingerprints import CHUNK
-from streampack.core.layouts import Literal, Member, Runs, Tiled, Zipped
+from streampack.core.layouts import Literal, Member, Runs, Strided, Tiled, Zipped, reach
 from streampack.core.tensors import View
 from streampack.engine.executors import Executor
 from streampack.engine.scratch import Recycler, Scratch, new_scratch
@@ -46,12 +46,17 @@ class Stager:
         """From element `start` on. Called in order, for the jobs that have work left."""
         if (view := job.tensor.streamed) is None:
             return cut(
-                job, Access(None), start, max(1, self._window // job.tensor.dtype.nbytes(CHUNK)) * CHUNK
+                job,
+                Access(None),
+                start,
+                max(1, self._window // job.tensor.source.dtype.nbytes(CHUNK)) * CHUNK,
             )
         if isinstance(view.layout, Zipped):
             if _is_streamed(job, view, view.layout):
                 return cut(job, Access(view), start, view.count)
             view = self._unzip(job, view, view.layout)
+        if view.file.is_remote and isinstance(view.layout, Strided) and not job.is_sample:
+            view = self._download(job.name, view, view.layout)
         step = CHUNK * max(1, self._window // view.dtype.nbytes(CHUNK))
         if view.layout is None or isinstance(view.layout, Runs | Literal):
             return cut(job, Access(view), start, step)
@@ -71,6 +76,19 @@ class Stager:
         return self._through_tiles(
             job.name, view, plan.tile, plan.least_memory, cut(job, Access(view, slab), start, step)
         )
+
+    def _download(self, name: str, view: View, layout: Strided) -> View:
+        """Reading it in C order would take a request for each short run."""
+        size = view.dtype.nbytes(reach(view.shape, layout.strides))
+        scratch = new_scratch(self._folder, name, size)
+
+        def copy(start: int) -> None:
+            scratch.write(
+                memoryview(view.file.read(view.offset + start, min(self._window, size - start))), start
+            )
+
+        self._run_all((partial(copy, start) for start in range(0, size, self._window)), 0)
+        return replace(view, file=scratch, offset=0)
 
     def _unzip(self, job: Job, view: View, layout: Zipped) -> View:
         member = layout.member

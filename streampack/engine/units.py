@@ -3,7 +3,8 @@
 Units and their results are plain, picklable values, so any executor can run them.
 """
 
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ class Unit(NamedTuple):
     spans: list[Span]
     destination: Destination | None
     mapped: bool
+    # For a unit that reads from servers: it waits for the bytes, and serves the reads from them.
+    fetch: Callable[[], AbstractContextManager[None]] | None = None
 
 
 def run_unit(unit: Unit) -> list[Outcome]:
@@ -31,9 +34,10 @@ def run_unit(unit: Unit) -> list[Outcome]:
 
 def run_spans(unit: Unit, write: Write) -> list[Outcome]:
     results = []
-    for file, spans in groupby(unit.spans, key=lambda span: span.access.view and span.access.view.file):
-        with file.open() if file else nullcontext(-1) as descriptor:
-            results += [_run_span(span, descriptor, write, unit.mapped) for span in spans]
+    with (unit.fetch or nullcontext)():
+        for file, spans in groupby(unit.spans, key=lambda span: span.access.view and span.access.view.file):
+            with file.open() if file else nullcontext(-1) as descriptor:
+                results += [_run_span(span, descriptor, write, unit.mapped) for span in spans]
     return results
 
 

@@ -6,14 +6,14 @@ from contextlib import closing
 from functools import reduce
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from streampack.core.fingerprints import CHUNK, elements_in, fingerprint_of, hashed_leaf
 from streampack.core.options import Options
 from streampack.core.readings import note_read
 from streampack.core.recipes import Reduction
 from streampack.core.statistics import ValueStatistics
-from streampack.core.tensors import Tensor
+from streampack.core.tensors import Tensor, View
 from streampack.engine.bundles import bundled, unbundled
 from streampack.engine.evaluation import needed_whole
 from streampack.engine.executors import Executor, Task, abandon
@@ -23,6 +23,9 @@ from streampack.engine.scratch import Scratch
 from streampack.engine.spans import Access, ChunkDigests, Digests, Job, Outcome, Span
 from streampack.engine.staging import Stager, cut
 from streampack.engine.units import Unit
+
+if TYPE_CHECKING:
+    from streampack.engine.fetching import Fetcher
 
 # Called with the source bytes done so far, and those known to be due.
 Progress = Callable[[int, int], None]
@@ -48,6 +51,8 @@ class Workers:
         self._progress = progress or (lambda done, due: None)
         self._bytes_due = 0
         self.bytes_read = 0
+        # The digests of the chunks of remote leaves that were hashed as other jobs read them.
+        self.hashed_in_passing: dict[View, bytes] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -87,7 +92,10 @@ class Workers:
             for spans in self._batches(self._spans(jobs, starts, stops, reduced))
         )
         results: list[Digests] = []
-        with self.executor.writing(destination), closing(self._in_order(units)) as outcomes:
+        with (
+            self.executor.writing(destination),
+            closing(self._in_order(units, self._fetcher(jobs))) as outcomes,
+        ):
             for span, outcome in outcomes:
                 tensor, index = span.job.tensor, len(results)
                 if span.start == starts[index]:
@@ -107,6 +115,13 @@ class Workers:
                     results.append(Digests(fingerprint, checksum, is_resumed, statistics, members))
                 on_span(span, outcome)
         return results
+
+    def _fetcher(self, jobs: Sequence[Job]) -> "Fetcher | None":
+        if not any(leaf.file.is_remote for job in jobs for leaf in job.tensor.leaves):
+            return None
+        from streampack.engine.fetching import Fetcher
+
+        return Fetcher(self.executor.room, self.hashed_in_passing)
 
     def objections(self, reductions: Mapping[str, Reduction]) -> list[str]:
         """The names of those whose sources are unfit for the recipes that would use them."""
@@ -160,7 +175,7 @@ class Workers:
         size, windows = 0, self.executor.WINDOWS_PER_UNIT
         for span in spans:
             view = span.access.view
-            cost = (view or span.job.tensor).dtype.nbytes(span.stop - span.start)
+            cost = (view or span.job.tensor.source).dtype.nbytes(span.stop - span.start)
             cost = max(cost, span.access.least_memory)
             # Each staged span keeps a scratch file open, whereas many reductions share one.
             if view and isinstance(view.file, Scratch) and not isinstance(span.job.tensor, Reduction):
@@ -180,7 +195,9 @@ class Workers:
             for _ in finished:
                 self._progress(self.bytes_read, self._bytes_due)
 
-    def _in_order(self, units: Iterator[Unit]) -> Generator[tuple[Span, Outcome], None, None]:
+    def _in_order(
+        self, units: Iterator[Unit], fetcher: "Fetcher | None"
+    ) -> Generator[tuple[Span, Outcome], None, None]:
         pending: deque[tuple[Unit, Task]] = deque()
         try:
             for following in chain(units, [None]):
@@ -195,8 +212,11 @@ class Workers:
                         )
                         self._progress(self.bytes_read, self._bytes_due)
                 if following:
-                    pending.append((following, self.executor.submit(following)))
+                    fetch = fetcher.start(following.spans) if fetcher else None
+                    pending.append((following, self.executor.submit(following._replace(fetch=fetch))))
         finally:
+            if fetcher:
+                fetcher.stop.set()
             abandon(task for _, task in pending)
 
 

@@ -1,5 +1,6 @@
 """A glob or a trainer's output folder as a path, which stands for its last complete checkpoint."""
 
+import fnmatch
 import glob
 import os
 import re
@@ -17,8 +18,11 @@ from streampack.formats.huggingface import trainer
 from streampack.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
 from streampack.formats.pytorch import METADATA
 from streampack.formats.sources import Source
+from streampack.storage.files import current_stamp
+from streampack.storage.remote.urls import Url, lexists, names_in
 
 Locate = Callable[[Path], Source]
+_MAGIC = re.compile(r"[*?\[]")
 # A writer gives a file or a folder such a name until it is whole.
 _UNFINISHED = re.compile(r".*[._-](tmp|temp|partial|part|incomplete)|tmp[._-].*", re.IGNORECASE)
 
@@ -34,9 +38,8 @@ def find(path: Path, locate: Locate = sources.locate, output: Path | None = None
 
 def _find(path: Path, locate: Locate, output: Path | None) -> Source:
     with os_errors_as(SourceError, f"cannot read {path}"):
-        if not os.path.lexists(path) and re.search(r"[*?\[]", str(path)):
-            root = next(folder for folder in path.parents if os.path.lexists(folder))
-            matches = [root / name for name in glob.glob(str(path.relative_to(root)), root_dir=root)]
+        if _MAGIC.search(str(path)) and not lexists(path):
+            matches = _matches(path)
             own = output and os.path.abspath(output)
             return _last_complete(path, [match for match in matches if os.path.abspath(match) != own], locate)
         checkpoints = trainer.checkpoints_in(path) if path.is_dir() else []
@@ -49,11 +52,25 @@ def _find(path: Path, locate: Locate, output: Path | None) -> Source:
         return _beside_checkpoints(own_model, checkpoints, locate) if checkpoints else own_model
 
 
+def _matches(pattern: Path) -> list[Path]:
+    """The part of the path that exists is taken as it is, even with brackets in it."""
+    if not isinstance(pattern, Url):
+        root = next(folder for folder in pattern.parents if os.path.lexists(folder))
+        return [root / name for name in glob.glob(str(pattern.relative_to(root)), root_dir=root)]
+    folders = _matches(pattern.parent) if _MAGIC.search(str(pattern.parent)) else [pattern.parent]
+    return [
+        folder / name
+        for folder in folders
+        if folder.is_dir()
+        for name in fnmatch.filter(names_in(folder), pattern.name)
+    ]
+
+
 def _beside_checkpoints(own: Source, checkpoints: list[Path], locate: Locate) -> Source:
     """A trainer's folder keeps the final save of one run while the next run adds checkpoints."""
     with suppress(SourceError):
         last = _last_complete(own.path, checkpoints, locate)
-        saved, later = (Stamp.at(source.entries[0]) for source in (own, last))
+        saved, later = (current_stamp(source.entries[0]) for source in (own, last))
         if locate is sources.locate_adapter and saved and later and later.mtime_ns > saved.mtime_ns:
             return last
     glob_of_all = shlex.quote(str(own.path / "checkpoint-*"))
@@ -90,9 +107,11 @@ def _why_unreadable(path: Path, locate: Locate) -> str | None:
         source = _find(path, locate, None)
     except SourceError as error:
         return str(error)
-    stamps = [Stamp.at(entry) for entry in source.entries]
+    stamps = [current_stamp(entry) for entry in source.entries]
     with suppress(OSError):
-        stamps += [Stamp.at(inner) for inner in source.entries[0].parent.iterdir()] if path.is_dir() else []
+        stamps += (
+            [current_stamp(inner) for inner in source.entries[0].parent.iterdir()] if path.is_dir() else []
+        )
     # A cause can lie in files that are not stamped here, so only success is remembered.
     try:
         _read_headers(source.path, locate, tuple(stamps))

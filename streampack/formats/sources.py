@@ -27,7 +27,8 @@ from streampack.formats.huggingface.locate import weight_files as weight_files
 from streampack.formats.huggingface.naming import CHECKPOINTS
 from streampack.formats.huggingface.naming import is_standard as is_standard
 from streampack.formats.huggingface.naming import is_weights_only as is_weights_only
-from streampack.formats.zarr.store import METADATA_NAMES
+from streampack.formats.zarr.store import METADATA_NAMES, has_metadata
+from streampack.storage.remote.urls import Url, can_list, names_in
 
 if TYPE_CHECKING:
     from streampack.core.model import Model
@@ -48,17 +49,27 @@ class Source(NamedTuple):
 
 def locate(path: Path) -> Source:
     with os_errors_as(SourceError, f"cannot read {path}"):
+        is_remote = isinstance(path, Url)
         if is_folder := path.is_dir():
             path = snapshot_of(path) or path
+            if is_remote and has_metadata(names_in(path)):
+                raise _not_by_offset(str(path), "a zarr store")
         else:
             unread.refuse_checkpoint_part(path)
         # A plugin knows its files by their content, which spares most builds the search for plugins.
-        for candidate in registry.formats() if is_folder else registry.built_in():
-            if candidate.locate and (entries := candidate.locate(path)):
+        for candidate in registry.formats() if is_folder and not is_remote else registry.built_in():
+            may_read = not (is_remote and candidate.is_local_only)
+            if may_read and candidate.locate and (entries := candidate.locate(path)):
                 return Source(path, entries, candidate, _assets(path if is_folder else path.parent))
         if is_folder:
             raise no_model(path)
-    return Source(path, [path], None, _assets(path.parent))
+    # Without a listing, each asset takes a request, which is only worth it beside a likely model's file.
+    may_have_assets = can_list(path.parent) or path.name.lower().endswith((".safetensors", ".bin", ".json"))
+    return Source(path, [path], None, _assets(path.parent) if may_have_assets else {})
+
+
+def _not_by_offset(url: str, what: str) -> SourceError:
+    return SourceError(f"{url} is {what}, which is not read from a URL; download it first")
 
 
 def _assets(folder: Path) -> dict[str, Path]:
@@ -115,7 +126,7 @@ def read(
     model.notes += source.notes
     if source.arrays is None:
         model.notes += notes_on_choice(source.path, first, files, model)
-        model.notes += _notes_on_a_build_beside(source) if source.path.is_dir() else []
+        model.notes += _notes_on_a_build_beside(source) if os.path.isdir(source.path) else []
         if is_adapter(first, model):
             command = adapters.command_for(source.series or source.path, source.assets.get(ADAPTER_CONFIG))
             advice = f"{first.name!r} is an adapter, which is only a model together with its base; {command}"
@@ -143,6 +154,8 @@ def read_tensors(source: Source, files: "SourceFiles", options: Options) -> "Mod
         found = registry.named(files.remembered(file, "format", lambda file: detect(file).name)) or detect(
             file
         )
+        if file.is_remote and found.is_local_only:
+            raise _not_by_offset(file.path, f"of the format {found.name}")
         assert found.read
         model = found.read(file, files, options)
     model.assets = {} if model.graph else open_assets(source.assets, files)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from streampack.core.errors import name_some
+from streampack.core.errors import is_resumable, name_some
 from streampack.pack import manifest as manifests
 from streampack.pack.folder import (
     is_data_name,
@@ -64,7 +64,7 @@ class Transaction:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        resumable = self._journal.files if kind is KeyboardInterrupt else ()
+        resumable = self._journal.files if is_resumable(kind) else ()
         if not self._journal.dry_run:
             with suppress(OSError):
                 remove_temporaries(self._folder, spare={*resumable, *self._committed_temporaries()})

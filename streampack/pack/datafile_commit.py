@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from xxhash import xxh3_128_digest
 
+from streampack.core.errors import is_resumable
 from streampack.core.interrupts import uninterrupted
 from streampack.pack.commit import Transaction, is_metadata, remove_files, rename_files
 from streampack.pack.datafile import DataWriter
@@ -25,7 +26,7 @@ class DataFileTransaction(Transaction):
         self._files: list[GeneratedFile] = []
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._data.close(keep=self._is_published or (kind is KeyboardInterrupt and bool(self._journal.files)))
+        self._data.close(keep=self._is_published or (is_resumable(kind) and bool(self._journal.files)))
         super().__exit__(kind)
 
     def plan(self, manifest: Manifest, files: Sequence[GeneratedFile], render: Render) -> None:

@@ -9,7 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 
 from streampack.core.errors import FolderBusyError, OutputError, UsageError, os_errors_as, size_text
+from streampack.core.option import is_url
 from streampack.pack.single_files import ABOVE
+from streampack.storage.remote.urls import Url
 
 CACHE_FOLDER = ".streampack"
 MANIFEST_SUFFIX = ".manifest"
@@ -20,10 +22,23 @@ TEMPORARY_PREFIX = ".streampack-tmp-"
 def as_path(path: str | os.PathLike[str], what: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"{what} is not a path, but of type {type(path).__name__}")
+    if is_url(os.fspath(path)):
+        raise UsageError(f"{what} has to be on this machine, and not a URL")
     # Path("") would silently mean the current folder.
     if not os.fspath(path) or "\0" in os.fspath(path):
         raise UsageError(f"{what} {os.fspath(path)!r} is not a path")
     return Path(path)
+
+
+def as_source(path: str | os.PathLike[str], what: str) -> Path:
+    """Like `as_path`, for a model that may be on a server."""
+    if isinstance(path, Url):
+        return path
+    if isinstance(path, str) and is_url(path):
+        from streampack.storage.remote.addresses import public_form
+
+        return Url(public_form(path))
+    return as_path(path, what)
 
 
 def temporary_path(folder: Path, name: str) -> Path:

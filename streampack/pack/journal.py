@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from streampack.core.blobs import Stamp
+from streampack.core.errors import is_resumable
 from streampack.pack.folder import can_append, journal_path, write_file
 from streampack.storage import records
 
@@ -73,7 +74,7 @@ class Journal:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if not self.dry_run and kind is not KeyboardInterrupt:
+        if not self.dry_run and not is_resumable(kind):
             with suppress(OSError):
                 self.path.unlink()
 

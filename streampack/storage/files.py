@@ -12,7 +12,9 @@ from contextlib import contextmanager
 from streampack import native
 from streampack.core.blobs import Blob, Stamp
 from streampack.core.errors import SourceError, os_errors_as
+from streampack.core.option import is_url
 from streampack.core.readings import note_read
+from streampack.storage.remote.urls import Url
 
 # A chunk's file or subfolder is named by its coordinates, perhaps after a "c".
 _CHUNK_NAME = re.compile(r"(c|\d+)(\..*)?")
@@ -109,6 +111,8 @@ def refuse_lfs_pointer(file: Blob, descriptor: int) -> None:
 
 def current_stamp(path: str | os.PathLike[str]) -> Stamp | None:
     """The stamp of a file or of a folder of chunks, or None if it cannot be read."""
+    if is_url(os.fspath(path)):
+        return Url(path).stamp()
     try:
         status = os.stat(path)
         return joint_stamp(chunk_stamps(path)) if stat.S_ISDIR(status.st_mode) else Stamp.of(status)

@@ -27,6 +27,7 @@ from streampack.storage.files import (
     refuse_lfs_pointer,
 )
 from streampack.storage.records import Memo
+from streampack.storage.remote.urls import Url, can_list, path_of
 
 T = TypeVar("T")
 
@@ -74,13 +75,31 @@ class SourceFiles:
     def open(self, path: Path, role: str = "") -> Blob:
         """`role` says why the file is needed, should it be missing."""
         key = str(path.absolute())
-        if key not in self._files:
+        if key not in self._files and isinstance(path, Url):
+            self._open_remote(path, role)
+        elif key not in self._files:
             self.sought[Path(key)] = Stamp.at(path)
             file = self._local_file(path, _stamp_regular_file(path, role))
             if not self._admit(key, file, [file]) and file.size < 1024:
                 with file.open() as descriptor:
                     refuse_lfs_pointer(file, descriptor)
         return self._files[key]
+
+    def _open_remote(self, url: Url, role: str) -> None:
+        from streampack.storage.remote.blob import RemoteFile
+
+        self.sought[url] = None
+        if not (place := url.place()) or not (version := url.version()):
+            advice = "; end a folder's address with /" if not (role or can_list(url.parent)) else ""
+            raise SourceError(f"{url} is missing" + (f" ({role})" if role else advice))
+        file = self._files[str(url)] = RemoteFile.of(*place, version)
+        stamp, memo = (self._earlier or {}).get(str(url), (None, {}))
+        self.sought[url], self._memos[file] = file.stamp, {}
+        if version.is_strong:
+            self._trusted.add(str(url))
+        if version.is_strong and stamp == file.stamp:
+            self._memos[file] = memo
+            self._unchanged.add(file)
 
     def _local_file(self, path: Path, stamp: Stamp) -> LocalFile:
         if len(self._descriptors) == _MOST_HELD or not any(
@@ -123,7 +142,7 @@ class SourceFiles:
     def open_beside(self, owner: Blob, location: str, role: str) -> Blob:
         """A file that `owner` names by a relative path."""
         # A link is not resolved first: in a download cache, its siblings are only found beside it.
-        folder = Path(owner.path).parent
+        folder = path_of(owner.path).parent
         # A model from Windows has backslashes. Elsewhere they, and colons, can be part of a name.
         relative = PurePath(location) if os.path.lexists(folder / location) else PureWindowsPath(location)
         if not relative.parts or relative.anchor or ".." in relative.parts or "\0" in location:
@@ -135,7 +154,7 @@ class SourceFiles:
 
     def is_trusted(self, file: Blob) -> bool:
         """False for a source file whose stamp could miss a change."""
-        return file not in self._memos or str(Path(file.path).absolute()) in self._trusted
+        return file not in self._memos or str(path_of(file.path).absolute()) in self._trusted
 
     def is_unchanged(self, file: Blob) -> bool:
         """Whether it is certain to be as the last build read it."""
@@ -159,8 +178,14 @@ class SourceFiles:
         return {file.stamp.identity: file.path for file in self._files.values()}
 
     def check_unchanged(self) -> None:
-        for file in self._files.values():
-            if not file.is_unchanged():
+        local, remote = ([file for file in self.opened() if file.is_remote == side] for side in (False, True))
+        answers = [file.is_unchanged() for file in local]
+        if remote:
+            from streampack.storage.remote.requests import in_parallel
+
+            answers += in_parallel(lambda file: file.is_unchanged(), remote)
+        for file, is_unchanged in zip((*local, *remote), answers, strict=True):
+            if not is_unchanged:
                 raise file.changed()
 
     def stamps(self) -> dict[str, list[int] | None]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from threading import Event
 
 from streampack.core.blobs import Stamp
+from streampack.storage.remote.urls import Url
 
 # Writes through mmap, or from another machine, raise no event, so every wait has a timeout.
 _LONGEST_WAIT_MS = 1000
@@ -23,7 +24,9 @@ class Events:
     def wait(self, paths: Iterable[Path], *, poll: bool) -> None:
         import watchfiles
 
-        folders = _folders_of(paths)
+        if not (folders := _folders_of(paths)):
+            self._stop.wait(_POLL_MS / 1000)
+            return
         if self._events is None or self._watched != (folders, poll):
             self.close()
             self._watched = folders, poll
@@ -58,7 +61,7 @@ def _folders_of(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
     We watch folders because writers replace files, and note their inodes because writers replace folders too.
     """
     folders = {}
-    for path in paths:
+    for path in (path for path in paths if not isinstance(path, Url)):
         for start in {path, Path(os.path.realpath(path))}:
             nearest = next(filter(os.path.isdir, (start, *start.parents)))
             if stamp := Stamp.at(nearest):

@@ -22,6 +22,7 @@ from streampack.formats.sources import (
 from streampack.pack.folder import listing
 from streampack.pack.stamps import Stamps
 from streampack.storage.files import current_stamp
+from streampack.storage.remote.urls import Url, path_of
 
 # A temporary file as Rust's tempfile names it, or one of the usual ones that are named after their target.
 _TEMPORARY = re.compile(r"\.tmp[A-Za-z0-9]{6}|\.?(?P<target>.+?)\.(tmp\w*|partial|incomplete)")
@@ -57,7 +58,7 @@ class Gate:
         # The files of the last save that passed the check, and the stamp of its --ready marker.
         earlier = Stamps.load(settings.folder).sources
         self._admitted = _without_assets(
-            {Path(path): Stamp(*stamp) for path, stamp in earlier.items() if stamp}
+            {path_of(path): Stamp(*stamp) for path, stamp in earlier.items() if stamp}
         )
         self._marker: Stamp | None = None
         # Weight files in the source folder that were not part of that save.
@@ -89,7 +90,9 @@ class Gate:
                 self._await_graph(files)
         if all(files.values()):
             self._admitted = dict(files)
-            others = (path.absolute() for path in weight_files(inputs.source.path))
+            others = (
+                path.absolute() for path in weight_files(inputs.source.path) if not isinstance(path, Url)
+            )
             self._passed_over = {path: Stamp.at(path) for path in others if path not in files}
 
     def _await_assets(self, files: StampsByPath) -> None:

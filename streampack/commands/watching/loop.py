@@ -20,10 +20,19 @@ from streampack.commands.watching.hook import Hook
 from streampack.commands.watching.settings import Settings
 from streampack.core import registry
 from streampack.core.blobs import Stamp, StampsByPath
-from streampack.core.errors import NoCheckpointError, OutputError, SourceError, StreampackError, UsageError
+from streampack.core.errors import (
+    NoCheckpointError,
+    OutputError,
+    SourceError,
+    StreampackError,
+    UnreachableError,
+    UsageError,
+)
+from streampack.core.option import is_url
 from streampack.formats.checkpoints import written_last
 from streampack.pack.stamps import Stamps
 from streampack.storage.files import current_stamp
+from streampack.storage.remote.urls import Url
 from streampack.storage.sources import RESTED_AFTER
 
 _LOG = logging.getLogger("streampack")
@@ -51,6 +60,11 @@ class _State(NamedTuple):
         return self.files if isinstance(self.entries, str) else self.entries | self.files
 
 
+def _own_stamp(path: Path) -> Stamp | None:
+    """Unlike `current_stamp`, it does not look inside a folder."""
+    return path.stamp() if isinstance(path, Url) else Stamp.at(path)
+
+
 def watch(
     source: str | os.PathLike[str],
     output: str | os.PathLike[str] = build.DEFAULT_OUTPUT,
@@ -62,7 +76,7 @@ def watch(
 ) -> Generator[BuildReport, None, None]:
     """Build now and after each change, and yield each report, until `stop` is set.
 
-    The keywords are those of `build`, and `quiet_period`, `ready`, `exec` and `poll`.
+    The keywords are those of `build`, and `quiet_period`, `ready`, `exec`, `poll` and `poll_interval`.
     A failure goes to `on_error`, and watching goes on.
     """
     settings = Settings.parse(source, output, options, Path.cwd(), Path.cwd())
@@ -103,13 +117,18 @@ class Watcher:
                     yield report
 
     def _request(self) -> Request:
+        settings = self.settings
         return Request(
-            self.settings.source, self.settings.folder, self.settings.options, self._listener.progress
+            settings.source,
+            settings.folder,
+            settings.options,
+            self._listener.progress,
+            max_age=settings.poll_interval,
         )
 
     def _state(self) -> _State:
         def stamped(
-            paths: Iterable[Path | None], stamp_of: Callable[[Path], Stamp | None] = Stamp.at
+            paths: Iterable[Path | None], stamp_of: Callable[[Path], Stamp | None] = _own_stamp
         ) -> StampsByPath:
             return {path: stamp_of(path) for path in paths if path}
 
@@ -158,13 +177,14 @@ class Watcher:
             if self._is_new_message(error) or not is_repeat:
                 self._listener.failed(error)
             # A lock, a full disk or a file server may recover without any change to the source.
-            if isinstance(error, OutputError) or isinstance(error.__cause__, OSError):
+            if isinstance(error, OutputError | UnreachableError) or isinstance(error.__cause__, OSError):
                 self._retry_delay = min(2 * self._retry_delay, _LONGEST_RETRY) if is_repeat else 1
                 self._repeat_at = time.monotonic() + self._retry_delay
         else:
             was_stuck, self._last_message = bool(self._last_message), ""
             if report.stale or was_stuck or not is_repeat:
-                if None in Stamps.load(self.settings.folder).sources.values():
+                sources = Stamps.load(self.settings.folder).sources
+                if any(stamp is None and not is_url(path) for path, stamp in sources.items()):
                     # A file was too new to be synced, and until it is, writes through mmap may not change its
                     # stamp. So build again when it is old enough.
                     self._repeat_at = time.monotonic() + RESTED_AFTER

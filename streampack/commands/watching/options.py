@@ -27,5 +27,6 @@ WATCH_OPTIONS: tuple[Option[Any], ...] = (
     Option("quiet_period", 0.3, _seconds, "how long the source must rest first (default: 0.3)", "SECONDS"),
     Option("ready", None, path_text, "wait for this marker, which the trainer writes last", "FILE"),
     Option("exec", None, _command, "a shell command to run after each commit", "COMMAND"),
+    Option("poll_interval", 60.0, _seconds, "between two looks at a URL (default: 60)", "SECONDS"),
     Option("poll", False, boolean, "for network file systems, which send no events"),
 )

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, Self
 from streampack.commands.request import parse_output
 from streampack.commands.watching.options import WATCH_OPTIONS
 from streampack.core.errors import UsageError
+from streampack.core.option import is_url
 from streampack.core.option_table import parse_options
 from streampack.core.options import Options
 from streampack.formats.writing import writer_for
-from streampack.pack.folder import MANIFEST_SUFFIX, as_path
+from streampack.pack.folder import MANIFEST_SUFFIX, as_path, as_source
+from streampack.storage.remote.urls import Url
 
 
 class Settings(NamedTuple):
@@ -23,6 +25,7 @@ class Settings(NamedTuple):
     exec: str | None
     exec_folder: Path
     poll: bool
+    poll_interval: float
 
     @property
     def manifest(self) -> Path:
@@ -31,7 +34,10 @@ class Settings(NamedTuple):
     @property
     def inputs(self) -> list[Path]:
         """The paths as they were given. New checkpoints appear in or near them."""
-        return [self.source, *map(Path, (*self.options.average, *self.options.lora))]
+        return [
+            self.source,
+            *(Path(text) for text in (*self.options.average, *self.options.lora) if not is_url(text)),
+        ]
 
     @classmethod
     def parse(cls, source: Any, output: Any, given: Mapping[str, Any], here: Path, exec_folder: Path) -> Self:
@@ -47,12 +53,12 @@ class Settings(NamedTuple):
             raise UsageError("--watch cannot be combined with --dry-run or --check")
         # The writer checks its options. No later save can mend bad ones, so they fail now.
         writer_for(options)
-        quiet_period, ready, command, poll = (
+        quiet_period, ready, command, poll_interval, poll = (
             option.default if (value := given.get(option.name)) is None else option.parse(option.flag, value)
             for option in WATCH_OPTIONS
         )
         return cls(
-            here / as_path(source, "the source"),
+            path if isinstance(path := as_source(source, "the source"), Url) else here / path,
             folder,
             # A trainer may truncate the source at any time, which would kill a reader with a mapping.
             options.replace(incremental=True, no_mmap=True),
@@ -61,4 +67,5 @@ class Settings(NamedTuple):
             command,
             exec_folder,
             poll,
+            poll_interval,
         )

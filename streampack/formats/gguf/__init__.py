@@ -1,6 +1,5 @@
 """GGUF, the files of llama.cpp: written from Hugging Face folders or other GGUFs, and read as a source."""
 
-import os
 import re
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from streampack.core.option import Option, path_text
 from streampack.core.options import Options
 from streampack.formats.huggingface import trainer
 from streampack.formats.safetensors import MAX_SHARD_SIZE, METADATA
+from streampack.storage.remote.urls import names_in
 
 MAGIC = b"GGUF"
 SPLIT_NAME = r"(?is)(.*)-\d{5}-of-(\d{5})(\.gguf)"
@@ -31,7 +31,7 @@ def _locate(path: Path) -> list[Path]:
     """A folder's only model, or the first of its split files."""
     from streampack.pack.folder import is_output
 
-    if not path.is_dir() or is_output(present := sorted(os.listdir(path))):
+    if not path.is_dir() or is_output(present := names_in(path)):
         return []
     if trainer.checkpoints_in(path):  # A GGUF among checkpoints was made from one of them.
         return []

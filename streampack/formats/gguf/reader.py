@@ -1,7 +1,6 @@
 """A GGUF file, or all the files of a split one, as a model."""
 
 import re
-from pathlib import Path
 
 from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError
@@ -10,6 +9,7 @@ from streampack.core.options import Options
 from streampack.formats.gguf import SPLIT_NAME
 from streampack.formats.gguf.header import Header, read_header
 from streampack.formats.gguf.metadata import SPLIT_COUNT, SPLIT_KEYS, SPLIT_NUMBER, SPLIT_TENSORS
+from streampack.storage.remote.urls import path_of
 from streampack.storage.sources import SourceFiles
 
 
@@ -25,7 +25,7 @@ def read(file: Blob, files: SourceFiles, options: Options) -> Model:
 
 def _joined(given: Blob, known: Header, count: int, files: SourceFiles) -> Header:
     """Any of the files stands for all."""
-    path = Path(given.path)
+    path = path_of(given.path)
     if not (match := re.fullmatch(SPLIT_NAME, path.name)) or int(match[2]) != count:
         raise SourceError(
             f"{path} is one of {count} files, which must be named like NAME-00001-of-{count:05}.gguf"

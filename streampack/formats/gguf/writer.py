@@ -1,7 +1,6 @@
 """Target `gguf`."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from streampack.core.blobs import Blob
 from streampack.core.errors import ConversionError, UsageError, name_some
@@ -15,6 +14,7 @@ from streampack.formats.gguf.precision import Origins, choose_types
 from streampack.formats.safetensors import MAX_SHARD_SIZE, METADATA
 from streampack.formats.writing import ContainerWriter
 from streampack.pack.containers import Container, Contents
+from streampack.storage.remote.urls import path_of
 
 _LONGEST_NAME = 63  # bytes
 
@@ -46,7 +46,7 @@ class GgufWriter(ContainerWriter):
         else:
             from streampack.formats.gguf.translation import translate
 
-            model, metadata, origins = translate(model, Path(file.path).parent, file)
+            model, metadata, origins = translate(model, path_of(file.path).parent, file)
         model = choose_types(model, metadata, origins, self.options)
         override_all(metadata, self.options[METADATA], model.notes)
         return replace(model, graph=metadata, metadata={})

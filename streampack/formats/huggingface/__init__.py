@@ -6,6 +6,8 @@ import re
 from streampack.core.blobs import Blob
 from streampack.core.format import Format, lazy
 from streampack.formats import safetensors
+from streampack.formats.huggingface.assets import USUAL_ASSETS
+from streampack.formats.huggingface.naming import STANDARD_PICKLES, STANDARD_SAFETENSORS
 
 
 def _is_index(file: Blob) -> bool:
@@ -23,6 +25,12 @@ FORMAT = Format(
     read=lazy(f"{__name__}.shards:read_index"),
     locate=lazy(f"{__name__}.locate:locate"),
     read_several=lazy(f"{__name__}.shards:read_folder"),
+    usual_names=(
+        *STANDARD_SAFETENSORS[:2],
+        *STANDARD_PICKLES[:2],
+        "adapter_model.safetensors",
+        *USUAL_ASSETS,
+    ),
 )
 SAFETENSORS_FORMAT = safetensors.FORMAT._replace(
     writer=lazy(f"{__name__}.writer:FolderWriter"), dtypes=("fp8", "w8a16"), rule_dtypes=("fp8", "w8a16")

@@ -1,11 +1,12 @@
 """Finding the small files that travel with a model's weights: its config, its tokenizer and the like."""
 
-import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
+
+from streampack.storage.remote.urls import names_in
 
 T = TypeVar("T")
 
@@ -35,6 +36,18 @@ _OF_THE_TOKENIZER = re.compile(
     rf"{_VOCABULARY.pattern}|(tokenizer_config|special_tokens_map|added_tokens|normalizer)\.json"
     r"|merges\.txt|bpe\.codes|chat_template\.(jinja|json)|additional_chat_templates/.*"
 )
+# The usual ones, for a server that has to be asked for each by name.
+USUAL_ASSETS = (
+    *(CONFIG, ADAPTER_CONFIG, "generation_config.json", "preprocessor_config.json", "tokenizer.json"),
+    *(
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "tokenizer.model",
+        "spiece.model",
+    ),
+    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
+)
 _CODE = re.compile(r"\w+\.py", re.ASCII)
 _IN_SUBFOLDERS = {"additional_chat_templates": r"\w[\w .-]*\.jinja", "1_Pooling": r"config\.json"}
 
@@ -44,13 +57,13 @@ def assets_in(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     with suppress(OSError):
         # A name in lower case sorts last, and so wins.
-        for name in sorted(os.listdir(folder)):
+        for name in names_in(folder):
             if _CODE.fullmatch(name):
                 found[name] = folder / name
             elif name.lower() in _OF_THE_MODEL or _OF_THE_TOKENIZER.fullmatch(name.lower()):
                 found[name.lower()] = folder / name
             elif name in _IN_SUBFOLDERS and (folder / name).is_dir():
-                for inner in sorted(os.listdir(folder / name)):
+                for inner in names_in(folder / name):
                     if re.fullmatch(_IN_SUBFOLDERS[name], inner):
                         found[f"{name}/{inner}"] = folder / name / inner
     # Only a model that names its own classes needs code. Other scripts may be edited while a build runs.

@@ -1,5 +1,6 @@
 """The layout of the Hub's cache."""
 
+import os
 from pathlib import Path
 
 from streampack.core.errors import SourceError, name_some
@@ -20,7 +21,7 @@ def _hub_cache(blob: Path) -> Path | None:
 
 def snapshot_of(folder: Path) -> Path | None:
     """For a repository's folder, models--OWNER--NAME: the snapshot of its main branch, or its only one."""
-    if not (folder / "snapshots").is_dir() or "--" not in folder.resolve().name:
+    if "--" not in folder.resolve().name or not os.path.isdir(folder / "snapshots"):
         return None
     present = sorted(path.name for path in (folder / "snapshots").iterdir() if not path.name.startswith("."))
     if (main := folder / "refs" / "main").is_file():

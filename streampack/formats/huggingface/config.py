@@ -1,7 +1,6 @@
 """Reading a model's assets, and reading and changing its config.json."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,6 +12,7 @@ from streampack.core.errors import SourceError
 from streampack.core.model import Asset, Model
 from streampack.formats.huggingface.assets import CONFIG, MAX_ASSET_BYTES
 from streampack.storage.files import refuse_lfs_pointer
+from streampack.storage.remote.urls import lexists
 from streampack.storage.sources import SourceFiles
 
 Config = dict[str, Any]
@@ -28,7 +28,7 @@ def open_assets(paths: Mapping[str, Path], files: SourceFiles) -> dict[str, Asse
         try:
             files.open(path)
         except SourceError:
-            if not os.path.lexists(path):  # Its checkpoint is being deleted.
+            if not lexists(path):  # Its checkpoint is being deleted.
                 raise
     return {name: Asset(path, partial(_content, path, files)) for name, path in paths.items()}
 

@@ -16,6 +16,7 @@ from streampack.formats.pytorch import metadata_files
 from streampack.formats.zarr import store
 from streampack.pack.folder import is_output
 from streampack.pack.single_files import records_folder
+from streampack.storage.remote.urls import Url, names_in, path_of
 
 _MAX_DEPTH, _MAX_FOLDERS = 3, 200
 
@@ -24,7 +25,7 @@ def locate(path: Path) -> list[Path]:
     """The files to read in a folder: an index, a set of shards, or a single model."""
     if not path.is_dir():
         return []
-    present = sorted(os.listdir(path))
+    present = names_in(path)
     unread.refuse(path, present, unread.ORBAX)
     if store.has_metadata(present):
         return []
@@ -35,24 +36,38 @@ def locate(path: Path) -> list[Path]:
         if distributed := _distributed(path, names):
             return distributed
         if found := _checkpoint(path, names):
-            only_one(path, [found[0], *(name for name in names if store.is_node(path / name))])
+            only_one(
+                path,
+                [
+                    found[0],
+                    *(name for name in names if not isinstance(path, Url) and store.is_node(path / name)),
+                ],
+            )
     return [path / name for name in found]
 
 
 def weight_files(folder: Path) -> Iterator[Path]:
     """The files that could hold a model, in the folder and a few levels down, except training state."""
-    for parent, folders, names in islice(os.walk(folder), _MAX_FOLDERS):
+    for parent, folders, names in islice(_walk(folder), _MAX_FOLDERS):
         is_below = parent != str(folder)
         if store.has_metadata(names) or (is_below and is_output([*folders, *names])):
             folders.clear()
             continue
-        is_deepest = len(Path(parent).relative_to(folder).parts) == _MAX_DEPTH
+        is_deepest = len(path_of(parent).relative_to(folder).parts) == _MAX_DEPTH
         folders[:] = [] if is_deepest else sorted(name for name in folders if not name.startswith("."))
         for name in sorted(names):
             could_be = ending([name], ".safetensors", ".onnx", ".gguf", *CHECKPOINTS) or unread.by_name(name)
             is_candidate = could_be and not name.startswith(".") and not naming.is_training_state(name)
-            if is_candidate and not records_folder(path := Path(parent, name)).is_dir():
+            if is_candidate and not os.path.isdir(records_folder(path := path_of(parent) / name)):
                 yield path
+
+
+def _walk(folder: Path) -> Iterator[tuple[str, list[str], list[str]]]:
+    """On a server each folder takes a request, so only the first is listed."""
+    if not isinstance(folder, Url):
+        yield from os.walk(folder)
+    elif listed := folder.listing():
+        yield str(folder), [], [name for name, is_folder in listed.items() if not is_folder]
 
 
 def _exported(folder: Path, names: list[str]) -> list[str]:
@@ -163,7 +178,7 @@ def no_model(folder: Path) -> SourceError:
     for path in found:
         if (kind := unread.by_name(path.name)) and (path.parent == folder or kind is unread.ORBAX):
             return kind.refusal(path.parent if kind is unread.ORBAX else path)
-    state = [name for name in sorted(os.listdir(folder)) if naming.is_training_state(name)]
+    state = [name for name in names_in(folder) if naming.is_training_state(name)]
     below = list(
         dict.fromkeys(str(path.parent.relative_to(folder)) for path in found if path.parent != folder)
     )

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from streampack.core.blobs import Stamp
 from streampack.core.errors import SourceError, name_some
 from streampack.core.model import Model
 from streampack.formats.huggingface import naming, shards
 from streampack.formats.huggingface.locate import weight_files
 from streampack.formats.zarr import store
+from streampack.storage.files import current_stamp
+from streampack.storage.remote.urls import Url, can_list, names_in
 from streampack.storage.sources import SourceFiles
 
 # The names that torch.optim gives to its state, and those under which trainers save the generators' state.
@@ -72,12 +73,14 @@ def _of_folder(folder: Path, first: Path, files: SourceFiles) -> Iterator[str]:
     left_out = [
         str(path.relative_to(folder))
         for path in weight_files(folder)
-        if (stamp := Stamp.at(path)) is None or stamp.identity not in read
+        if (stamp := current_stamp(path)) is None or stamp.identity not in read
     ]
     if left_out:
         # Files beside the model come before those in subfolders.
         listed = name_some(sorted(left_out, key=lambda name: os.sep in name), _MAX_FILES_SHOWN)
         yield f"read {os.path.relpath(first, folder)!r}, and left out {listed}"
+    if isinstance(folder, Url):
+        return
     parent = Path(os.path.abspath(folder)).parent
     if store.has_metadata(os.listdir(folder)) and store.has_metadata(os.listdir(parent)):
         yield f"{folder} is one part of the zarr store {parent}; name that to convert all of it"
@@ -90,7 +93,7 @@ def _of_file(path: Path, files: SourceFiles) -> Iterator[str]:
     if path.name in store.METADATA_NAMES:
         yield from _of_folder(path.parent, path, files)
         return
-    names, shard = sorted(os.listdir(path.parent)), naming.shard(path.name)
+    names, shard = names_in(path.parent) if can_list(path.parent) else [], naming.shard(path.name)
     piece = f"{path.name!r} is one piece of a larger model"
     if index := _listing_index(path, names):
         yield f"{piece}; name {index!r} to convert all of it"

@@ -1,13 +1,14 @@
 """The output folder of transformers' Trainer, which fills each checkpoint under its final name."""
 
 import json
-import os
 import re
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 
 from streampack.core.blobs import Stamp
+from streampack.storage.files import current_stamp
+from streampack.storage.remote.urls import names_in
 
 # The last file that a save writes. It is written in place.
 STATE = "trainer_state.json"
@@ -16,7 +17,7 @@ _CHECKPOINT = re.compile(r"checkpoint-\d+", re.IGNORECASE)
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    return [folder / name for name in os.listdir(folder) if is_checkpoint(name) and (folder / name).is_dir()]
+    return [folder / name for name in names_in(folder) if is_checkpoint(name) and (folder / name).is_dir()]
 
 
 def is_checkpoint(name: str) -> bool:
@@ -39,9 +40,9 @@ def has_saved(checkpoints: Iterable[Path]) -> bool:
 
 
 def why_incomplete(checkpoint: Path) -> str | None:
-    if os.path.exists(checkpoint / _INCOMPLETE):
+    if (checkpoint / _INCOMPLETE).exists():
         return f"it has a {_INCOMPLETE}"
-    if (stamp := Stamp.at(checkpoint / STATE)) is None:
+    if (stamp := current_stamp(checkpoint / STATE)) is None:
         return f"it has no {STATE}"
     return None if _parses(checkpoint / STATE, stamp) else f"its {STATE} is unfinished"
 

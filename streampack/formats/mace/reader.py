@@ -2,7 +2,6 @@
 
 from functools import partial
 from math import prod
-from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -17,6 +16,7 @@ from streampack.core.tensors import View, shape_fault
 from streampack.formats.mace import schema
 from streampack.formats.mace.graph import MaceGraph
 from streampack.formats.mace.mace_pb2 import MultiNet, Net, Tensor
+from streampack.storage.remote.urls import path_of
 from streampack.storage.skeleton import Payload, Schema, Stripper, layout_of
 from streampack.storage.sources import SourceFiles
 from streampack.storage.wire import FIXED32, LENGTH, VARINT, Scanner, WireError, varint
@@ -115,7 +115,7 @@ def _view(file: Blob, files: SourceFiles, net: Net, tensor: Tensor, payload: Pay
         return None
     if tensor.data_size != prod(shape):
         raise WireError(f"has {tensor.data_size} elements, which do not fit the shape {list(shape)}")
-    data = files.open(schema.data_path(Path(file.path)), f"the data file of {file.path}")
+    data = files.open(schema.data_path(path_of(file.path)), f"the data file of {file.path}")
     view = View(dtype, shape, data, net.data_offset + tensor.offset)
     if min(net.data_offset, tensor.offset) < 0 or view.offset + view.nbytes > data.size:
         raise WireError(f"lies outside {data.path}, which is truncated or belongs to another model")

@@ -1,11 +1,10 @@
 """The external data files of an ONNX model."""
 
-from pathlib import Path
-
 from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError
 from streampack.core.tensors import View
 from streampack.formats.huggingface.cache import in_one_hub_cache
+from streampack.storage.remote.urls import path_of
 from streampack.storage.sources import SourceFiles
 
 
@@ -19,7 +18,7 @@ class DataFiles:
         if location not in self._by_location:
             file = self._files.open_beside(self._model, location, f"the external data of {name!r}")
             # Any file is valid external data, so a link could smuggle a private file into the output.
-            model, target = Path(self._model.path), Path(file.path).resolve()
+            model, target = path_of(self._model.path), path_of(file.path).resolve()
             is_beside = any(map(target.is_relative_to, (model.parent.resolve(), model.resolve().parent)))
             if not is_beside and not in_one_hub_cache(model.resolve(), target):
                 raise SourceError(

@@ -25,6 +25,7 @@ FORMAT = Format(
     detect=_is_manifest,
     read=lazy(f"{__name__}.reader:read"),
     locate=_locate,
+    is_local_only=True,
     writer=lazy(f"{__name__}.writer:PackWriter"),
     writing_options=[Options.compute],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError
 from streampack.core.format import Format, lazy
+from streampack.storage.remote.urls import names_in
 
 # A distributed checkpoint is a folder. It gets its metadata last, and has its tensors in the other files.
 METADATA, _DATA = ".metadata", ".distcp"
@@ -30,7 +31,7 @@ def metadata_files(path: Path) -> list[Path]:
     if not (path.is_dir() or (_is_part(path.name) and path.is_file())):
         return []
     folder = path if path.is_dir() else path.parent
-    names = sorted(filter(_is_part, os.listdir(folder)))
+    names = sorted(filter(_is_part, names_in(folder)))
     if not any(name.endswith(_DATA) for name in names):
         return []
     # A save without collectives has one for each process.

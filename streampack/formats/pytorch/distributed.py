@@ -14,6 +14,7 @@ from streampack.formats.pytorch.distributed_metadata import Described, Piece, re
 from streampack.formats.pytorch.reader import list_checkpoint
 from streampack.recipes.assembling import assembled
 from streampack.storage import listing
+from streampack.storage.remote.urls import path_of
 from streampack.storage.sources import SourceFiles
 from streampack.storage.windows import Window
 
@@ -22,7 +23,7 @@ _FSDP_PREFIX, _FSDP_FOLDER = "model.", "pytorch_model_fsdp"
 
 
 def read(file: Blob, files: SourceFiles, options: Options) -> Model:
-    return read_several([Path(file.path)], files, options)
+    return read_several([path_of(file.path)], files, options)
 
 
 def read_several(paths: Sequence[Path], files: SourceFiles, options: Options) -> Model:

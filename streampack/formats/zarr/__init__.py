@@ -10,6 +10,7 @@ FORMAT = Format(
     "zarr",
     "zarr",
     locate=lazy(f"{__name__}.store:locate"),
+    is_local_only=True,
     read_several=lazy(f"{__name__}.reader:read"),
     reading_options=[STRICT_CHUNKS],
     writer=lazy(f"{__name__}.writer:ZarrWriter"),

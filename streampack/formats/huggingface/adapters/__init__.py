@@ -9,6 +9,7 @@ from pathlib import Path
 from streampack.core.errors import NoModelError, SourceError, name_some
 from streampack.formats.huggingface import trainer
 from streampack.formats.huggingface.assets import ADAPTER_CONFIG, assets_in
+from streampack.storage.remote.urls import lexists, names_in
 
 _WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 
@@ -16,12 +17,12 @@ _WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 def locate(path: Path) -> Path:
     """The file of weights, given an adapter's folder or one of its two files."""
     if not path.is_dir():
-        if not os.path.lexists(path):
+        if not lexists(path):
             raise SourceError(f"the adapter {path} is missing")
         if ADAPTER_CONFIG not in assets_in(path.parent):
             raise _without_config(path.parent)
         return locate(path.parent) if path.name.lower() == ADAPTER_CONFIG else path
-    names = {name.lower(): name for name in sorted(os.listdir(path))}
+    names = {name.lower(): name for name in names_in(path)}
     if ADAPTER_CONFIG in names:
         if weights := [names[name] for name in _WEIGHTS if name in names]:
             return path / weights[0]

@@ -1,0 +1,1 @@
+"""Files that are elsewhere, and are read by ranges of bytes."""

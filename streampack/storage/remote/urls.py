@@ -1,0 +1,127 @@
+"""A URL as a path, so that the code which finds a model in a folder finds it on a server too."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path, PosixPath
+from typing import Any, Self
+
+from streampack.core import registry
+from streampack.core.blobs import Stamp
+from streampack.core.errors import SourceError
+from streampack.core.option import is_url
+from streampack.storage.remote.hosts import DeniedError, Host, Snapshot, Version, snapshot, stamp_of
+
+
+class Url(PosixPath):
+    """It has no credentials. Its answers are those of the thread's snapshot."""
+
+    def __str__(self) -> str:
+        return super().__str__().replace(":/", "://", 1)
+
+    def absolute(self) -> Self:
+        return self
+
+    def resolve(self, strict: bool = False) -> Self:
+        return self
+
+    def is_symlink(self) -> bool:
+        return False
+
+    def exists(self, **_: object) -> bool:
+        return self.is_file() or self.is_dir()
+
+    def is_file(self) -> bool:
+        return self.version() is not None
+
+    def is_dir(self) -> bool:
+        if not (place := self.place()):
+            return False
+        host, key = place
+        if host.is_folder(key):
+            return True
+        return not (key and self.is_file()) and bool(self.listing())
+
+    def iterdir(self) -> Any:
+        """A server that lists no folders is asked for the names that the formats usually have."""
+        if (names := self.listing()) is not None:
+            return (self / name for name in names)
+        from streampack.storage.remote.requests import in_parallel
+
+        guesses = [self / name for known in registry.built_in() for name in known.usual_names]
+        exist = in_parallel(partial(_seems_to_exist, snapshot()), guesses)
+        return (path for path, is_there in zip(guesses, exist, strict=True) if is_there)
+
+    def stat(self, **_: object) -> os.stat_result:
+        if (version := self.version()) is None:
+            raise FileNotFoundError(2, "No such file")
+        return os.stat_result((0, 0, 0, 0, 0, 0, version.size, 0, 0, 0))
+
+    def read_bytes(self) -> bytes:
+        from streampack.storage.remote.blob import RemoteFile
+
+        if not (place := self.place()) or not (version := self.version()):
+            raise FileNotFoundError(2, "No such file")
+        return snapshot().answer(
+            ("content", self), lambda: RemoteFile.of(*place, version).read(0, version.size)
+        )
+
+    def place(self, seen: Snapshot | None = None) -> tuple[Host, str] | None:
+        """None for a parent that lies above any host."""
+        scheme, *parts = self.parts or ("",)
+        if (known := registry.HOSTS.get(scheme.removesuffix(":"))) is None or len(parts) < known[1]:
+            return None
+        return (seen or snapshot()).host(f"{scheme}//{'/'.join(parts[: known[1]])}"), "/".join(
+            parts[known[1] :]
+        )
+
+    def listing(self) -> Mapping[str, bool] | None:
+        from streampack.storage.remote.requests import with_retries
+
+        if not (place := self.place()):
+            return {}
+        return snapshot().answer(
+            ("listing", self), lambda: with_retries(str(self), partial(place[0].listing, place[1]))
+        )
+
+    def version(self, seen: Snapshot | None = None) -> Version | None:
+        from streampack.storage.remote.requests import with_retries
+
+        if not (place := self.place(seen)) or not place[1]:
+            return None
+        ask = partial(place[0].version, place[1], afresh=False)
+        return (seen or snapshot()).answer(("version", self), lambda: with_retries(str(self), ask))
+
+    def stamp(self) -> Stamp | None:
+        with suppress(SourceError):
+            return (version := self.version()) and stamp_of(version)
+        return None
+
+
+def _seems_to_exist(seen: Snapshot, url: Url) -> bool:
+    try:
+        return url.version(seen) is not None
+    except DeniedError:
+        return False
+
+
+def path_of(text: str | os.PathLike[str]) -> Path:
+    """For a blob's path, or another that has been a `Path` before."""
+    return Url(text) if is_url(os.fspath(text)) else Path(text)
+
+
+def names_in(folder: Path) -> list[str]:
+    return (
+        sorted(path.name for path in folder.iterdir())
+        if isinstance(folder, Url)
+        else sorted(os.listdir(folder))
+    )
+
+
+def lexists(path: Path) -> bool:
+    return path.exists() if isinstance(path, Url) else os.path.lexists(path)
+
+
+def can_list(folder: Path) -> bool:
+    return not isinstance(folder, Url) or folder.listing() is not None
