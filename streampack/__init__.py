@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from streampack.core.errors import (
     ClusterError,
     ConversionError,
+    DeltaError,
     FolderBusyError,
     OutputError,
     PackError,
@@ -19,11 +20,21 @@ from streampack.core.errors import (
 from streampack.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from streampack.commands.apply import apply
     from streampack.commands.build import build
     from streampack.commands.compact import compact
+    from streampack.commands.delta import delta
     from streampack.commands.diff import diff
     from streampack.commands.inspect import inspect
-    from streampack.commands.reports import BuildReport, Compaction, Difference, Inspection, Verification
+    from streampack.commands.reports import (
+        BuildReport,
+        Compaction,
+        Delta,
+        Difference,
+        Inspection,
+        Update,
+        Verification,
+    )
     from streampack.commands.verify import verify
     from streampack.commands.watching.loop import watch
     from streampack.pack.reader import Pack, open
@@ -33,6 +44,8 @@ __all__ = [
     "ClusterError",
     "Compaction",
     "ConversionError",
+    "Delta",
+    "DeltaError",
     "Difference",
     "FolderBusyError",
     "Inspection",
@@ -41,10 +54,13 @@ __all__ = [
     "PackError",
     "SourceError",
     "StreampackError",
+    "Update",
     "UsageError",
     "Verification",
+    "apply",
     "build",
     "compact",
+    "delta",
     "diff",
     "inspect",
     "open",
@@ -57,11 +73,15 @@ _LAZY = {
     "build": "commands.build",
     "watch": "commands.watching.loop",
     "compact": "commands.compact",
+    "delta": "commands.delta",
+    "apply": "commands.apply",
     "diff": "commands.diff",
     "inspect": "commands.inspect",
     "verify": "commands.verify",
     "BuildReport": "commands.reports",
     "Compaction": "commands.reports",
+    "Delta": "commands.reports",
+    "Update": "commands.reports",
     "Difference": "commands.reports",
     "Inspection": "commands.reports",
     "Verification": "commands.reports",

@@ -85,6 +85,13 @@ def _parsers(formats: Sequence[Format], *, only_build: bool = False) -> tuple[Pa
         )
     verify.add_argument("--imatrix", metavar="FILE", help="the one that the build had, to compare its source")
     command("compact", "drop the dead bytes of an output folder").add_argument("output", metavar="DIR")
+    delta = command("delta", "write what one build lacks of another, as a file to ship")
+    delta.add_argument("old", metavar="OLD")
+    delta.add_argument("new", metavar="NEW")
+    delta.add_argument("-o", "--output", metavar="FILE", required=True, help="the delta to write")
+    apply = command("apply", "turn a copy of a delta's old build into its new one")
+    apply.add_argument("file", metavar="FILE")
+    apply.add_argument("output", metavar="DIR")
     for name, summary in COMPATIBILITY_COMMANDS.items():
         # Each has a parser of its own, so this only lists it.
         commands.add_parser(name, help=summary, add_help=False)

@@ -125,10 +125,24 @@ def _compact(console: Console, output: str) -> int:
     return OK
 
 
+def _delta(console: Console, old: str, new: str, output: str) -> int:
+    result = streampack.delta(old, new, output, progress=console.progress)
+    console.result(result, summaries.of_delta(result, output))
+    return OK
+
+
+def _apply(console: Console, file: str, output: str) -> int:
+    result = streampack.apply(file, output, progress=console.progress)
+    console.result(result, summaries.of_update(result, output))
+    return OK
+
+
 _COMMANDS: dict[str, Callable[..., int]] = {
     "build": _build,
     "inspect": _inspect,
     "verify": _verify,
     "diff": _diff,
     "compact": _compact,
+    "delta": _delta,
+    "apply": _apply,
 }

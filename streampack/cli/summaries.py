@@ -3,7 +3,16 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from streampack.commands.reports import BuildReport, Change, Compaction, Difference, Inspection, Verification
+from streampack.commands.reports import (
+    BuildReport,
+    Change,
+    Compaction,
+    Delta,
+    Difference,
+    Inspection,
+    Update,
+    Verification,
+)
 from streampack.core.errors import name_some, printable, size_text
 from streampack.pack.folder import DATA_NAME
 
@@ -76,6 +85,20 @@ def of_compaction(result: Compaction, folder: str) -> Iterator[str]:
         yield f"{folder}: freed {size_text(result.bytes_freed)}, wrote {files} ({result.seconds:.2f} s)"
     else:
         yield f"{folder} is compact already ({result.seconds:.2f} s)"
+
+
+def of_delta(result: Delta, file: str) -> Iterator[str]:
+    tensors = f"{result.stored:,} of {_count(result.tensors, 'tensor')}"
+    sizes = f"{size_text(result.stored_bytes)} in {size_text(result.nbytes)}"
+    yield f"{file}: stored {tensors}, {sizes} ({result.seconds:.2f} s)"
+
+
+def of_update(result: Update, folder: str) -> Iterator[str]:
+    if result.changed:
+        size, files = size_text(result.bytes_written), _count(len(result.files_written), "file")
+        yield f"{folder}: updated {files}, with {size} of weights ({result.seconds:.2f} s)"
+    else:
+        yield f"{folder} is up to date: {_count(result.tensors, 'tensor')} ({result.seconds:.2f} s)"
 
 
 def of_inspection(inspection: Inspection) -> Iterator[str]:

@@ -113,6 +113,27 @@ class Compaction(_Record):
     seconds: float
 
 
+class Delta(_Record):
+    tensors: int  # of the new build
+    stored: int  # The old build has the others, or they equal one of these.
+    stored_bytes: int  # before they were coded, with any dead ones
+    nbytes: int  # of the file
+    notes: list[str]
+    seconds: float
+
+
+class Update(_Record):
+    # False if the output was the new build already.
+    changed: bool
+    tensors: int
+    bytes_written: int  # of weights
+    data_file: str
+    files_written: list[str]
+    files_removed: list[str]
+    notes: list[str]
+    seconds: float
+
+
 class TensorInfo(_Record):
     name: str
     dtype: str

@@ -55,6 +55,10 @@ class PackError(StreampackError):
     """An output folder is missing, damaged, or from a newer release."""
 
 
+class DeltaError(StreampackError):
+    """A delta is missing, damaged, from a newer release, or not for this build."""
+
+
 @contextmanager
 def os_errors_as(kind: type[StreampackError], action: str) -> Iterator[None]:
     try:

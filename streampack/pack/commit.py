@@ -60,7 +60,7 @@ class Transaction:
 
     def __enter__(self) -> Self:
         if not self._journal.dry_run:
-            remove_temporaries(self._folder, spare=self._journal.files)
+            remove_temporaries(self._folder, spare={*self._journal.files, *self._committed_temporaries()})
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import struct
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -126,6 +127,20 @@ class DataWriter:
             write_at(self._descriptor, memoryview(mark(commit)), self._end)
         self.commits.append(commit)
         self._end = commit.end
+
+    def replay(self, commits: Sequence[Commit]) -> None:
+        """In place of `reserve` and `seal`: add commits that were made elsewhere, with extents yet to fill."""
+        if not commits:
+            return
+        self._open()
+        assert self._descriptor is not None
+        # The padding must be zero, whatever an earlier attempt left.
+        os.ftruncate(self._descriptor, self._start)
+        self._found_size, self._end = self._start, commits[-1].end
+        self.check_space()
+        for commit in commits:
+            write_at(self._descriptor, memoryview(mark(commit)), commit.end - MARK_SIZE)
+        self.commits.extend(commits)
 
     def final_name(self, tag: str, previous: Manifest | None) -> str:
         """A name that is free, or whose file has these very bytes."""

@@ -1,6 +1,6 @@
 """Publishing a build whose weights are in the data file."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from xxhash import xxh3_128_digest
 
@@ -8,7 +8,7 @@ from streampack.core.interrupts import uninterrupted
 from streampack.pack.commit import Transaction, is_metadata, remove_files, rename_files
 from streampack.pack.datafile import DataWriter
 from streampack.pack.folder import sync, temporary_path, write_file
-from streampack.pack.generated import GeneratedFile, Link, Streamed
+from streampack.pack.generated import GeneratedFile, Link, Streamed, Written
 from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import File, Manifest
 from streampack.pack.ownership import Ownership, link_checksum
@@ -18,8 +18,12 @@ Render = Callable[[Mapping[str, Streamed]], dict[str, bytes]]
 
 
 class DataFileTransaction(Transaction):
-    def __init__(self, owned: Ownership, data: DataWriter, journal: Journal) -> None:
+    def __init__(
+        self, owned: Ownership, data: DataWriter, journal: Journal, waiting: Collection[str] = ()
+    ) -> None:
+        """`waiting` are temporary files that a killed run has committed, and that are yet to be renamed."""
         super().__init__(owned, journal)
+        self._waiting = waiting
         self._data = data
         self._data_name = ""
         self._files: list[GeneratedFile] = []
@@ -40,6 +44,10 @@ class DataFileTransaction(Transaction):
                 entry = manifest.files.add(name=file.name, checksum=xxh3_128_digest(file.content))
             elif isinstance(file.content, Link):
                 entry = manifest.files.add(name=file.name, checksum=link_checksum(file.content.target))
+            elif isinstance(file.content, Written):
+                entry = manifest.files.add(
+                    name=file.name, checksum=file.content.checksum, key=file.content.key
+                )
             else:
                 checksum = rendered.get(file.name, found)
                 entry = manifest.files.add(name=file.name, checksum=checksum, key=file.content.key)
@@ -74,6 +82,16 @@ class DataFileTransaction(Transaction):
         # Syncing after all the writes lets the file system share one journal commit.
         for file in (file for file in self._files if not isinstance(file.content, Link)):
             sync(temporary_path(self._folder, file.name))
+        if self._irreplaceable():
+            sync(self._folder)
+
+    def _irreplaceable(self) -> list[str]:
+        """The temporary files that a later run could not make again, once the old build is gone."""
+        written = (file.name for file in self._files if isinstance(file.content, Written))
+        return [temporary_path(self._folder, name).name for name in written]
+
+    def _committed_temporaries(self) -> Iterable[str]:
+        return [*self._waiting, *(self._irreplaceable() if self._is_published else ())]
 
     @uninterrupted()
     def commit(self) -> None:

@@ -20,9 +20,16 @@ class Link(NamedTuple):
     target: str
 
 
+class Written(NamedTuple):
+    """Content that is complete under the file's temporary name, unless the file has it already."""
+
+    checksum: bytes
+    key: bytes
+
+
 class GeneratedFile(NamedTuple):
     name: str
-    content: bytes | Streamed | Link
+    content: bytes | Streamed | Link | Written
     # Index files refer to the others, so they are renamed last.
     is_index: bool
     # Its old version would give wrong numbers with the new versions of the others, so that goes first.

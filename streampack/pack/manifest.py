@@ -93,7 +93,7 @@ def load(path: Path, *, is_stamped: bool = False) -> Manifest:
     if not is_stamped:
         if unknown := {extent.dtype for extent in manifest.extents} - dtypes.BY_NAME.keys():
             raise _from_a_newer_release(path, f"the dtype {min(unknown)!r}")
-        if has_data_file(manifest) != (version == 1) or not _is_consistent(manifest, path.parent):
+        if has_data_file(manifest) != (version == 1) or not is_consistent(manifest, path.parent):
             raise damaged("it contradicts itself")
     check_encodable(file.name for file in manifest.files)
     return manifest
@@ -109,7 +109,7 @@ def has_data_file(manifest: Manifest) -> bool:
     return len(manifest.commits) > 0
 
 
-def _is_consistent(manifest: Manifest, folder: Path) -> bool:
+def is_consistent(manifest: Manifest, folder: Path) -> bool:
     # A build deletes the files named here, so none may lead out of the folder.
     paths = [file.name for file in (*manifest.files, *manifest.obsolete)]
     names = [part for path in paths if not is_own_file(folder, path) for part in path.split("/")]

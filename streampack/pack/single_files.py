@@ -26,6 +26,14 @@ def placed(folder: Path, tag: str, name: str) -> str:
     return f"{ABOVE}{file.stem}{PurePath(name).stem.removeprefix(tag)}{file.suffix}"
 
 
+def unplaced(folder: Path, tag: str, name: str) -> str:
+    """The inverse of `placed`."""
+    if not name.startswith(ABOVE):
+        return name
+    file = output_of(folder)
+    return tag + name.removeprefix(ABOVE + file.stem).removesuffix(file.suffix) + file.suffix.lower()
+
+
 def is_own_file(folder: Path, name: str) -> bool:
     """A build deletes the files that its manifest names, so no other name may lead out of the folder."""
     if not name.startswith(ABOVE) or (file := output_of(folder)) == folder:
