@@ -1,4 +1,4 @@
-"""Fetches or exports a published model as FOLDER/model.onnx, or runs that file."""
+"""Fetches or exports a published model into FOLDER, or runs its model.onnx."""
 
 import shutil
 import sys
@@ -31,6 +31,20 @@ def smollm(path: Path) -> None:
     torch.onnx.export(Logits().eval(), inputs, path, dynamic_shapes=(axes, axes), opset_version=18)
 
 
+def instruct(path: Path) -> None:
+    """A Hugging Face folder, without a graph."""
+    from huggingface_hub import hf_hub_download
+
+    for name in (
+        "model.safetensors",
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ):
+        shutil.copyfile(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name), path.with_name(name))
+
+
 def run(path: Path) -> None:
     """With the default options."""
     import numpy as np
@@ -46,4 +60,4 @@ def run(path: Path) -> None:
 if __name__ == "__main__":
     action, folder = sys.argv[1:]
     Path(folder).mkdir(exist_ok=True)
-    {"minilm": minilm, "smollm": smollm, "run": run}[action](Path(folder, "model.onnx"))
+    {"minilm": minilm, "smollm": smollm, "instruct": instruct, "run": run}[action](Path(folder, "model.onnx"))

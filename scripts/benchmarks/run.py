@@ -28,6 +28,7 @@ import ratios
 import runtime
 import scale
 import spread
+import updating
 from timing import STREAMPACK
 
 HERE = Path(__file__).resolve().parent
@@ -38,6 +39,7 @@ SUITES = {
     "language": language,
     "gguf": quantizing,
     "lora": fine_tuning,
+    "delta": updating,
     "checkpoints": checkpoints,
     "tensorflow": frozen,
     "flappie": flappie,

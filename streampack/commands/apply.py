@@ -11,7 +11,6 @@ from streampack.core.errors import DeltaError, OutputError, UsageError, os_error
 from streampack.core.option_table import parse_options
 from streampack.engine.workers import Progress, Workers
 from streampack.pack import manifest as manifests
-from streampack.pack.container_commit import finish_renames
 from streampack.pack.folder import as_path, locked
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.ownership import survey
@@ -20,7 +19,7 @@ from streampack.pack.stamps import Stamps
 from streampack.updates import deltafile
 from streampack.updates.builds import Build
 from streampack.updates.decoding import Decoder, read_manifest, read_roles
-from streampack.updates.installing import Installer
+from streampack.updates.installing import Installer, settle
 from streampack.updates.steps import Runner
 
 
@@ -52,7 +51,7 @@ def _apply(reader: deltafile.Reader, manifest_path: Path, workers: Workers) -> U
         )
     if manifest_path.stem != found.tag:
         raise UsageError(f"{manifest_path} was renamed; its tag is {found.tag!r}")
-    finish_renames(manifest_path)
+    settle(found, manifest_path)
     found.check_weights(workers)
 
     roles, new, decoder = read_roles(reader), Manifest(), None

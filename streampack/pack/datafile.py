@@ -129,7 +129,7 @@ class DataWriter:
         self._end = commit.end
 
     def replay(self, commits: Sequence[Commit]) -> None:
-        """In place of `reserve` and `seal`: add commits that were made elsewhere, with extents yet to fill."""
+        """In place of `reserve` and `seal`: add commits that were made elsewhere, but not their extents."""
         if not commits:
             return
         self._open()

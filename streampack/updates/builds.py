@@ -7,7 +7,7 @@ from pathlib import Path
 from streampack.core import dtypes
 from streampack.core.errors import DeltaError, PackError
 from streampack.core.fingerprints import CHUNK
-from streampack.engine.checking import StoredPack, container_blob, intact_containers
+from streampack.engine.checking import StoredPack, container_blob
 from streampack.engine.workers import Workers
 from streampack.pack.containers import extents_by_file
 from streampack.pack.manifest import has_data_file, options_of
@@ -69,15 +69,17 @@ class Build:
     def check_weights(self, workers: Workers) -> None:
         """Read the data file, or every container."""
         files = self.manifest.files
-        for name in (file.name for file in files if is_behind_a_link(self.folder, file.name)):
-            raise PackError(f"{self.folder / name} lies behind a link, and so belongs to another folder")
+        if linked := [file.name for file in files if is_behind_a_link(self.folder, file.name)]:
+            raise PackError(f"{self.folder / linked[0]} lies behind a link, and so belongs to another folder")
         if has_data_file(self.manifest):
             if faults := StoredPack.open(self.folder, self.manifest).faults(workers):
                 raise PackError(faults[0])
         else:
-            intact = intact_containers(self.folder, self.manifest, {file.name for file in files}, workers)
-            for name in (file.name for number, file in enumerate(files) if number not in intact):
-                raise wrong_file(self.folder / name)
+            # One that still has its staged name is not in place.
+            wrong = [n for n, text in self.texts.items() if text.path != self.folder / files[n].name]
+            damaged = StoredPack.open(self.folder, self.manifest).damaged_extents(workers)
+            if wrong := wrong or [self.manifest.extents[number].file for number in damaged]:
+                raise wrong_file(self.folder / files[wrong[0]].name)
 
     def lacks(self, new: Manifest) -> list[int]:
         """The extents that a delta holds: the first with each content that this build does not have."""

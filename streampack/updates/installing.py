@@ -9,8 +9,8 @@ from streampack.core.errors import DeltaError, name_some
 from streampack.engine.rendering import render_files
 from streampack.engine.workers import Workers
 from streampack.pack.commit import Changes
-from streampack.pack.container_commit import ContainerTransaction
-from streampack.pack.containers import Container, extents_by_file
+from streampack.pack.container_commit import ContainerTransaction, finish_renames
+from streampack.pack.containers import Container, extents_by_file, staged_path
 from streampack.pack.datafile import DataWriter
 from streampack.pack.datafile_commit import DataFileTransaction
 from streampack.pack.folder import can_append, check_space, journal_path, temporary_path
@@ -25,6 +25,16 @@ from streampack.updates.deltafile import Role
 
 # Gives those of a manifest's generated files that this release can make from it and the data file.
 Regenerate = Callable[[Manifest], Mapping[str, Streamed]]
+
+
+def settle(build: Build, manifest_path: Path) -> None:
+    """Finish the renames of a killed run. This comes before the folder's files are checked."""
+    finish_renames(manifest_path)
+    # A run that was killed before its commit may have staged an index that it does not change.
+    for file in (file for file in build.manifest.files if file.is_index):
+        staged = staged_path(build.folder, file)
+        if staged.exists() and checksum_of(build.folder / file.name) == file.checksum:
+            staged.unlink()
 
 
 class Installer(NamedTuple):

@@ -51,7 +51,7 @@ def parse(content: bytes, folder: Path, tag: str, delta: Path) -> Manifest:
         raise MalformedError("its manifest is not one for this folder")
     names = [file.name for file in manifest.files]
     check_encodable(names)
-    for name in _unfit_names(manifest, tag):
+    if (name := next(_unfit_names(manifest, tag), None)) is not None:
         raise MalformedError(f"it names the file {name!r}, which no build has")
     if not (
         all(len(extent.shape) <= _MOST_AXES for extent in manifest.extents)
