@@ -29,6 +29,7 @@ import remote
 import runtime
 import scale
 import spread
+import updating
 from timing import STREAMPACK
 
 HERE = Path(__file__).resolve().parent
@@ -40,6 +41,7 @@ SUITES = {
     "gguf": quantizing,
     "lora": fine_tuning,
     "remote": remote,
+    "delta": updating,
     "checkpoints": checkpoints,
     "tensorflow": frozen,
     "flappie": flappie,

@@ -64,6 +64,10 @@ def is_resumable(kind: type[BaseException] | None) -> bool:
     return kind in (KeyboardInterrupt, UnreachableError)
 
 
+class DeltaError(StreampackError):
+    """A delta is missing, damaged, from a newer release, or not for this build."""
+
+
 @contextmanager
 def os_errors_as(kind: type[StreampackError], action: str) -> Iterator[None]:
     try:
