@@ -51,3 +51,16 @@ def test_each_package_is_checked_and_registered():
     packages = {path.parent.name for path in PACKAGE.glob("formats/*/__init__.py")}
     assert packages == {*NAMES, "c", "pack"}
     assert packages <= {known.name for known in registry.built_in()}
+
+
+def test_only_one_module_makes_the_calls_of_one_system():
+    calls = re.compile(
+        r"\b(O_(DIRECT|TMPFILE|PATH|NOATIME)|MADV_\w+|MAP_POPULATE|RWF_\w+|F_FULLFSYNC|posix_f\w+|sched_\w+|fdatasync"
+        r"|(sync|copy)_file_range|memfd_create|eventfd|pipe2|\w+xattr|sig(timedwait|waitinfo))\b|/proc/|sys\.platform"
+    )
+    found = {
+        path.relative_to(PACKAGE).as_posix()
+        for path in PACKAGE.rglob("*.py")
+        if calls.search(path.read_text())
+    }
+    assert found == {"core/system.py"}

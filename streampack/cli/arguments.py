@@ -7,6 +7,7 @@ from typing import Any
 from streampack import __version__
 from streampack.cli.compatibility import COMPATIBILITY_COMMANDS
 from streampack.cli.config import CONFIG_NAME
+from streampack.cli.examples import EXAMPLES, described
 from streampack.cli.parser import Parser, add_options, flags_in, unknown_flag
 from streampack.commands.build import DEFAULT_OUTPUT
 from streampack.commands.watching.options import WATCH_OPTIONS
@@ -53,7 +54,11 @@ def _parsers(formats: Sequence[Format], *, only_build: bool = False) -> tuple[Pa
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        of_formats = {
+            job: words for owner in formats for job, words in owner.examples.items() if name == "build"
+        }
+        description = described(name, summary, of_formats | EXAMPLES[name])
+        sub = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
         sub.add_argument("--json", action="store_true", help="print the result as one line of JSON")
         sub.add_argument("--quiet", action=BooleanOptionalAction, help="print only errors")
         return sub
@@ -99,6 +104,7 @@ def _parsers(formats: Sequence[Format], *, only_build: bool = False) -> tuple[Pa
 
 
 def _add_build_arguments(build: ArgumentParser, formats: Sequence[Format]) -> None:
+    build.usage = "%(prog)s [SOURCE] [-o DIR] [options]"  # The list of all flags would hide the examples.
     add = build.add_argument
     add("source", metavar="SOURCE", nargs="?", help="a model's file, folder or URL, or a glob of checkpoints")
     add("-o", "--output", metavar="DIR", help=f"default: {DEFAULT_OUTPUT}")

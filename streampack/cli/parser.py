@@ -1,7 +1,7 @@
 """argparse, with our wording of errors, and flags made from options."""
 
 import re
-from argparse import ArgumentParser, BooleanOptionalAction
+from argparse import ArgumentParser, BooleanOptionalAction, RawDescriptionHelpFormatter
 from collections.abc import Callable, Iterable, Mapping
 from itertools import takewhile
 from typing import Any, NoReturn
@@ -12,6 +12,10 @@ from streampack.core.spelling import nearest
 
 
 class Parser(ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # A description has examples, whose lines must stay as they are.
+        super().__init__(formatter_class=RawDescriptionHelpFormatter, **settings)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"streampack: error: {shortened(printable(message))}; see '{self.prog} --help'\n")
 

@@ -1,6 +1,6 @@
 """The declaration of a format: all that the rest of streampack knows about it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,6 +46,9 @@ class Format(NamedTuple):
     complete: Callable[[Options], Options] = lambda options: options
     # The files besides the source that decide the output. A change to one calls for a new build.
     setup_files: Callable[[Options], list[Path]] = lambda options: []
+
+    # For `build --help`: what an example does, and the words after `build`.
+    examples: Mapping[str, str] = {}
 
 
 def lazy(reference: str) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
 """All options, the formats' included, and turning what a user gave into `Options`."""
 
-import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from streampack.core.option import Option
 from streampack.core.options import COMMON_OPTIONS, Options
 from streampack.core.parsers import DTYPES
 from streampack.core.spelling import choose_dtype, dtype_name, suggestion
+from streampack.core.system import usable_cores
 
 
 def declared_by(formats: Iterable[Format]) -> dict[str, Option[Any]]:
@@ -37,7 +37,7 @@ def parse_options(given: Mapping[str, Any], others: Collection[str] = ()) -> Opt
     given = {name: value for name, value in given.items() if name not in others}
     target = registry.target(_implied_target(given) if given.get("target") is None else given["target"])
     table = option_table([*given, *declared_by([target])])
-    values: dict[str, Any] = {"jobs": _usable_cores()}
+    values: dict[str, Any] = {"jobs": usable_cores()}
     for name, value in given.items():
         if name not in table:
             known = [*declared_by(registry.formats()), *others]
@@ -97,7 +97,3 @@ def _dtype(typed: object, target: Format) -> str:
 def _rule(rule: str, target: Format) -> str:
     glob, _, typed = rule.rpartition("=")
     return f"{glob}={choose_dtype(f'--rule {rule!r}', typed, (*DTYPES, *target.rule_dtypes))}"
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

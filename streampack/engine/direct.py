@@ -8,12 +8,13 @@ import mmap
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from queue import LifoQueue
 from threading import Lock
 
 from streampack import native
 from streampack.core.errors import OutputError
+from streampack.core.system import ask_for_huge_pages, direct_flag
 from streampack.engine.output import Destination, Write, writer
 from streampack.pack.folder import write_at
 
@@ -29,6 +30,7 @@ _ALLOCATED_AT_ONCE = 256 << 20
 def is_worthwhile(destination: Destination) -> bool:
     return (
         max(destination.ends.values(), default=0) >= BUFFER
+        and direct_flag() != 0
         and native.is_active()
         and native.extension.suits_direct_writes(os.fsencode(destination.folder))
     )
@@ -77,7 +79,7 @@ class DirectWrites:
         first, last = -offset % _PAGE, len(content) - (offset + len(content)) % _PAGE
         self._allocate(file, offset, offset + len(content))
         try:
-            with self._opened(file, os.O_DIRECT) as descriptor:
+            with self._opened(file, direct_flag()) as descriptor:
                 write_at(descriptor, content[first:last], offset + first)
         except OutputError as error:
             if getattr(error.__cause__, "errno", None) != errno.EINVAL:
@@ -147,6 +149,5 @@ class _Collector:
 
 def _new_buffer() -> memoryview:
     memory = mmap.mmap(-1, BUFFER, mmap.MAP_PRIVATE)
-    with suppress(OSError):  # A kernel may lack huge pages.
-        memory.madvise(mmap.MADV_HUGEPAGE)
+    ask_for_huge_pages(memory)
     return memoryview(memory)

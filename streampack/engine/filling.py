@@ -9,6 +9,7 @@ from xxhash import xxh3_128
 
 from streampack.core.blobs import Stamp
 from streampack.core.errors import ConversionError, name_some
+from streampack.core.system import sync_to_disk
 from streampack.engine.checking import StoredPack, intact_containers
 from streampack.engine.items import Item
 from streampack.engine.planning import hash_leaves, hash_other_leaves, job_for, record
@@ -171,7 +172,7 @@ class Filler:
                 for offset, content in layout.literals:
                     write_at(descriptor, memoryview(content), offset)
                 if is_shared:  # Other machines are about to write around these bytes.
-                    os.fsync(descriptor)
+                    sync_to_disk(descriptor)
             finally:
                 os.close(descriptor)
 

@@ -8,6 +8,7 @@ from threading import Event
 
 from xxhash import xxh3_128
 
+from streampack.core.system import sync_to_disk
 from streampack.engine.workers import Workers
 from streampack.pack.folder import check_space, start_writeback, temporary_path, write_at
 from streampack.pack.generated import Streamed
@@ -39,7 +40,7 @@ def render_files(workers: Workers, data_file: Path, files: Mapping[str, Streamed
                 if done[name] - started >= _WRITEBACK_BYTES:
                     start_writeback(descriptor, started, started := done[name])
                 if done[name] - synced >= _SYNC_BYTES:
-                    os.fsync(descriptor)
+                    sync_to_disk(descriptor)
                     synced = done[name]
             start_writeback(descriptor, started, done[name])
         finally:

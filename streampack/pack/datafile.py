@@ -11,6 +11,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_128
 
 from streampack.core.dtypes import DType
 from streampack.core.errors import PackError, os_errors_as
+from streampack.core.system import sync_to_disk
 from streampack.pack.folder import check_space, temporary_path, write_at
 from streampack.pack.journal import Journal
 from streampack.pack.manifest_pb2 import Commit, Manifest
@@ -154,7 +155,7 @@ class DataWriter:
 
     def sync(self) -> None:
         if self._descriptor is not None:
-            os.fsync(self._descriptor)
+            sync_to_disk(self._descriptor)
 
     def close(self, *, keep: bool) -> None:
         if self._descriptor is not None:

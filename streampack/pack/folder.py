@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 
 from streampack.core.errors import FolderBusyError, OutputError, UsageError, os_errors_as, size_text
 from streampack.core.option import is_url
+from streampack.core.system import drop_cached, sync_to_disk
 from streampack.pack.single_files import ABOVE
 from streampack.storage.remote.urls import Url
 
@@ -129,15 +130,10 @@ def start_writeback(descriptor: int, start: int, end: int) -> None:
     drop_cached(descriptor, earlier, earlier + end - start)
 
 
-def drop_cached(descriptor: int, start: int, end: int) -> None:
-    if start < end and hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, start, end - start, os.POSIX_FADV_DONTNEED)
-
-
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_to_disk(descriptor)
     finally:
         os.close(descriptor)
 

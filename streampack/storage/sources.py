@@ -4,7 +4,6 @@ A file's stamp is its size, times and inode. Its memo holds the cached results, 
 stamp is unchanged.
 """
 
-import ctypes
 import errno
 import json
 import os
@@ -17,6 +16,7 @@ from typing import TypeVar, cast
 
 from streampack.core.blobs import TICK_NS, Blob, Stamp, StampsByPath
 from streampack.core.errors import SourceError, os_errors_as
+from streampack.core.system import write_back_in_pieces
 from streampack.storage import records
 from streampack.storage.files import (
     ChunkFolder,
@@ -40,8 +40,6 @@ RESTED_AFTER = max(_COARSE_TICK_NS, _RECENT_NS) / 1e9
 
 _SHARED = ""  # in place of a path
 _MOST_HELD = 200  # A process may have as few as 256 open files.
-_SYNC_PIECE = 32 << 20
-_WRITE_AND_WAIT = 7  # all three flags of sync_file_range
 
 
 class SourceFiles:
@@ -225,16 +223,9 @@ def _bring_to_rest(stamp: Stamp, mappable: Iterable[Blob]) -> bool:
 def _sync(file: Blob) -> bool:
     """Flush the file, since a write through mmap only updates the times if its page was clean."""
     with file.open() as descriptor:
-        _write_back_in_pieces(descriptor, file.size)
+        write_back_in_pieces(descriptor, file.size)
         try:
             os.fsync(descriptor)
         except OSError as error:
             return error.errno in (errno.EINVAL, errno.EROFS)  # read-only file systems
     return True
-
-
-def _write_back_in_pieces(descriptor: int, size: int) -> None:
-    """Do most of a sync's work in short steps, between which Ctrl-C gets a turn."""
-    if size > _SYNC_PIECE and (sync_range := getattr(ctypes.CDLL(None), "sync_file_range", None)):
-        for offset in range(0, size, _SYNC_PIECE):
-            sync_range(descriptor, ctypes.c_int64(offset), ctypes.c_int64(_SYNC_PIECE), _WRITE_AND_WAIT)

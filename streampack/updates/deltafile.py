@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 from xxhash import xxh3_128
 
 from streampack.core.errors import DeltaError, OutputError, os_errors_as
+from streampack.core.system import sync_to_disk
 from streampack.pack.folder import start_writeback, sync, temporary_path, write_at
 
 MAGIC = b"SPACKDLT"
@@ -57,7 +58,7 @@ class Writer:
     def finish(self) -> None:
         self._flush()
         write_at(self._descriptor, memoryview(self._checksum.digest()), self._flushed)
-        os.fsync(self._descriptor)
+        sync_to_disk(self._descriptor)
 
     def _flush(self) -> None:
         content, start, self._buffer = self._buffer, self._flushed, bytearray()

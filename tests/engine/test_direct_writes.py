@@ -14,7 +14,10 @@ from support import cast, files, layers, random, save, stored
 import streampack
 from streampack import native
 from streampack.core.option_table import parse_options
+from streampack.core.system import USES_LINUX_CALLS
 from streampack.engine import direct, executors, resume
+
+pytestmark = pytest.mark.skipif(not USES_LINUX_CALLS, reason="only Linux has direct writes")
 
 # Large and small ones in turn, none of which ends on a page.
 MIXED = {

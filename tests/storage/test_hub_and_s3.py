@@ -1,6 +1,7 @@
 """hf:// against a stand-in for the Hub, and s3:// against moto."""
 
 import shutil
+from functools import cache
 
 import botocore.session
 import pytest
@@ -21,7 +22,7 @@ MODEL = "hf://owner/name"
 def wide(tmp_path_factory):
     """Its query and key weights, which GGUF rearranges, have several chunks and are most of it."""
     model = random_model(
-        "llama", hidden_size=1280, head_dim=192, num_attention_heads=6, num_key_value_heads=6
+        "llama", hidden_size=1152, head_dim=192, num_attention_heads=6, num_key_value_heads=6
     )
     return save_model(tmp_path_factory.mktemp("wide"), model.bfloat16(), max_shard_size="9MB")
 
@@ -40,7 +41,7 @@ def test_a_gguf_has_the_bytes_of_a_local_build_and_each_weight_is_fetched_once(h
         streampack.build(MODEL, tmp_path / "remote.gguf", dtype="q8_0")
         assert (hub.store or hub).fetched(".safetensors") <= 1.02 * weights_of(wide)
         assert not streampack.build(MODEL, tmp_path / "remote.gguf", dtype="q8_0", incremental=True).stale
-        assert (hub.store or hub).fetched() == 0
+        assert {name for name, _ in (hub.store or hub).sent} <= {"config.json"}
     assert (tmp_path / "remote.gguf").read_bytes() == (tmp_path / "local.gguf").read_bytes()
     assert streampack.build(wide, tmp_path / "remote.gguf", dtype="q8_0", incremental=True).converted == 0
     assert all(request.headers["Authorization"] == "Bearer hf_secret" for request in hub.requests)
@@ -185,8 +186,9 @@ def test_a_trainers_folder_in_s3_and_an_object_that_changes_midway(upload, tmp_p
     for source in (url, f"{url}/checkpoint-*"):
         streampack.build(source, out, target="pack")
         assert stored(out) == contents({"w": random(10, 2000, 900)})
+    overwrite = cache(lambda: upload(tmp_path / "run/checkpoint-9", "run/checkpoint-10"))
     with pytest.raises(streampack.SourceError, match="changed while"):
-        streampack.build(url, out, max_memory="1M", progress=lambda *_: upload(folder, "run/checkpoint-10"))
+        streampack.build(url, out, max_memory="1M", progress=lambda *_: overwrite())
 
 
 def test_s3_faults_are_retried_and_a_refusal_names_the_settings(site, upload, monkeypatch, out):

@@ -34,6 +34,7 @@ from writers import WRITERS
 import streampack
 from streampack.engine import resume
 from streampack.storage.remote import requests
+from streampack.storage.remote.hosts import Host
 
 WEIGHTS = layers(6, (700, 900)) | {f"small{index}": random(index, 7) for index in range(30)}
 SIZE = sum(array.nbytes for array in WEIGHTS.values())
@@ -326,3 +327,11 @@ def test_a_missing_extra_is_named(url):
         [sys.executable, "-c", code, "inspect", url], capture_output=True, text=True, check=False
     )
     assert result.returncode == 2 and "streampack's extra 'remote'" in result.stderr
+
+
+@pytest.mark.parametrize(("waiting", "mebibytes"), [(0.001, 2), (0.1, 5), (3, 16)])
+def test_a_server_that_is_slow_to_answer_gets_larger_requests(waiting, mebibytes):
+    host = Host("http://host")
+    for _ in range(40):
+        host.note_reply(host.request_size, waiting, host.request_size / (50 << 20))
+    assert host.request_size == pytest.approx(mebibytes << 20, rel=0.01)

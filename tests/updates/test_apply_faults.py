@@ -37,7 +37,7 @@ SCENARIOS = {
 def test_a_fault_at_any_operation(tmp_path, monkeypatch, scenario, fault):
     # For speed. FaultyDisk keeps its own account of syncs.
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    monkeypatch.setattr(option_table, "_usable_cores", lambda: 1)
+    monkeypatch.setattr(option_table, "usable_cores", lambda: 1)
     due, options = SCENARIOS[scenario]
     sources = (save_model(tmp_path / f"{n}.onnx", mlp(model)) for n, model in enumerate([FIRST, due]))
     shipment = ship(tmp_path, *sources, **options)

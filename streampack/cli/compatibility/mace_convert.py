@@ -7,6 +7,7 @@ from typing import Any
 
 from streampack.cli.compatibility.mace_export import export
 from streampack.cli.console import Console
+from streampack.cli.examples import described
 from streampack.cli.parser import Parser
 from streampack.core.spelling import choose, nearest
 from streampack.formats.mace import RUNTIMES
@@ -24,9 +25,10 @@ def _boolean(text: str) -> bool:
 
 
 def _parser() -> Parser:
-    parser = Parser(
-        prog="streampack mace-convert", description="Convert with the flags of MACE's converter of 2018."
-    )
+    example = "--input model.pb --output out/net.pb --input_node input --output_node softmax"
+    summary = "Convert with the flags of MACE's converter of 2018."
+    description = described("mace-convert", summary, {"A frozen graph for the cpu": example})
+    parser = Parser(prog="streampack mace-convert", description=description)
     add = parser.add_argument
     add("--input", required=True, metavar="FILE", help="a frozen GraphDef")
     add("--output", required=True, metavar="FILE", help="the graph, or the model's C++ file")

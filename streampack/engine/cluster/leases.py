@@ -17,10 +17,11 @@ from typing import NamedTuple
 from xxhash import xxh3_128
 
 from streampack.core.errors import ClusterError, OutputError, os_errors_as
+from streampack.core.system import drop_cached, sync_to_disk
 from streampack.engine.output import writer
 from streampack.engine.spans import Outcome
 from streampack.engine.units import Unit, run_spans
-from streampack.pack.folder import drop_cached, temporary_path, write_at, write_file
+from streampack.pack.folder import temporary_path, write_at, write_file
 
 PAGE = 64 << 10  # the largest that Linux commonly has
 
@@ -91,7 +92,7 @@ def run_leased(unit: Unit, lease: Lease) -> tuple[list[Outcome], bytes]:
             for path in (os.path.join(unit.destination.folder, unit.spans[0].job.file), lease.path)
         )
         outcomes = run_spans(unit, write)
-        os.fsync(data)
+        sync_to_disk(data)
         drop_cached(data, zones.own.start, zones.own.stop)
     return outcomes, digest.digest()
 

@@ -65,4 +65,5 @@ FORMAT = Format(
     suffix=".gguf",
     complete=_complete,
     setup_files=lambda options: [Path(path)] if (path := options[IMATRIX]) else [],
+    examples={"A Hugging Face folder for llama.cpp": "SmolLM2-360M-Instruct -o smol.gguf --dtype q4_k_m"},
 )

@@ -20,4 +20,5 @@ FORMAT = Format(
     read=lazy(f"{__name__}.reader:read"),
     writer=lazy(f"{__name__}.writer:OnnxWriter"),
     writing_options=[Options.compute],
+    examples={"A smaller ONNX model": "model.onnx -o out --target onnx --dtype int8"},
 )

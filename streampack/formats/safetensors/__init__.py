@@ -46,4 +46,7 @@ FORMAT = Format(
     detect=detect,
     read=lazy(f"{__name__}.reader:read"),
     writing_options=[MAX_SHARD_SIZE, METADATA],
+    examples={
+        "A checkpoint in bf16": "last.ckpt -o out --subtree state_dict --target safetensors --dtype bf16"
+    },
 )

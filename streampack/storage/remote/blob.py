@@ -1,6 +1,7 @@
 """A file on a server as a blob."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,10 +13,9 @@ from streampack.core.readings import note_read
 from streampack.storage.remote.hosts import Host, TransientError, Version, stamp_of
 from streampack.storage.remote.requests import Attempts, in_parallel, with_retries
 
-# In bytes. A request takes at most a piece. Over a gap, one request is cheaper than two.
-PIECE, _GAP = 2 << 20, 4 << 10
+_GAP = 4 << 10  # Over so many bytes, one request is cheaper than two.
 # A read that nobody announced takes the least. Each that goes on from the last takes twice as much.
-_LEAST_READ, _MOST_READ = 32 << 10, 4 * PIECE
+_LEAST_READ, _MOST_READ = 32 << 10, 8 << 20
 _THREAD = threading.local()
 
 
@@ -41,6 +41,10 @@ class RemoteFile(Blob):
     @property
     def is_remote(self) -> bool:
         return True
+
+    @property
+    def request_size(self) -> int:
+        return self._host.request_size
 
     def is_unchanged(self) -> bool:
         ask = partial(self._host.version, self._key, afresh=True)
@@ -110,15 +114,17 @@ class RemoteFile(Blob):
         """Fill it on this thread. After a dropped connection it goes on from the last byte that arrived."""
         attempts, rest, end = Attempts(self.path, stop), block.content, block.offset + len(block.content)
         while len(rest) and not stop.is_set():
-            before = len(rest)
+            before, asked = len(rest), time.monotonic()
             try:
                 with self._host.get(self._key, self.version, end - len(rest), end) as parts:
+                    answered = time.monotonic()
                     for part in parts:
                         if len(part) > len(rest):
                             raise self.changed()
                         rest[: len(part)], rest = part, rest[len(part) :]
                 if len(rest):
                     raise TransientError("the reply ended early")
+                self._host.note_reply(before, answered - asked, time.monotonic() - answered)
             except TransientError as error:
                 attempts.failures *= len(rest) == before
                 attempts.failed(error)
@@ -138,7 +144,7 @@ def joined(ranges: Iterable[range]) -> list[range]:
 def pieces(blocks: Iterable[Block]) -> Iterator[Block]:
     """The same memory, cut into requests of about equal size."""
     for file, offset, content in blocks:
-        step = -(-len(content) // -(-len(content) // PIECE))
+        step = -(-len(content) // -(-len(content) // file.request_size))
         yield from (
             Block(file, offset + start, content[start : start + step])
             for start in range(0, len(content), step)

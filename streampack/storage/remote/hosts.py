@@ -13,6 +13,7 @@ from streampack.core.errors import SourceError, UsageError
 
 T = TypeVar("T")
 _THREAD = threading.local()
+_SMALLEST_REQUEST, _LARGEST_REQUEST = 2 << 20, 16 << 20
 
 
 class Version(NamedTuple):
@@ -54,6 +55,13 @@ class Host:
     def __init__(self, root: str) -> None:
         """`root` is its URL, which has no credentials."""
         self.root = root
+        self.request_size = _SMALLEST_REQUEST
+
+    def note_reply(self, size: int, waiting: float, receiving: float) -> None:
+        """A server that is slow to answer gets fewer and larger requests, which take as long as the wait."""
+        if size >= _SMALLEST_REQUEST // 2:
+            fitting = min(max(size * waiting / max(receiving, 1e-6), _SMALLEST_REQUEST), _LARGEST_REQUEST)
+            self.request_size = int((3 * self.request_size + fitting) / 4)
 
     def listing(self, key: str) -> Mapping[str, bool] | None:
         """For each name in a folder, whether it is a folder. None if that cannot be asked."""
