@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import takewhile
 from typing import Any, NoReturn
 
-from streampack.core.errors import printable, shortened
+from streampack.core.errors import printable, shortened, without_credentials
 from streampack.core.option import Option
 from streampack.core.spelling import nearest
 
@@ -17,6 +17,7 @@ class Parser(ArgumentParser):
         super().__init__(formatter_class=RawDescriptionHelpFormatter, **settings)
 
     def error(self, message: str) -> NoReturn:
+        message = without_credentials(message)
         self.exit(2, f"streampack: error: {shortened(printable(message))}; see '{self.prog} --help'\n")
 
     @property

@@ -96,7 +96,8 @@ def of_delta(result: Delta, file: str) -> Iterator[str]:
 def of_update(result: Update, folder: str) -> Iterator[str]:
     if result.changed:
         size, files = size_text(result.bytes_written), _count(len(result.files_written), "file")
-        yield f"{folder}: updated {files}, with {size} of weights ({result.seconds:.2f} s)"
+        removed = f", and removed {name_some(result.files_removed)}" if result.files_removed else ""
+        yield f"{folder}: updated {files}, with {size} of weights{removed} ({result.seconds:.2f} s)"
     else:
         yield f"{folder} is up to date: {_count(result.tensors, 'tensor')} ({result.seconds:.2f} s)"
 

@@ -32,7 +32,7 @@ def apply(
         manifest_path = manifests.find(as_path(folder, "the output folder"))
         place = manifest_path.parent
         with (
-            os_errors_as(OutputError, f"cannot write to {output_of(place)}"),
+            os_errors_as(OutputError, f"cannot update {output_of(place)}"),
             locked(place, write=True),
             Workers(parse_options({}), progress) as workers,
         ):

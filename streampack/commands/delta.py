@@ -12,7 +12,7 @@ from streampack.engine.workers import Progress, Workers
 from streampack.pack import manifest as manifests
 from streampack.pack.folder import as_path, locked
 from streampack.updates import deltafile
-from streampack.updates.builds import Build, shares_data_file
+from streampack.updates.builds import Build, refuse_forks
 from streampack.updates.encoding import encode
 from streampack.updates.screening import largest_manifest
 from streampack.updates.steps import Runner
@@ -40,7 +40,8 @@ def delta(
                 f"{old} is tagged {before.tag!r} and {new} {after.tag!r}, but a folder keeps its tag; "
                 "build both with the same --tag"
             )
-        shares_data_file(before.manifest, after.manifest)
+        refuse_forks(before.manifest, after.manifest)
+        _refuse_edited_assets(before, after)
         with deltafile.writing(path, before.identity, after.identity) as writer:
             roles = roles_of(before, after, workers.executor)
             stored = set(encode(before, after, roles, writer, Runner(workers)))
@@ -65,3 +66,14 @@ def _build(manifest_path: Path) -> Build:
         build = Build(manifest_path.parent, manifests.load(manifest_path))
         build.check_texts()
     return build
+
+
+def _refuse_edited_assets(old: Build, new: Build) -> None:
+    """A build no longer lists an asset that the user has edited, so `apply` would delete it."""
+    listed = {file.name for file in new.manifest.files}
+    for file in old.manifest.files:
+        if file.is_asset and file.name not in listed and (path := new.folder / file.name).exists():
+            raise DeltaError(
+                f"{path} is your own file and no part of the build, so a delta would remove it; "
+                "make your edit in the source, delete this file, and build again"
+            )

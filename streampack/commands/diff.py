@@ -9,9 +9,8 @@ from streampack.commands.comparison import Contents, Entry, compare
 from streampack.commands.describe import as_stored, graph_digest
 from streampack.commands.inspect import is_output
 from streampack.commands.reports import Change, Difference
-from streampack.core.errors import ConversionError, PackError, SourceError, UsageError
+from streampack.core.errors import ConversionError, PackError, SourceError
 from streampack.core.limits import check_expansion
-from streampack.core.option import is_url
 from streampack.core.option_table import parse_options
 from streampack.core.options import Options
 from streampack.core.tensors import Tensor, View
@@ -24,6 +23,7 @@ from streampack.pack import manifest as manifests
 from streampack.pack.folder import as_source
 from streampack.pack.manifest_pb2 import Manifest
 from streampack.pack.stamps import unstamped_outputs
+from streampack.storage.remote.addresses import refuse_namesakes
 from streampack.storage.remote.hosts import look_again
 from streampack.storage.sources import SourceFiles
 from streampack.weights.quantized import codes_and_scales, may_be_codes
@@ -45,8 +45,7 @@ def diff(
     to read a source. Beside an output folder, they default to those of its build.
     """
     paths = [as_source(before, "the first path"), as_source(after, "the second path")]
-    if is_url(before) and paths[0] == paths[1] and before != after:
-        raise UsageError(f"both URLs are {paths[0]}, apart from their queries; download one of them")
+    refuse_namesakes(map(str, (before, after)))
     look_again()
     packs = {path: _checked_pack(manifests.find(path), progress) for path in paths if is_output(path)}
     stored = {path: pack.manifest for path, pack in packs.items()}

@@ -12,6 +12,7 @@ from streampack.core.options import Options
 from streampack.formats import checkpoints, sources
 from streampack.formats.sources import Source
 from streampack.pack.folder import as_source
+from streampack.storage.remote.addresses import as_typed, refuse_namesakes
 from streampack.storage.remote.hosts import look_again
 
 _WEIGHTED = re.compile(r"(.+)=\s*([-+]?(?:\d{1,20}\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*", re.DOTALL | re.IGNORECASE)
@@ -71,18 +72,29 @@ def find_inputs(
     """What a server said less than `max_age` seconds ago is not asked again."""
     look_again(max_age)
 
-    def weighted(text: str, locate: checkpoints.Locate) -> Weighted:
-        # A checkpoint can have a name such as "epoch=3".
-        match = None if os.path.lexists(text) or (is_url(text) and "?" in text) else _WEIGHTED.fullmatch(text)
-        path, weight = (match[1], float(match[2])) if match else (text, 1.0)
-        if not abs(weight) < 1e30:
-            raise UsageError(f"the weight {weight:g} is too large")
+    averaged, adapters = (
+        [_path_and_weight(text) for text in texts] for texts in (options.average, options.lora)
+    )
+    first = as_typed(str(source)) if isinstance(source, Path) else ""
+    refuse_namesakes([first, *(path for path, _ in averaged + adapters)])
+
+    def weighted(path: str, weight: float, locate: checkpoints.Locate) -> Weighted:
         return Weighted(checkpoints.find(as_source(path, "the path"), locate, output), weight)
 
     return Inputs(
         checkpoints.find(source, output=output)
         if isinstance(source, Path)
         else Source(_MAPPING, [_MAPPING], arrays=source),
-        [weighted(text, sources.locate) for text in options.average],
-        [weighted(text, sources.locate_adapter) for text in options.lora],
+        [weighted(path, weight, sources.locate) for path, weight in averaged],
+        [weighted(path, weight, sources.locate_adapter) for path, weight in adapters],
     )
+
+
+def _path_and_weight(text: str) -> tuple[str, float]:
+    # A checkpoint can have a name such as "epoch=3", and a query can end like "?version=3".
+    ends_with_a_value = is_url(text) and "?" in text and re.split(r"[?&]", text)[-1].count("=") < 2
+    if os.path.lexists(text) or ends_with_a_value or not (match := _WEIGHTED.fullmatch(text)):
+        return text, 1.0
+    if not abs(weight := float(match[2])) < 1e30:
+        raise UsageError(f"the weight {weight:g} is too large")
+    return match[1], weight

@@ -1,8 +1,8 @@
 """Blobs: the bytes that tensors are views of, as they were when the build first saw them."""
 
 import os
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -61,6 +61,10 @@ class Blob(NamedTuple):
         """Read `size` bytes at each offset, to places that are `pitch` bytes apart."""
         for index, offset in enumerate(offsets):
             self.read_into(descriptor, buffer[index * pitch : index * pitch + size], offset)
+
+    def prefetched(self, ranges: Iterable[range]) -> AbstractContextManager[None]:
+        """Within the block, these ranges will be read. A blob whose reads are slow gets them together."""
+        return nullcontext()
 
     def map(self, descriptor: int, offset: int, size: int) -> memoryview | None:
         """These bytes without a copy, if this kind of blob can do that."""

@@ -14,9 +14,8 @@ class StreampackError(Exception):
 
     def __str__(self) -> str:
         # Names and values come from files and callers, and can have any length.
-        return shortened(
-            re.sub(_LONG_WORD, lambda word: shortened(word[0], _LONGEST_NAME), super().__str__())
-        )
+        text = without_credentials(super().__str__())
+        return shortened(re.sub(_LONG_WORD, lambda word: shortened(word[0], _LONGEST_NAME), text))
 
 
 class UsageError(StreampackError):
@@ -36,7 +35,11 @@ class NoCheckpointError(SourceError):
 
 
 class UnreachableError(SourceError):
-    """A server has failed too often in a row. What was finished is kept, as after an interruption."""
+    """A server keeps failing. What was finished is kept, as after an interruption."""
+
+
+class DeniedError(UnreachableError):
+    """Credentials are missing or have expired. Some servers also answer so for a file that does not exist."""
 
 
 class ConversionError(StreampackError):
@@ -59,13 +62,13 @@ class PackError(StreampackError):
     """An output folder is missing, damaged, or from a newer release."""
 
 
-def is_resumable(kind: type[BaseException] | None) -> bool:
-    """Whether a build that ends with this keeps its finished work for the next."""
-    return kind in (KeyboardInterrupt, UnreachableError)
-
-
 class DeltaError(StreampackError):
     """A delta is missing, damaged, from a newer release, or not for this build."""
+
+
+def is_resumable(kind: type[BaseException] | None) -> bool:
+    """Whether a build that ends with this keeps its finished work for the next."""
+    return kind in (KeyboardInterrupt, UnreachableError, DeniedError)
 
 
 @contextmanager
@@ -98,3 +101,14 @@ def size_text(nbytes: float) -> str:
 def printable(text: str) -> str:
     """Names come from model files, and must not steer the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def without_credentials(text: str) -> str:
+    """A message may quote a URL that was typed in the wrong place, with its password or its signature."""
+    # A path has the two slashes of a URL as one.
+    return re.sub(
+        r"\b((?:https?|s3|hf)://?)(?:[^\s/@]*:[^\s/]*@)?([^\s?]*)(?:\?\w[\w-]*=[^\s']*)?",
+        r"\1\2",
+        text,
+        flags=re.I,
+    )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
 from streampack.core.errors import UsageError
 from streampack.core.format import Format
@@ -31,12 +32,18 @@ _BUILT_IN = (
 )
 
 
-# For each scheme of a URL: what reads from it, and how many parts of the path name the host.
-HOSTS = {
-    "hf": ("streampack.formats.huggingface.hub:Hub", 2),
-    "s3": ("streampack.storage.remote.s3:Bucket", 1),
-    "https": ("streampack.storage.remote.web:WebServer", 1),
-    "http": ("streampack.storage.remote.web:WebServer", 1),
+class Scheme(NamedTuple):
+    """Of a URL."""
+
+    host_class: str  # as "module:name"
+    host_parts: int  # So many parts of the path name the host.
+
+
+SCHEMES = {
+    "hf": Scheme("streampack.formats.huggingface.hub:Hub", 2),
+    "s3": Scheme("streampack.storage.remote.s3:Bucket", 1),
+    "https": Scheme("streampack.storage.remote.web:WebServer", 1),
+    "http": Scheme("streampack.storage.remote.web:WebServer", 1),
 }
 
 

@@ -11,7 +11,13 @@ from functools import lru_cache
 from pathlib import Path
 
 from streampack.core.blobs import Stamp
-from streampack.core.errors import NoCheckpointError, NoModelError, SourceError, os_errors_as
+from streampack.core.errors import (
+    NoCheckpointError,
+    NoModelError,
+    SourceError,
+    UnreachableError,
+    os_errors_as,
+)
 from streampack.core.options import Options
 from streampack.formats import sources
 from streampack.formats.huggingface import trainer
@@ -19,6 +25,7 @@ from streampack.formats.huggingface.assets import ADAPTER_CONFIG, CONFIG
 from streampack.formats.pytorch import METADATA
 from streampack.formats.sources import Source
 from streampack.storage.files import current_stamp
+from streampack.storage.remote.hosts import snapshot
 from streampack.storage.remote.urls import Url, lexists, names_in
 
 Locate = Callable[[Path], Source]
@@ -87,6 +94,7 @@ def _last_complete(series: Path, matches: list[Path], locate: Locate) -> Source:
     for match in sorted(matches, key=_natural_order, reverse=True):
         checkpoint = trainer.checkpoint_of(match)
         if cause := trainer.why_incomplete(checkpoint) if is_trainers else _why_unreadable(match, locate):
+            snapshot().raise_any_outage()
             passed_over.append(f"{match}: {cause}")
             continue
         notes = [f"passed over {what}" for what in passed_over[:1]]
@@ -105,6 +113,8 @@ def _why_unreadable(path: Path, locate: Locate) -> str | None:
         return "its name marks it as unfinished"
     try:
         source = _find(path, locate, None)
+    except UnreachableError:
+        raise
     except SourceError as error:
         return str(error)
     stamps = [current_stamp(entry) for entry in source.entries]
@@ -115,6 +125,8 @@ def _why_unreadable(path: Path, locate: Locate) -> str | None:
     # A cause can lie in files that are not stamped here, so only success is remembered.
     try:
         _read_headers(source.path, locate, tuple(stamps))
+    except UnreachableError:
+        raise
     except SourceError as error:
         return str(error)
     return None

@@ -36,9 +36,9 @@ def as_source(path: str | os.PathLike[str], what: str) -> Path:
     if isinstance(path, Url):
         return path
     if isinstance(path, str) and is_url(path):
-        from streampack.storage.remote.addresses import public_form
+        from streampack.storage.remote.addresses import remember
 
-        return Url(public_form(path))
+        return Url(remember(path))
     return as_path(path, what)
 
 

@@ -83,6 +83,16 @@ class Journal:
         """The names of those that hold finished work."""
         return self._destinations.keys()
 
+    def was_left_behind(self) -> bool:
+        """Whether a killed run of this same build has left the file. A power cut may have cut it short."""
+        with suppress(OSError), self.path.open("rb") as file:
+            return self._header.startswith(file.readline())
+        return False
+
+    def record_start(self, file: str, *, appends: bool) -> None:
+        """For a run that resumes nothing. If it `appends`, the next run learns where it began."""
+        self.append([Entry("start", 0, "", "00" if appends else "", False, False, file)])
+
     def unfinished_start(self, path: Path) -> int | None:
         """Where the killed build began to write in this file, if it did."""
         return found.start if (found := self._destinations.get(path.name)) else None

@@ -22,7 +22,7 @@ from streampack.pack.folder import (
     write_file,
 )
 from streampack.pack.manifest_pb2 import Manifest
-from streampack.pack.single_files import is_own_file, records_folder
+from streampack.pack.single_files import ABOVE, is_own_file, records_folder
 from streampack.pack.stamps import Stamps
 
 # Version 1 has a data file, and version 2 has its extents in the target's own files.
@@ -93,6 +93,11 @@ def load(path: Path, *, is_stamped: bool = False) -> Manifest:
     if not is_stamped:
         if unknown := {extent.dtype for extent in manifest.extents} - dtypes.BY_NAME.keys():
             raise _from_a_newer_release(path, f"the dtype {min(unknown)!r}")
+        if manifest.data_file.startswith(ABOVE) and not is_own_file(path.parent, manifest.data_file):
+            name = manifest.data_file.removeprefix(ABOVE)
+            raise DamagedManifestError(
+                f"{path} describes {name!r}; a copy must keep that name, or be built again"
+            )
         if has_data_file(manifest) != (version == 1) or not is_consistent(manifest, path.parent):
             raise damaged("it contradicts itself")
     check_encodable(file.name for file in manifest.files)
@@ -163,8 +168,12 @@ def find(path: Path) -> Path:
             return path
         if path.name and not path.is_dir() and records_folder(path).is_dir():
             path = records_folder(path)
+        if not path.exists():
+            raise PackError(f"{path} does not exist")
         if not path.is_dir():
-            raise PackError(f"{path} is not an output folder" if path.exists() else f"{path} does not exist")
+            raise PackError(
+                f"{path} is not an output folder, and has no {records_folder(path).name} beside it"
+            )
         named = manifest_candidates(path)
         found = list(filter(has_magic, named)) or named
         tags = [match[1] for name in listing(path) if (match := DATA_NAME.fullmatch(name))]

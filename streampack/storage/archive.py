@@ -14,6 +14,7 @@ MAX_DIRECTORY = 100 << 20
 _LOCAL_HEADER = struct.Struct("<4s2xHH4xIIIHH")
 _ENCRYPTED, _HAS_DESCRIPTOR, _UTF_8 = 1, 1 << 3, 1 << 11
 _LONGEST_DESCRIPTOR = 24
+_HEADERS_AT_ONCE = 256
 _IN_ZIP64_FIELD = 0xFFFFFFFF
 _DEFLATE_RATIO = 1032  # the most that the format can reach
 
@@ -34,7 +35,11 @@ def members(file: Blob) -> dict[str, Member]:
         except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, struct.error) as error:
             cause = "its directory is missing" if "not a zip" in str(error) else error
             raise SourceError(f"{file.path} is a truncated or damaged zip archive: {cause}") from None
-        listed = [(entry, _member(file, descriptor, entry)) for entry in archive.infolist()]
+        entries, listed = archive.infolist(), []
+        for start in range(0, len(entries), _HEADERS_AT_ONCE):
+            batch = entries[start : start + _HEADERS_AT_ONCE]
+            with file.prefetched(_header_of(entry, file.size) for entry in batch):
+                listed += [(entry, _member(file, descriptor, entry)) for entry in batch]
     _check_coverage(file, listed, archive.start_dir)
     found: dict[str, Member] = {}
     for _, member in listed:
@@ -44,6 +49,11 @@ def members(file: Blob) -> dict[str, Member]:
                 raise SourceError(f"{file.path}: the archive has {member.name!r} twice")
             found[member.name] = member
     return found
+
+
+def _header_of(entry: zipfile.ZipInfo, size: int) -> range:
+    end = entry.header_offset + _LOCAL_HEADER.size + len(entry.orig_filename.encode())
+    return range(max(0, entry.header_offset), min(end, size))
 
 
 def _check_coverage(file: Blob, listed: list[tuple[zipfile.ZipInfo, Member]], directory: int) -> None:

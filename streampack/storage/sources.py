@@ -88,7 +88,12 @@ class SourceFiles:
 
         self.sought[url] = None
         if not (place := url.place()) or not (version := url.version()):
-            advice = "; end a folder's address with /" if not (role or can_list(url.parent)) else ""
+            cure = (
+                "end a folder's address with /"
+                if url.parts[0].startswith("http")
+                else "a folder must be listable"
+            )
+            advice = f"; {cure}" if not (role or can_list(url.parent)) else ""
             raise SourceError(f"{url} is missing" + (f" ({role})" if role else advice))
         file = self._files[str(url)] = RemoteFile.of(*place, version)
         stamp, memo = (self._earlier or {}).get(str(url), (None, {}))

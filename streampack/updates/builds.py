@@ -9,7 +9,7 @@ from streampack.core.errors import DeltaError, PackError
 from streampack.core.fingerprints import CHUNK
 from streampack.engine.checking import StoredPack, container_blob
 from streampack.engine.workers import Workers
-from streampack.pack.containers import extents_by_file
+from streampack.pack.containers import extents_by_file, staged_path
 from streampack.pack.manifest import has_data_file, options_of
 from streampack.pack.manifest_pb2 import Extent, File, Manifest
 from streampack.pack.ownership import checksum_of, is_behind_a_link, link_checksum
@@ -29,13 +29,19 @@ class Build:
 
     @cached_property
     def texts(self) -> dict[int, FileText]:
-        """By the number of their file. A link has none. Fails unless each has its checksum."""
+        """By the number of their file. A link has none."""
+        return self._checked_texts()
+
+    def _checked_texts(self) -> dict[int, FileText]:
         files = self.manifest.files
         if has_data_file(self.manifest):
             if wrong := self.wrong_generated_files:
-                raise wrong_file(self.folder / wrong[0].name)
+                raise self.wrong_file(wrong[0])
             paths = {n: self.folder / f.name for n, f in enumerate(files) if not is_link(self.manifest, f)}
             return {number: FileText(path, path.stat().st_size) for number, path in paths.items()}
+        for asset in (file for file in files if file.is_asset):
+            if checksum_of(self.folder / asset.name) != asset.checksum and not staged_path(self.folder, asset).exists():
+                raise self.wrong_file(asset)
         return {
             number: FileText(Path(container_blob(self.folder, file, extents).path), file.size, extents)
             for number, (file, extents) in enumerate(zip(files, extents_by_file(self.manifest), strict=True))
@@ -64,7 +70,7 @@ class Build:
         """The weights are left unread."""
         if has_data_file(self.manifest):
             StoredPack.open(self.folder, self.manifest)
-        _ = self.texts
+        self.texts = self._checked_texts()
 
     def check_weights(self, workers: Workers) -> None:
         """Read the data file, or every container."""
@@ -79,7 +85,7 @@ class Build:
             wrong = [n for n, text in self.texts.items() if text.path != self.folder / files[n].name]
             damaged = StoredPack.open(self.folder, self.manifest).damaged_extents(workers)
             if wrong := wrong or [self.manifest.extents[number].file for number in damaged]:
-                raise wrong_file(self.folder / files[wrong[0]].name)
+                raise self.wrong_file(files[wrong[0]])
 
     def lacks(self, new: Manifest) -> list[int]:
         """The extents that a delta holds: the first with each content that this build does not have."""
@@ -89,10 +95,13 @@ class Build:
                 first.setdefault(content, number)
         return list(first.values())
 
-
-def wrong_file(path: Path) -> PackError:
-    state = "was edited or is out of date" if path.exists() else "is missing"
-    return PackError(f"{path} {state}; put the build's own file back, or finish a killed build or apply")
+    def wrong_file(self, file: File) -> PackError:
+        path = self.folder / file.name
+        if is_link(self.manifest, file):
+            link = f"a symbolic link to {self.manifest.data_file}"
+            return PackError(f"{path} must be {link}; copy the folder with 'cp -a' or tar")
+        state = "was edited or is out of date" if path.exists() else "is missing"
+        return PackError(f"{path} {state}; put the build's own file back, or finish a killed build or apply")
 
 
 def content_of(extent: Extent) -> Content:
@@ -114,9 +123,13 @@ def chunks_of(extent: Extent) -> Iterator[tuple[int, int]]:
 
 
 def shares_data_file(old: Manifest, new: Manifest) -> bool:
-    """Whether both name one data file. Then one must continue the other, or no order of renames is safe."""
-    if not (has_data_file(old) and has_data_file(new) and old.data_file == new.data_file):
-        return False
+    return has_data_file(old) and has_data_file(new) and old.data_file == new.data_file
+
+
+def refuse_forks(old: Manifest, new: Manifest) -> None:
+    """If both name one data file, one must continue the other. Otherwise no order of renames is safe."""
+    if not shares_data_file(old, new):
+        return
     shorter, longer = sorted((old, new), key=lambda manifest: len(manifest.commits))
     end = shorter.commits[-1].end
     common = [layout_of(extent) for extent in longer.extents if extent.offset < end]
@@ -127,4 +140,3 @@ def shares_data_file(old: Manifest, new: Manifest) -> bool:
             f"the old and the new build have each appended something else to {new.data_file}; "
             "run streampack compact on the new one, and make the delta again"
         )
-    return True

@@ -148,8 +148,10 @@ class Reader:
 @contextmanager
 def reading(path: Path) -> Iterator[Reader]:
     with os_errors_as(DeltaError, f"cannot read {path}"):
+        if path.is_dir():
+            raise DeltaError(f"{path} is a folder; the delta comes first, and then the folder")
         if not stat.S_ISREG(path.stat().st_mode):
-            raise DeltaError(f"{path} is not a regular file; the delta comes first, and then the folder")
+            raise DeltaError(f"{path} is not a regular file; a delta is read twice, so save it first")
         file = path.open("rb")
     with file:
         try:

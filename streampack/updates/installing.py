@@ -13,13 +13,13 @@ from streampack.pack.container_commit import ContainerTransaction, finish_rename
 from streampack.pack.containers import Container, extents_by_file, staged_path
 from streampack.pack.datafile import DataWriter
 from streampack.pack.datafile_commit import DataFileTransaction
-from streampack.pack.folder import can_append, check_space, journal_path, temporary_path
+from streampack.pack.folder import can_append, check_space, temporary_path
 from streampack.pack.generated import GeneratedFile, Link, Streamed, Written
-from streampack.pack.journal import Entry, Journal
+from streampack.pack.journal import Journal
 from streampack.pack.manifest import has_data_file
 from streampack.pack.manifest_pb2 import File, Manifest
 from streampack.pack.ownership import Ownership, checksum_of
-from streampack.updates.builds import Build, is_link, layout_of, shares_data_file, wrong_file
+from streampack.updates.builds import Build, is_link, layout_of, refuse_forks, shares_data_file
 from streampack.updates.decoding import Decoder
 from streampack.updates.deltafile import Role
 
@@ -49,17 +49,22 @@ class Installer(NamedTuple):
 
     def run(self, identity: bytes) -> tuple[Changes, int]:
         """Gives what has changed, and how many bytes of weights were written."""
-        old, is_unfinished = self.old, journal_path(self.old.folder).exists()
+        old = self.old
+        refuse_forks(old.manifest, self.new)
+        journal = Journal(old.folder, ["apply", identity.hex()], dry_run=False)
         wrong = old.wrong_generated_files if has_data_file(old.manifest) else []
+        # These files only lack their last rename.
         waiting = {
             file.name for file in wrong if checksum_of(temporary_path(old.folder, file.name)) == file.checksum
         }
-        # Without a sign of a killed run, a file that differs is the user's work.
-        if wrong and (self.decoder or not (waiting or is_unfinished or all(map(self._is_link, wrong)))):
-            raise wrong_file(old.folder / wrong[0].name)
+        is_committed = self.decoder is None
+        was_killed = waiting or journal.was_left_behind() or all(map(self._is_link, wrong))
+        # Unless a run was killed after its commit, a file that differs is the user's work.
+        if wrong and not (is_committed and was_killed):
+            raise old.wrong_file(wrong[0])
         if not has_data_file(old.manifest):
             self.owned.checksums.update({file.name: file.checksum for file in old.manifest.files})
-        with Journal(old.folder, ["apply", identity.hex()], dry_run=False) as journal:
+        with journal:
             if has_data_file(self.new):
                 return self._into_data_file(journal, waiting)
             return self._into_containers(journal)
@@ -75,7 +80,8 @@ class Installer(NamedTuple):
         changed = {name for name, layout in _layouts(new).items() if before.get(name) != layout}
         numbers = [number for number, file in enumerate(new.files) if file.name in changed]
         planned = {file.name for file in new.files}
-        for name in {name.partition("/")[0]: name for name in changed}.values():
+        one_of_each_tree = {name.partition("/")[0]: name for name in changed}
+        for name in one_of_each_tree.values():
             self.owned.refuse_foreign_tree(name, planned)
         for name in sorted(changed):
             self.owned.refuse_foreign(name)
@@ -110,12 +116,12 @@ class Installer(NamedTuple):
             owned.refuse_foreign(name)
         base = self.old.manifest if self._keeps_data_file(journal) else None
         data = DataWriter(folder, base, 1, journal)
-        spared = {temporary_path(folder, name).name for name in waiting}
+        links = {file.name for file in new.files if is_link(new, file)}  # The transaction makes these again.
+        spared = {temporary_path(folder, name).name for name in waiting - links}
         with DataFileTransaction(owned, data, journal, spared) as transaction:
             commits = new.commits[len(data.commits) :]
             # After a kill, this shows that the folder is unfinished, and whose bytes follow the last commit.
-            appended = "00" if base and commits else ""
-            journal.append([Entry("apply", 0, "", appended, False, False, data.path.name)])
+            journal.record_start(data.path.name, appends=bool(base and commits))
             data.replay(commits)
             written, decoded = 0, []
             if self.decoder:

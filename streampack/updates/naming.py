@@ -28,7 +28,13 @@ def place(manifest: Manifest, folder: Path, tag: str) -> None:
 
 
 def serialized(manifest: Manifest, folder: Path) -> bytes:
-    return portable(manifest, folder).SerializeToString(deterministic=True)
+    """The entries of maps come last, by key, since each implementation of protobuf has its own order."""
+    copy = portable(manifest, folder)
+    entries = [Manifest(templates={key: text}) for key, text in sorted(copy.templates.items())]
+    entries += [Manifest(metadata={key: text}) for key, text in sorted(copy.metadata.items())]
+    copy.templates.clear()
+    copy.metadata.clear()
+    return b"".join(part.SerializeToString() for part in (copy, *entries))
 
 
 def identity(content: bytes) -> bytes:

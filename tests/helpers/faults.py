@@ -96,6 +96,7 @@ class FaultyDisk:
             for parent, _, files in os.walk(folder)
             if everything or not parent.endswith(".streampack")
             for path in (f"{parent}/{name}" for name in files)
+            if os.path.exists(path)  # A link may be made before its target.
         }
         for path, inode in names.items():
             if inode not in self._held:

@@ -30,7 +30,7 @@ class Server(ThreadingHTTPServer):
         self.requests, self.sent = [], []
         # It is given each handler, and returns true if it has answered.
         self.intercept = lambda handler: False
-        self.tags = "strong"  # or "weak", or "head only"
+        self.tags = "strong"  # or "weak", "head only" or "none"
         self.has_ranges = self.lists_sizes = True
         self.store = None  # another server, to which the Hub redirects
 
@@ -112,7 +112,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(404)
         server, status = self.server, path.stat()
         tag = f'"{digest(path.read_bytes()) if "resolve" in self.path else status.st_mtime_ns}"'
-        is_tagged = server.tags != "head only" or self.command == "HEAD"
+        is_tagged = server.tags != "none" and (server.tags != "head only" or self.command == "HEAD")
         headers = {"ETag": "W/" * (server.tags == "weak") + tag} if is_tagged else {}
         if self.command == "HEAD":
             return self.answer(200, Content_Length=status.st_size, **headers)

@@ -236,6 +236,13 @@ def test_ranges_are_fetched_in_parallel_and_within_the_memory_limit(site, out, t
         ({}, "nothing/", "no model in it"),
         ({"intercept": lambda handler: handler.answer(403)}, "m", "403 Forbidden; give a signed link"),
         ({"intercept": lambda handler: handler.answer(302, Location="/m")}, "m", "redirects in a circle"),
+        ({"tags": "none"}, "m", "no ETag and no date.*download the file"),
+        ({"intercept": lambda handler: handler.answer(401)}, "private/", "401 Unauthorized.*USER:PASSWORD"),
+        (
+            {"intercept": lambda handler: handler.answer(200, b"<p>", Content_Type="text/html")},
+            "a/b",
+            "web page.*hf://",
+        ),
         ({}, "out/model.manifest", "not read from a URL"),
     ],
 )

@@ -15,6 +15,7 @@ from support import cli, data_file, flip_byte, layers, mlp, random, save, save_m
 
 import streampack
 from streampack import DeltaError, FolderBusyError, OutputError, PackError
+from streampack.pack.journal import Journal
 
 pytestmark = pytest.mark.usefixtures("no_waiting")
 
@@ -340,3 +341,52 @@ def test_the_commands(tmp_path, small):
     assert (again.returncode, again.stdout, again.stderr) == (0, "", "")
     swapped = cli("apply", small.device, tmp_path / "d")
     assert (swapped.returncode, "the delta comes first" in swapped.stderr) == (2, True)
+
+
+def test_an_edited_asset_is_not_silently_removed(tmp_path, small_llama):
+    shipment = ship(tmp_path, small_llama, small_llama, target="safetensors")
+    (shipment.new / "config.json").write_text("{}")
+    streampack.build(small_llama, shipment.new, target="safetensors", incremental=True)
+    with pytest.raises(DeltaError, match=r"config\.json is your own file.*make your edit in the source"):
+        streampack.delta(shipment.old, shipment.new, shipment.file)
+
+
+def test_a_copy_of_one_file_needs_its_name_and_its_hidden_folder(tmp_path, small_llama):
+    old, new, file, device = (tmp_path / name for name in ("v1.gguf", "v2.gguf", "d", "device"))
+    streampack.build(small_llama, old)
+    streampack.build(small_llama, new, metadata=["general.name=new"])
+    streampack.delta(old, new, file)
+    device.mkdir()
+    for name in ("v1.gguf", "mine.gguf"):
+        shutil.copy(old, device / name)
+        with pytest.raises(PackError, match=rf"has no \.{name}\.streampack beside it"):
+            streampack.apply(file, device / name)
+        copy(tmp_path / ".v1.gguf.streampack", device / f".{name}.streampack")
+    with pytest.raises(PackError, match=r"describes 'v1\.gguf'; a copy must keep that name"):
+        streampack.apply(file, device / "mine.gguf")
+    streampack.apply(file, device / "v1.gguf")
+    assert (device / "v1.gguf").read_bytes() == new.read_bytes()
+
+
+def test_a_device_may_have_another_implementation_of_protobuf(tmp_path):
+    metadata = {"format": "pt", "format_version": "1", "f": "", "\u00e9": "a"}
+    shipment = ship(tmp_path, SMALL, layers(4), target="safetensors", metadata=metadata)
+    pure = os.environ | {"PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python"}
+    assert cli("apply", shipment.file, shipment.device, env=pure).stderr == ""
+    assert_arrived(shipment)
+
+
+def test_the_journal_of_a_killed_build_excuses_no_edit(small):
+    arrives(small)
+    with pytest.raises(KeyboardInterrupt), Journal(small.device, "a build", dry_run=False) as journal:
+        journal.record_start("", appends=False)
+        raise KeyboardInterrupt
+    (small.device / "model.onnx").write_text("mine")
+    with pytest.raises(PackError, match="was edited"):
+        streampack.apply(small.file, small.device)
+
+
+def test_a_copy_that_has_followed_a_link_is_told_so(tmp_path):
+    shipment = ship(tmp_path, *graphs(tmp_path, SMALL, SMALL | {"w1": random(9, 40, 40)}), target="mace")
+    with pytest.raises(PackError, match=r"model\.data must be a symbolic link"):
+        streampack.apply(shipment.file, shutil.copytree(shipment.old, tmp_path / "followed"))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from streampack.storage.remote.urls import names_in
+from streampack.storage.remote.urls import can_list, names_in
 
 T = TypeVar("T")
 
@@ -38,16 +38,18 @@ _OF_THE_TOKENIZER = re.compile(
 )
 # The usual ones, for a server that has to be asked for each by name.
 USUAL_ASSETS = (
-    *(CONFIG, ADAPTER_CONFIG, "generation_config.json", "preprocessor_config.json", "tokenizer.json"),
+    *sorted(_OF_THE_MODEL),
     *(
+        "tokenizer.json",
         "tokenizer_config.json",
         "special_tokens_map.json",
         "added_tokens.json",
-        "tokenizer.model",
-        "spiece.model",
+        "tekken.json",
     ),
+    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
 )
+_POOLING = "1_Pooling/config.json"
 _CODE = re.compile(r"\w+\.py", re.ASCII)
 _IN_SUBFOLDERS = {"additional_chat_templates": r"\w[\w .-]*\.jinja", "1_Pooling": r"config\.json"}
 
@@ -66,6 +68,8 @@ def assets_in(folder: Path) -> dict[str, Path]:
                 for inner in names_in(folder / name):
                     if re.fullmatch(_IN_SUBFOLDERS[name], inner):
                         found[f"{name}/{inner}"] = folder / name / inner
+        if "modules.json" in found and not can_list(folder) and (folder / _POOLING).is_file():
+            found[_POOLING] = folder / _POOLING
     # Only a model that names its own classes needs code. Other scripts may be edited while a build runs.
     has_code = any(map(is_code, found)) and any(
         _names_classes(path) for name, path in found.items() if "config" in name and not is_code(name)

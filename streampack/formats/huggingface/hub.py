@@ -1,13 +1,14 @@
 """hf://OWNER/NAME[@REVISION]: a repository on the Hub. Its client library has the endpoint and the token."""
 
 import json
+import re
 from collections.abc import Mapping
 from urllib.parse import quote, unquote
 
 import httpx2 as httpx
 from huggingface_hub import constants, get_token
 
-from streampack.core.errors import SourceError
+from streampack.core.errors import DeniedError, SourceError
 from streampack.storage.remote.hosts import Version
 from streampack.storage.remote.requests import with_retries
 from streampack.storage.remote.web import WebServer
@@ -63,14 +64,14 @@ class Hub(WebServer):
     def refusal(self, key: str, response: httpx.Response) -> SourceError:
         code = response.headers.get("X-Error-Code")
         if code == "GatedRepo":
-            return SourceError(
+            return DeniedError(
                 f"{self.root} is gated; accept its terms on the Hub, and with that account {_LOG_IN}"
             )
         if code == "RevisionNotFound":
             return SourceError(f"hf://{self._repository} has no branch, tag or commit {self._revision!r}")
         if response.status_code in (401, 403, 404):
             advice = "check that the token is valid, and may read it" if self._token else _LOG_IN
-            return SourceError(f"{self.root} does not exist, or is private; check its name, or {advice}")
+            return DeniedError(f"{self.root} does not exist, or is private; check its name, or {advice}")
         return super().refusal(key, response)
 
     def is_folder(self, key: str) -> bool:
@@ -96,8 +97,9 @@ class Hub(WebServer):
         if not size.isdecimal():
             found = super().version(key, afresh=True)
             return found and Version(found.size, self._commit, True)
-        # Within a commit a file never changes, so that serves if there is no tag.
-        return Version(int(size), tag.removeprefix("W/").strip('"') or self._commit, True)
+        # A proxy may call a digest weak. Any other weak tag says less than the commit does.
+        is_usable = tag.startswith('"') or re.fullmatch(r'(W/)?"?([0-9a-f]{40}|[0-9a-f]{64})"?', tag)
+        return Version(int(size), tag.removeprefix("W/").strip('"') if is_usable else self._commit, True)
 
     def expected_tag(self, version: Version) -> None:
         return None

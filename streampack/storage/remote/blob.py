@@ -6,16 +6,18 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from math import ceil
 from typing import NamedTuple
 
 from streampack.core.blobs import Blob
+from streampack.core.errors import SourceError
 from streampack.core.readings import note_read
 from streampack.storage.remote.hosts import Host, TransientError, Version, stamp_of
 from streampack.storage.remote.requests import Attempts, in_parallel, with_retries
 
 _GAP = 4 << 10  # Over so many bytes, one request is cheaper than two.
-# A read that nobody announced takes the least. Each that goes on from the last takes twice as much.
-_LEAST_READ, _MOST_READ = 32 << 10, 8 << 20
+# For reads that nobody announced. Each that goes on from the last takes twice as much.
+_FIRST_READ, _READ_AFTER_A_JUMP, _MOST_READ = 32 << 10, 2 << 10, 8 << 20
 _THREAD = threading.local()
 
 
@@ -73,7 +75,7 @@ class RemoteFile(Blob):
 
     def _read_ahead(self, buffer: memoryview, offset: int) -> None:
         """A header is read in many small steps, and so is a compressed tensor."""
-        size = _LEAST_READ
+        size = _READ_AFTER_A_JUMP if offset else _FIRST_READ
         for file, first, content in _recent():
             if file is self and first <= offset <= first + len(content):
                 known = content[offset - first :]
@@ -92,12 +94,15 @@ class RemoteFile(Blob):
     def read_runs(
         self, descriptor: int, offsets: Sequence[int], size: int, buffer: memoryview, pitch: int
     ) -> None:
-        lacking = (
-            range(offset, offset + size) for offset in offsets if self.map(descriptor, offset, size) is None
-        )
+        with self.prefetched(range(offset, offset + size) for offset in offsets):
+            super().read_runs(descriptor, offsets, size, buffer, pitch)
+
+    @contextmanager
+    def prefetched(self, ranges: Iterable[range]) -> Iterator[None]:
+        lacking = (part for part in ranges if self.map(-1, part.start, len(part)) is None)
         self._fetch_all(blocks := self.blocks_for(joined(lacking)))
         with announced([*getattr(_THREAD, "announced", ()), *blocks]):
-            super().read_runs(descriptor, offsets, size, buffer, pitch)
+            yield
 
     def blocks_for(self, ranges: Iterable[range]) -> list[Block]:
         """They are yet to be filled."""
@@ -112,6 +117,11 @@ class RemoteFile(Blob):
 
     def fetch(self, block: Block, stop: threading.Event) -> None:
         """Fill it on this thread. After a dropped connection it goes on from the last byte that arrived."""
+        if not self.version.validator and len(block.content) < self.size:
+            raise SourceError(
+                f"{self.path}: the server gives it no ETag and no date, so a change between two requests "
+                "would go unnoticed; download the file, and name that"
+            )
         attempts, rest, end = Attempts(self.path, stop), block.content, block.offset + len(block.content)
         while len(rest) and not stop.is_set():
             before, asked = len(rest), time.monotonic()
@@ -126,7 +136,8 @@ class RemoteFile(Blob):
                     raise TransientError("the reply ended early")
                 self._host.note_reply(before, answered - asked, time.monotonic() - answered)
             except TransientError as error:
-                attempts.failures *= len(rest) == before
+                if len(rest) < before:
+                    attempts.failures = 0  # It has made progress.
                 attempts.failed(error)
 
 
@@ -144,7 +155,7 @@ def joined(ranges: Iterable[range]) -> list[range]:
 def pieces(blocks: Iterable[Block]) -> Iterator[Block]:
     """The same memory, cut into requests of about equal size."""
     for file, offset, content in blocks:
-        step = -(-len(content) // -(-len(content) // file.request_size))
+        step = ceil(len(content) / ceil(len(content) / file.request_size))
         yield from (
             Block(file, offset + start, content[start : start + step])
             for start in range(0, len(content), step)

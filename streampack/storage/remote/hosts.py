@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from streampack.core import registry
 from streampack.core.blobs import Stamp
-from streampack.core.errors import SourceError, UsageError
+from streampack.core.errors import SourceError, UnreachableError, UsageError
 
 T = TypeVar("T")
 _THREAD = threading.local()
@@ -23,6 +23,8 @@ class Version(NamedTuple):
     validator: str
     # Equal strong validators mean equal bytes. A weak one, such as a date, only shows most changes.
     is_strong: bool
+    # What else chooses the file, such as a query.
+    variant: str = ""
 
 
 def stamp_of(version: Version) -> Stamp:
@@ -30,7 +32,11 @@ def stamp_of(version: Version) -> Stamp:
     from hashlib import blake2b
 
     return Stamp(
-        version.size, 0, 0, int.from_bytes(blake2b(version.validator.encode(), digest_size=16).digest()), -1
+        version.size,
+        0,
+        0,
+        int.from_bytes(blake2b(f"{version.validator}\n{version.variant}".encode(), digest_size=16).digest()),
+        -1,
     )
 
 
@@ -40,10 +46,6 @@ class TransientError(Exception):
     def __init__(self, cause: str, retry_after: float = 0, *, is_connecting: bool = False) -> None:
         super().__init__(cause)
         self.retry_after, self.is_connecting = retry_after, is_connecting
-
-
-class DeniedError(SourceError):
-    """Some servers also answer so for a file that does not exist."""
 
 
 class Host:
@@ -103,9 +105,15 @@ class Snapshot:
             raise found.with_traceback(None)
         return cast(T, found)
 
+    def raise_any_outage(self) -> None:
+        """For a caller that would take a file which it could not ask about for a missing one."""
+        for found in list(self._answers.values()):
+            if type(found) is UnreachableError:
+                raise found.with_traceback(None)
+
     def host(self, root: str) -> Host:
         def create() -> Host:
-            module, _, name = registry.HOSTS[root.partition(":")[0]][0].partition(":")
+            module, _, name = registry.SCHEMES[root.partition(":")[0]].host_class.partition(":")
             try:
                 host: Host = getattr(import_module(module), name)(root)
             except ImportError as error:

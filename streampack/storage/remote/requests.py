@@ -1,5 +1,6 @@
 """Making requests several at a time, and again when they fail."""
 
+import os
 import random
 import threading
 from collections.abc import Callable, Iterable
@@ -79,6 +80,10 @@ def _queue() -> "SimpleQueue[tuple[Future[Any], Callable[[], Any]]]":
     for _ in range(CONNECTIONS):
         threading.Thread(target=serve, name="streampack-fetch", daemon=True).start()
     return queue
+
+
+# A forked child has none of the threads.
+os.register_at_fork(after_in_child=_queue.cache_clear)
 
 
 def _run(future: "Future[T]", request: Callable[[], T]) -> None:

@@ -10,9 +10,9 @@ import botocore.session
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 
-from streampack.core.errors import SourceError
+from streampack.core.errors import DeniedError, SourceError
 from streampack.storage.remote import requests
-from streampack.storage.remote.hosts import DeniedError, Host, TransientError, Version
+from streampack.storage.remote.hosts import Host, TransientError, Version
 
 _READ_SIZE = 256 << 10
 _PASSING = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
@@ -31,6 +31,9 @@ def _client(settings: tuple[tuple[str, str], ...]) -> Any:
         signature_version=None if session.get_credentials() else UNSIGNED,
     )
     return session.create_client("s3", config=config)
+
+
+os.register_at_fork(after_in_child=_client.cache_clear)
 
 
 class Bucket(Host):
@@ -104,7 +107,7 @@ class Bucket(Host):
                 ) from None
             if status == 404:
                 raise FileNotFoundError from None
-            kind = DeniedError if status in (401, 403) else SourceError
+            kind = DeniedError if status in (401, 403) or code == "ExpiredToken" else SourceError
             raise kind(
                 f"{url}: the server answers {code}; check the name, and set AWS_PROFILE, or "
                 "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, to credentials that may read it"

@@ -5,13 +5,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path, PosixPath
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from streampack.core import registry
 from streampack.core.blobs import Stamp
-from streampack.core.errors import SourceError
+from streampack.core.errors import DeniedError, SourceError, UnreachableError
 from streampack.core.option import is_url
-from streampack.storage.remote.hosts import DeniedError, Host, Snapshot, Version, snapshot, stamp_of
+from streampack.storage.remote.addresses import TYPED
+from streampack.storage.remote.hosts import Host, Snapshot, Version, snapshot, stamp_of
+
+
+class Place(NamedTuple):
+    host: Host
+    key: str
 
 
 class Url(PosixPath):
@@ -50,8 +56,13 @@ class Url(PosixPath):
         from streampack.storage.remote.requests import in_parallel
 
         guesses = [self / name for known in registry.built_in() for name in known.usual_names]
-        exist = in_parallel(partial(_seems_to_exist, snapshot()), guesses)
-        return (path for path, is_there in zip(guesses, exist, strict=True) if is_there)
+        answers = in_parallel(partial(_guess, snapshot()), guesses)
+        found = [path for path, answer in zip(guesses, answers, strict=True) if answer is True]
+        denials = [answer for answer in answers if isinstance(answer, DeniedError)]
+        # Beside a single file, a denial may only mean that its link is signed for that file.
+        if denials and not found and str(self) in TYPED:
+            raise denials[0]
+        return iter(found)
 
     def stat(self, **_: object) -> os.stat_result:
         if (version := self.version()) is None:
@@ -67,14 +78,13 @@ class Url(PosixPath):
             ("content", self), lambda: RemoteFile.of(*place, version).read(0, version.size)
         )
 
-    def place(self, seen: Snapshot | None = None) -> tuple[Host, str] | None:
+    def place(self, seen: Snapshot | None = None) -> Place | None:
         """None for a parent that lies above any host."""
         scheme, *parts = self.parts or ("",)
-        if (known := registry.HOSTS.get(scheme.removesuffix(":"))) is None or len(parts) < known[1]:
+        if (known := registry.SCHEMES.get(scheme.removesuffix(":"))) is None or len(parts) < known.host_parts:
             return None
-        return (seen or snapshot()).host(f"{scheme}//{'/'.join(parts[: known[1]])}"), "/".join(
-            parts[known[1] :]
-        )
+        root, key = "/".join(parts[: known.host_parts]), "/".join(parts[known.host_parts :])
+        return Place((seen or snapshot()).host(f"{scheme}//{root}"), key)
 
     def listing(self) -> Mapping[str, bool] | None:
         from streampack.storage.remote.requests import with_retries
@@ -82,15 +92,15 @@ class Url(PosixPath):
         if not (place := self.place()):
             return {}
         return snapshot().answer(
-            ("listing", self), lambda: with_retries(str(self), partial(place[0].listing, place[1]))
+            ("listing", self), lambda: with_retries(str(self), partial(place.host.listing, place.key))
         )
 
     def version(self, seen: Snapshot | None = None) -> Version | None:
         from streampack.storage.remote.requests import with_retries
 
-        if not (place := self.place(seen)) or not place[1]:
+        if not (place := self.place(seen)) or not place.key:
             return None
-        ask = partial(place[0].version, place[1], afresh=False)
+        ask = partial(place.host.version, place.key, afresh=False)
         return (seen or snapshot()).answer(("version", self), lambda: with_retries(str(self), ask))
 
     def stamp(self) -> Stamp | None:
@@ -99,10 +109,15 @@ class Url(PosixPath):
         return None
 
 
-def _seems_to_exist(seen: Snapshot, url: Url) -> bool:
+def _guess(seen: Snapshot, url: Url) -> bool | DeniedError:
+    """Whether the file exists. Servers say in many ways that they do not know a name."""
     try:
         return url.version(seen) is not None
-    except DeniedError:
+    except DeniedError as error:
+        return error
+    except UnreachableError:
+        raise
+    except SourceError:
         return False
 
 

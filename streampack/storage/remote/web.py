@@ -1,5 +1,6 @@
 """Files on a web server. httpx follows the environment's settings for proxies and certificates."""
 
+import os
 import re
 import ssl
 from collections.abc import Iterator, Mapping
@@ -11,16 +12,18 @@ from urllib.parse import parse_qsl, quote
 
 import httpx2 as httpx
 
-from streampack.core.errors import SourceError
+from streampack.core.errors import DeniedError, SourceError, UsageError
 from streampack.core.version import __version__
 from streampack.storage.remote import requests
-from streampack.storage.remote.addresses import TYPED
-from streampack.storage.remote.hosts import DeniedError, Host, TransientError, Version
+from streampack.storage.remote.addresses import TYPED, nearest_typed
+from streampack.storage.remote.hosts import Host, TransientError, Version
 
 _MOST_REDIRECTS = 10
 # The parts of a query that sign or limit a link. Any other may choose the file.
 _OF_A_SIGNATURE = re.compile(
-    r"x-amz-.*|x-goog-.*|.*(sig|token|expires|policy|key-?pair|accesskey).*|s[a-z]{1,2}", re.I
+    r"x-amz-.*|x-goog-.*|.*(sig|token|expires|policy|key-?pair|accesskey).*"
+    r"|s(v|s|rt|p|e|t|pr|r|i|ip|es|dd|k[oi]id|ktid|k[tesv]|[au]oid|cid)",  # Azure's
+    re.I,
 )
 
 
@@ -28,9 +31,20 @@ _OF_A_SIGNATURE = re.compile(
 def _client() -> httpx.Client:
     # A compressed reply would have other offsets than the file.
     headers = {"Accept-Encoding": "identity", "User-Agent": f"streampack/{__version__}"}
-    return httpx.Client(
-        headers=headers, limits=httpx.Limits(max_keepalive_connections=2 * requests.CONNECTIONS)
-    )
+    limits = httpx.Limits(max_keepalive_connections=2 * requests.CONNECTIONS)
+    try:
+        return httpx.Client(headers=headers, limits=limits)
+    except OSError as error:
+        raise UsageError(f"cannot read the certificates of SSL_CERT_FILE or SSL_CERT_DIR: {error}") from None
+    except (ImportError, ValueError, httpx.InvalidURL):
+        raise UsageError(
+            "cannot use the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY; it must be http://, https://, "
+            "or socks5:// with the package socksio installed"
+        ) from None
+
+
+# A forked child must not share its parent's connections.
+os.register_at_fork(after_in_child=_client.cache_clear)
 
 
 class WebServer(Host):
@@ -43,11 +57,7 @@ class WebServer(Host):
         """A typed query is for that one file. A typed user and password are for all files of the server."""
         if typed := TYPED.get(f"{self.root}/{key}"):
             return httpx.URL(typed.text)
-        users = (
-            httpx.URL(typed.text).userinfo
-            for url, typed in TYPED.items()
-            if f"{url}/".startswith(f"{self.root}/")
-        )
+        users = (httpx.URL(text).userinfo for text in nearest_typed(f"{self.root}/{key}"))
         return httpx.URL(f"{self.root}/{quote(key)}").copy_with(userinfo=next(filter(None, users), b""))
 
     def credentials(self) -> Mapping[str, str]:
@@ -95,18 +105,18 @@ class WebServer(Host):
             return self._version(key, self._range_in(key, response)[2], response)
 
     def _version(self, key: str, size: int, response: httpx.Response) -> Version:
+        if response.headers.get("Content-Type", "").startswith("text/html"):
+            raise SourceError(
+                f"{self.root}/{key} is a web page, not a model's file; name a model on the Hub as hf://OWNER/NAME"
+            )
+        query = parse_qsl(self.address(key).query.decode(), keep_blank_values=True)
+        variant = str([pair for pair in query if not _OF_A_SIGNATURE.fullmatch(pair[0])])
         tag = response.headers.get("ETag", "")
-        choice = [
-            pair
-            for pair in parse_qsl(self.address(key).query.decode(), True)
-            if not _OF_A_SIGNATURE.fullmatch(pair[0])
-        ]
-        validator = tag or response.headers.get("Last-Modified", "")
-        return Version(size, f"{validator}\n{choice}", is_strong=tag.startswith('"'))
+        return Version(size, tag or response.headers.get("Last-Modified", ""), tag.startswith('"'), variant)
 
     def expected_tag(self, version: Version) -> str | None:
         """The ETag that each reply for this version must have, if it has one."""
-        return version.validator.partition("\n")[0] if version.is_strong else None
+        return version.validator if version.is_strong else None
 
     @contextmanager
     def get(self, key: str, version: Version, start: int, stop: int) -> Iterator[Iterator[bytes]]:
