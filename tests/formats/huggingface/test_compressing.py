@@ -1,6 +1,7 @@
 """--dtype fp8 and w8a16, against transformers and compressed-tensors."""
 
 import math
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -8,7 +9,6 @@ import transformers
 from language_models import config_in, load, logits, random_model, save_model
 from real_models import smollm2
 from safetensors.torch import load_file, save_file
-from support import ROOT
 
 import streampack
 
@@ -91,7 +91,7 @@ def test_what_would_not_load_is_refused(small_llama, tmp_path, out):
 @pytest.mark.slow
 def test_the_perplexity_of_smollm2_stays_within_three_percent(download, tmp_path, remove_large_files):
     source = smollm2(download)
-    text = (ROOT / "README.md").read_text() + (ROOT / "docs/watch.md").read_text()
+    text = topics["compound"]
     tokens = transformers.AutoTokenizer.from_pretrained(source)(text, return_tensors="pt").input_ids
 
     def perplexity(folder):
