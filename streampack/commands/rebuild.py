@@ -18,6 +18,7 @@ from streampack.engine.planning import identify
 from streampack.engine.reducing import UnfitValuesError
 from streampack.engine.resume import Checkpoints
 from streampack.engine.reuse import intact_pack, reason_to_compact
+from streampack.engine.source_checks import check_sources
 from streampack.engine.workers import Workers
 from streampack.formats.sources import Source, locate
 from streampack.formats.writing import ContainerWriter, DataFileWriter, Writer, writer_for
@@ -91,6 +92,10 @@ def _rebuild(
     notes += placed.notes
 
     with _workers(request, files) as workers:
+        if files.checks:
+            # A translation may have folded any tensor into the graph or into another.
+            used = {leaf for tensor in description.model.tensors.values() for leaf in tensor.leaves}
+            check_sources(files, None if description.is_translated else used, workers)
         old = intact_pack(owned, stamps, workers, notes) if options.incremental else None
         build = [
             new_stamps.setup,

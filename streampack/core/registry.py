@@ -24,6 +24,8 @@ _BUILT_IN = (
     "mace:FORMAT",
     "mace:CPP_FORMAT",
     "onnx:FORMAT",
+    "tensorflow:SAVED_MODEL_FORMAT",
+    "tensorflow:CHECKPOINT_FORMAT",
     "tensorflow:FORMAT",
     "flappie:FORMAT",
     "c:FORMAT",

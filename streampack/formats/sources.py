@@ -54,8 +54,6 @@ def locate(path: Path) -> Source:
             path = snapshot_of(path) or path
             if is_remote and has_metadata(names_in(path)):
                 raise _not_by_offset(str(path), "a zarr store")
-        else:
-            unread.refuse_checkpoint_part(path)
         # A plugin knows its files by their content, which spares most builds the search for plugins.
         for candidate in registry.formats() if is_folder and not is_remote else registry.built_in():
             may_read = not (is_remote and candidate.is_local_only)

@@ -9,11 +9,7 @@ from typing import NamedTuple
 from streampack.core.blobs import Blob
 from streampack.core.errors import SourceError
 
-FREEZING = (
-    "freeze it with tensorflow.python.framework.convert_to_constants.convert_variables_to_constants_v2, "
-    "and save the result's graph"
-)
-_KERAS_EXPORT = 'load it in Keras, and call model.export("model.onnx", format="onnx")'
+_KERAS_EXPORT = 'load it in Keras, and call model.export("saved") for a SavedModel'
 _ORIGINAL = "convert the model that it was made from"
 
 
@@ -32,7 +28,12 @@ class Unread(NamedTuple):
         return bool(self.names and re.fullmatch(self.names, name, re.IGNORECASE))
 
 
-SAVED_MODEL = Unread("a SavedModel, whose weights are not in its graph", FREEZING, r"saved_model\.pb(txt)?")
+OTHER_SAVED_MODEL = Unread(
+    "a SavedModel in text or in chunks",
+    "load it with TensorFlow, and save it again with the default options",
+    r"saved_model\.(pbtxt|cpb)",
+    rb"saved_model_schema_version",
+)
 ORBAX = Unread(
     "an Orbax checkpoint, whose arrays are inside an OCDBT database",
     "save it with use_ocdbt=False",
@@ -41,15 +42,14 @@ ORBAX = Unread(
 )
 KERAS = Unread("a Keras model", _KERAS_EXPORT, r".*\.keras|model\.weights\.h5")
 TENSORFLOW_CHECKPOINT = Unread(
-    "a TensorFlow checkpoint, or part of one",
-    "read its variables with tf.train.load_checkpoint and save them with numpy.savez, or restore the model "
-    f"and {FREEZING}",
+    "part of a TensorFlow checkpoint whose .index file or data files are missing",
+    "copy all files that share its prefix",
     r".*\.data-\d{5}-of-\d{5}|.*(ckpt|-\d+|variables)\.(index|meta)",
     rb"model_checkpoint_path:",
 )
 CORE_ML = Unread("a Core ML model", _ORIGINAL, r".*\.ml(model|package)")
 ALL = (
-    *(SAVED_MODEL, ORBAX, KERAS, TENSORFLOW_CHECKPOINT, CORE_ML),
+    *(OTHER_SAVED_MODEL, ORBAX, KERAS, TENSORFLOW_CHECKPOINT, CORE_ML),
     Unread(
         "an HDF5 file",
         f"if it is a Keras model, {_KERAS_EXPORT}; otherwise read it with h5py and save it with numpy.savez",
@@ -89,13 +89,6 @@ def refuse(path: Path, names: Collection[str], *kinds: Unread) -> None:
             raise kind.refusal(path)
 
 
-def refuse_checkpoint_part(path: Path) -> None:
-    # TensorFlow names a checkpoint by a prefix of its files, none of which starts in a telling way.
-    prefix = re.sub(r"\.(index|meta|data-\d{5}-of-\d{5})$", "", str(path))
-    if os.path.isfile(f"{prefix}.index") and (prefix != str(path) or not os.path.lexists(path)):
-        raise TENSORFLOW_CHECKPOINT.refusal(path)
-
-
 def recognise(file: Blob) -> SourceError | None:
     """The refusal of a file whose content shows what it is."""
     from streampack.storage.archive import base_names
@@ -117,5 +110,4 @@ def recognise(file: Blob) -> SourceError | None:
     kinds = [kind for kind in ALL if kind.start and re.match(kind.start, head, re.DOTALL)]
     # These are protobuf files without a signature, which a guess could take for a graph.
     kinds += [kind for kind in (CORE_ML, TENSORFLOW_CHECKPOINT) if kind.has_name(name)]
-    kinds += [SAVED_MODEL] if head.startswith((b"\x08\x01\x12", b"saved_model_schema_version")) else []
     return kinds[0].refusal(file.path) if kinds else None

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePath, PureWindowsPath
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from streampack.core.blobs import TICK_NS, Blob, Stamp, StampsByPath
 from streampack.core.errors import SourceError, os_errors_as
@@ -28,6 +28,9 @@ from streampack.storage.files import (
 )
 from streampack.storage.records import Memo
 from streampack.storage.remote.urls import Url, can_list, path_of
+
+if TYPE_CHECKING:
+    from streampack.core.recipes import Reduction
 
 T = TypeVar("T")
 
@@ -58,6 +61,8 @@ class SourceFiles:
         self._held_places: list[Path] = []
         self._descriptors: list[int] = []
         self.sought: StampsByPath = {}
+        # For a format that records checksums: reductions that object to a damaged view, each with its name.
+        self.checks: dict[Reduction, str] = {}
         # No stamp vouches for this memo, so each of its topics has to hold a key of its own.
         self.shared_memo: Memo = earlier[_SHARED][1] if earlier and _SHARED in earlier else {}
 

@@ -19,6 +19,7 @@ from streampack.pack.single_files import records_folder
 from streampack.storage.remote.urls import Url, names_in, path_of
 
 _MAX_DEPTH, _MAX_FOLDERS = 3, 200
+_BESIDE_A_SAVED_MODEL = "fingerprint.pb", "keras_metadata.pb", "saved_model_debug_info.pb"
 
 
 def locate(path: Path) -> list[Path]:
@@ -32,7 +33,9 @@ def locate(path: Path) -> list[Path]:
     # Dot files are editors' and writers' temporaries, or macOS resource forks.
     names = [name for name in present if not name.startswith(".") and not naming.is_training_state(name)]
     if not (found := _exported(path, names)):
-        unread.refuse(path, names, unread.SAVED_MODEL)
+        if "saved_model.pb" in names:  # TensorFlow's format takes this folder.
+            return []
+        unread.refuse(path, names, unread.OTHER_SAVED_MODEL)
         if distributed := _distributed(path, names):
             return distributed
         if found := _checkpoint(path, names):
@@ -58,6 +61,7 @@ def weight_files(folder: Path) -> Iterator[Path]:
         for name in sorted(names):
             could_be = ending([name], ".safetensors", ".onnx", ".gguf", *CHECKPOINTS) or unread.by_name(name)
             is_candidate = could_be and not name.startswith(".") and not naming.is_training_state(name)
+            is_candidate = is_candidate and name not in _BESIDE_A_SAVED_MODEL
             if is_candidate and not os.path.isdir(records_folder(path := path_of(parent) / name)):
                 yield path
 

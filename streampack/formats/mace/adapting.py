@@ -89,7 +89,7 @@ def _translated(model: Model, graph: Graph, options: Options, file: Blob) -> Mod
         and options[RUNTIME] == "dsp"
         and prequantized.is_quantized(graph.proto)
     ):
-        model.notes += prequantized.write(writer, graph.proto, model, options)
+        model.notes += prequantized.write(writer, graph, model, options)
     else:
         model = graph.in_standard_ops(
             model, options, file, Translation(is_lowered=True, keeps_limits=quantizes(options))

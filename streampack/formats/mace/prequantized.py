@@ -13,11 +13,12 @@ from streampack.formats.mace.hexagon import DSP, PADDINGS, Graph, Port, Result, 
 from streampack.formats.mace.messages import NetWriter
 from streampack.formats.mace.quantizing import UINT8
 from streampack.formats.tensorflow import graphdef
+from streampack.formats.tensorflow.graph import TensorFlowGraph
 from streampack.formats.tensorflow.graphdef_pb2 import Graph as GraphDef
+from streampack.formats.tensorflow.nodes import FlatNode
+from streampack.formats.tensorflow.nodes import Port as Source
 from streampack.formats.tensorflow.translation.call import TABLE, Call
 from streampack.formats.tensorflow.translation.ends import Ends, find_ends
-from streampack.formats.tensorflow.translation.flatten import FlatNode
-from streampack.formats.tensorflow.translation.flatten import Port as Source
 from streampack.graph.building.builder import Builder, weight
 from streampack.graph.building.finishing import tensor_of
 from streampack.graph.building.replay import NO_LOWERING, NOT_THESE_INPUTS, UNFORESEEN
@@ -78,11 +79,11 @@ def is_quantized(graph: GraphDef) -> bool:
     return any(node.op in _QUANTIZED for node in graph.node)
 
 
-def write(writer: NetWriter, graph_def: GraphDef, model: Model, options: Options) -> list[str]:
+def write(writer: NetWriter, source: TensorFlowGraph, model: Model, options: Options) -> list[str]:
     """Write the graph's Hexagon ops to `writer`, and return notes for the user."""
     if options[RANGES]:
         raise UsageError("the graph is quantized already, and has no use for --ranges")
-    ends = find_ends(graph_def, model, options)
+    ends = find_ends(source.proto, source.signature, options)
     _Mapping(Graph(writer), model, ends).run()
     if {op.type for op in writer.net.op} & {"INPUT", "OUTPUT"}:
         ends.notes.append(

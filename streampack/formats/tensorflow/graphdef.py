@@ -1,7 +1,8 @@
 """Reading the nodes of a TensorFlow graph."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from streampack.core import dtypes
 from streampack.formats.tensorflow.graphdef_pb2 import Attribute, Graph, Node, Shape, Type
@@ -38,11 +39,29 @@ _REFERENCE = 100  # added to a type's number to make its reference type
 _LAST_WITHOUT_SCALARS = 21
 
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
+VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 # Nodes of these ops are not outputs, even if nothing reads them.
 _NO_RESULTS = (*PLACEHOLDERS, "PlaceholderWithDefault", "Const", "NoOp", "Assert", "PrintV2")
 _NO_RESULT_FAMILIES = ("Assign", "Apply", "ResourceApply", "Save", "Restore", "VarIs")
 
 Sizes = tuple[int | None, ...]
+
+
+class SignatureTensor(NamedTuple):
+    reference: str  # to an output of a node
+    type: int
+    shape: Sizes | None
+
+
+class Signature(NamedTuple):
+    """The inputs and outputs of a SavedModel's function, by the names that its callers use."""
+
+    inputs: dict[str, SignatureTensor]
+    outputs: dict[str, SignatureTensor]
+    # Why it cannot be translated. The weights can still be stored.
+    refusal: str = ""
+    # The variables that it writes to, each with a node that does.
+    changes: Mapping[str, str] = {}
 
 
 def dtype_of(number: int) -> dtypes.DType | None:
@@ -89,6 +108,11 @@ def likely_outputs(graph: Graph) -> list[Node]:
     ]
 
 
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    yield from graph.node
+    for function in graph.library.function:
+        yield from function.node_def
+
+
 def op_counts(graph: Graph) -> dict[str, int]:
-    inner = (node for function in graph.library.function for node in function.node_def)
-    return dict(Counter(node.op for node in (*graph.node, *inner)).most_common())
+    return dict(Counter(node.op for node in all_nodes(graph)).most_common())

@@ -26,7 +26,7 @@ from streampack.storage.wire import FIXED32, FIXED64, VARINT, Scanner, WireError
 MAX_TEXT = 64 << 20
 
 _PAYLOAD_FIELD = Tensor.DESCRIPTOR.fields_by_name["streampack_payload"].number
-_SCHEMA = Schema(
+SCHEMA = Schema(
     {
         "graph": {1: "node", 2: "library"},
         "library": {1: "function"},
@@ -54,14 +54,18 @@ def read(file: Blob, files: SourceFiles, options: Options) -> Model:
     return _read_text(file) if is_text(file) else _read_binary(file)
 
 
+def stripped(file: Blob, schema: Schema) -> Stripper:
+    with file.open() as descriptor:
+        return Stripper(Scanner(partial(file.read_at, descriptor), file.size), schema)
+
+
 def _read_binary(file: Blob) -> Model:
     try:
-        with file.open() as descriptor:
-            stripper = Stripper(Scanner(partial(file.read_at, descriptor), file.size), _SCHEMA)
+        stripper = stripped(file, SCHEMA)
         return _model(file, Graph.FromString(stripper.skeleton), stripper.payloads)
     except (WireError, DecodeError) as error:
         raise SourceError(
-            f"{file.path} is truncated, damaged or not a valid GraphDef: {_reason(error)}"
+            f"{file.path} is truncated, damaged or not a valid GraphDef: {reason(error)}"
         ) from None
 
 
@@ -76,11 +80,11 @@ def _read_text(file: Blob) -> Model:
         return _model(file, text_format.Merge(text, Graph(), allow_unknown_field=True), [])
     except (text_format.Error, ValueError, RecursionError, WireError) as error:
         raise SourceError(
-            f"{file.path} is truncated or not a valid GraphDef in text: {_reason(error):.200}"
+            f"{file.path} is truncated or not a valid GraphDef in text: {reason(error):.200}"
         ) from None
 
 
-def _reason(error: Exception) -> str:
+def reason(error: Exception) -> str:
     """Only a WireError's text is written for the user."""
     if isinstance(error, WireError):
         return str(error)
@@ -94,7 +98,12 @@ def _reason(error: Exception) -> str:
 
 
 def _model(file: Blob, graph: Graph, payloads: list[Payload]) -> Model:
-    _check_structure(graph)
+    check_structure(graph)
+    return with_constants(file, graph, payloads)
+
+
+def with_constants(file: Blob, graph: Graph, payloads: list[Payload]) -> Model:
+    """A model whose tensors are the graph's constants. Their values are taken out of the graph."""
     model = Model({}, TensorFlowGraph(graph))
     for name, node in _constants(graph):
         if "value" not in node.attr or not node.attr["value"].HasField("tensor") or name in model.tensors:
@@ -122,7 +131,7 @@ def _constants(graph: Graph) -> Iterator[tuple[str, Node]]:
         yield from ((f"{prefix}/{node.name}", node) for node in function.node_def if node.op == "Const")
 
 
-def _check_structure(graph: Graph) -> None:
+def check_structure(graph: Graph) -> None:
     """Protobuf has no end marker, so a file cut between two nodes parses without an error."""
     names = {node.name for node in graph.node}
     if not names or len(names) < len(graph.node) or not all(node.name and node.op for node in graph.node):

@@ -1,6 +1,7 @@
 """Adding steps to an ONNX graph. A value's transpose is put off until an op needs it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -48,6 +49,18 @@ class Builder:
         folding.add_results(step, count, self._inferences)
         self.steps.append(step)
         return step.outputs
+
+    @contextmanager
+    def adding_to(self, steps: list[Step]) -> Iterator[None]:
+        """Within the block, new steps go into this list, which is that of a subgraph."""
+        outer, self.steps, count = self.steps, steps, len(self._transposed)
+        try:
+            yield
+        finally:
+            self.steps = outer
+            # Nothing outside the subgraph can read its results.
+            newer = [self._transposed.popitem() for _ in range(len(self._transposed) - count)]
+            self._transposed.update((key, wire) for key, wire in newer if wire.is_constant)
 
     def release(self) -> None:
         """Break the reference cycles between steps and wires, to free their memory before the next pass."""

@@ -1,9 +1,9 @@
 """From steps to a model: dropping those that no output needs, naming the wires, and listing the weights."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
-from onnx import GraphProto, ValueInfoProto, helper, numpy_helper
+from onnx import AttributeProto, GraphProto, ValueInfoProto, helper, numpy_helper
 
 from streampack.core.blobs import Blob
 from streampack.core.layouts import Literal
@@ -12,7 +12,7 @@ from streampack.core.names import Names
 from streampack.core.tensors import Tensor, View
 from streampack.graph import walk
 from streampack.graph.building.builder import Builder
-from streampack.graph.building.wires import OPSET, Step, Wire
+from streampack.graph.building.wires import OPSET, Step, Subgraph, Wire
 from streampack.graph.element_types import TO_ONNX
 from streampack.graph.onnx_graph import OnnxGraph
 
@@ -81,11 +81,26 @@ def finish(build: Builder, inputs: Mapping[str, Wire], outputs: Mapping[str, Wir
     name_of = _Namer(body, names, file)
     # The source's own weights are named first, so that they keep their names.
     for wire in sorted(
-        (wire for step in steps for wire in step.inputs if wire and wire.is_constant),
+        (wire for step in _with_inner(steps) for wire in step.inputs if wire and wire.is_constant),
         key=lambda wire: not wire.tensor,
     ):
         name_of(wire)
-    origins = {}
+    origins: dict[str, str] = {}
+    _add_nodes(body, steps, name_of, origins)
+    body.input.extend(_declared(name, wire) for name, wire in inputs.items())
+    body.output.extend(_declared(name, wire) for name, wire in outputs.items())
+    limits = {name: wire.limits for wire, name in names.items() if wire.limits}
+    return Model(name_of.tensors, OnnxGraph(model, limits=limits, origins=origins))
+
+
+def _with_inner(steps: list[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for inner in step.subgraphs:
+            yield from _with_inner(inner.steps)
+
+
+def _add_nodes(body: GraphProto, steps: list[Step], name_of: _Namer, origins: dict[str, str]) -> None:
     for step in steps:
         results = [name_of.fresh(wire.label) if wire.is_constant else name_of(wire) for wire in step.outputs]
         if results[0] != step.label:
@@ -94,12 +109,14 @@ def finish(build: Builder, inputs: Mapping[str, Wire], outputs: Mapping[str, Wir
             op_type=step.op, input=list(map(name_of, step.inputs)), output=results, name=results[0]
         )
         for name, value in sorted(step.attributes.items()):
-            if value is not None:
+            if isinstance(value, Subgraph):
+                inner = node.attribute.add(name=name, type=AttributeProto.GRAPH).g
+                inner.name = f"{results[0]}/{name}"
+                inner.input.extend(_declared(name_of(wire), wire) for wire in value.inputs)
+                _add_nodes(inner, value.steps, name_of, origins)
+                inner.output.extend(_declared(name_of(wire), wire) for wire in value.outputs)
+            elif value is not None:
                 node.attribute.append(helper.make_attribute(name, value))
-    body.input.extend(_declared(name, wire) for name, wire in inputs.items())
-    body.output.extend(_declared(name, wire) for name, wire in outputs.items())
-    limits = {name: wire.limits for wire, name in names.items() if wire.limits}
-    return Model(name_of.tensors, OnnxGraph(model, limits=limits, origins=origins))
 
 
 def needed(steps: list[Step], wanted: set[Wire]) -> list[Step]:
@@ -107,7 +124,7 @@ def needed(steps: list[Step], wanted: set[Wire]) -> list[Step]:
     for step in reversed(steps):
         if any(wire in wanted and not wire.is_constant for wire in step.outputs):
             found.append(step)
-            wanted.update(filter(None, step.inputs))
+            wanted.update(filter(None, step.inputs), *(inner.captured for inner in step.subgraphs))
     return found[::-1]
 
 

@@ -139,6 +139,20 @@ class Step:
     opset: int = OPSET
     origin: Origin = field(default_factory=Origin)
 
+    @property
+    def subgraphs(self) -> "list[Subgraph]":
+        return [value for value in self.attributes.values() if isinstance(value, Subgraph)]
+
+
+@dataclass(eq=False, slots=True)
+class Subgraph:
+    """The value of an attribute of a Step, such as the body of a Loop."""
+
+    inputs: list[Wire]
+    steps: list[Step]
+    outputs: list[Wire]
+    captured: set[Wire]  # what it reads of the graphs around it, and its constants
+
 
 class Value(NamedTuple):
     """A tensor in the source's order of axes. `wire` holds it transposed by `order`, if that is set.

@@ -20,7 +20,7 @@ from streampack.graph.building.wires import UnsupportedError, Value, Wire, inver
 _WIDEST = 2**31
 
 
-@translates("Shape ShapeN")
+@translates("Shape ShapeN VariableShape")
 def shape(call: Call) -> Result:
     return [
         call.build.cast(call.build.shape(value), call.dtype("out_type", TF_INT32)) for value in call.inputs

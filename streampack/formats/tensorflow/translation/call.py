@@ -8,7 +8,7 @@ import numpy as np
 
 from streampack.core.dtypes import DType
 from streampack.formats.tensorflow import graphdef
-from streampack.formats.tensorflow.translation.flatten import FlatNode
+from streampack.formats.tensorflow.nodes import FlatNode
 from streampack.graph.building.builder import Builder, Operand
 from streampack.graph.building.wires import Order, UnsupportedError, Value, Wire
 

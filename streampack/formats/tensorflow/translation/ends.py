@@ -1,16 +1,18 @@
-"""Where a TensorFlow graph starts and ends: --input-node, --output-node, or what the graph shows."""
+"""Where a TensorFlow graph starts and ends: --input-node, --output-node, its signature, or what it shows."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from streampack.core import dtypes
-from streampack.core.errors import UsageError
-from streampack.core.model import Model
+from streampack.core.errors import ConversionError, UsageError, name_some
 from streampack.core.options import Options
 from streampack.core.spelling import suggestion
 from streampack.formats.tensorflow import graphdef
+from streampack.formats.tensorflow.flatten import flatten
+from streampack.formats.tensorflow.graphdef import Signature, SignatureTensor
 from streampack.formats.tensorflow.graphdef_pb2 import Graph
-from streampack.formats.tensorflow.translation.flatten import FlatNode, Port, between, flatten
+from streampack.formats.tensorflow.nodes import FlatNode, Port
+from streampack.formats.tensorflow.ordering import between
 from streampack.graph.building.wires import Sizes, Wire
 
 # The attributes that give a result's type, the most specific first.
@@ -44,23 +46,29 @@ class Ends(NamedTuple):
     inputs: dict[Port, Input]
     outputs: dict[str, Port]
     nodes: list[FlatNode]
+    all_nodes: list[FlatNode]  # also those in loops and branches
     # Placeholders that cannot be inputs, with the cause.
     unusable: dict[str, str]
     notes: list[str]
 
 
-def find_ends(graph: Graph, model: Model, options: Options) -> Ends:
+def find_ends(graph: Graph, signature: Signature | None, options: Options) -> Ends:
+    if signature and signature.refusal:
+        raise ConversionError(f"{signature.refusal}. --weights-only drops the graph")
     nodes = flatten(graph)
     declared = {
         node.name: graphdef.placeholder_shape(graph, node)
         for node in graph.node
         if node.op.startswith("Placeholder")
     }
+    signature = signature or Signature({}, {})
+    signed = {graphdef.split(tensor.reference): name for name, tensor in signature.inputs.items()}
+    shapes = {port: signature.inputs[name].shape for port, name in signed.items()}
     inputs: dict[Port, Input] = {}
     notes = []
     for name, shape in (dict.fromkeys(options.fixed_inputs) | options.inputs).items():
-        port = _port("--input-node", name, nodes)
-        old = declared.get(port[0])
+        port = _port("--input-node", name, nodes, signature.inputs)
+        old = declared.get(port[0], shapes.get(port))
         if (wire := _input(nodes, port, old if shape is None else shape)) is None:
             raise UsageError(f"--input-node {name!r} is not numbers; choose a later node")
         if (
@@ -79,15 +87,32 @@ def find_ends(graph: Graph, model: Model, options: Options) -> Ends:
             )
         else:
             raise UsageError(f"--input-node {name!r} is no scalar placeholder, and so takes no value")
-    names = list(options.output_node) or _likely_outputs(graph, nodes)
-    ordered, ends = between(nodes, inputs, [_port("--output-node", name, nodes) for name in names])
+    typed = set(inputs)
+    for port, name in signed.items():
+        is_free = port not in typed and nodes[port[0]].op != FIXED
+        if is_free and (wire := _input(nodes, port, declared.get(port[0], shapes[port]))):
+            inputs[port] = Input(name, wire)
+    # The signature's inputs keep their order, whichever of them were given a shape.
+    inputs = {port: inputs[port] for port in (*signed, *inputs) if port in inputs}
+    names = list(options.output_node or signature.outputs) or _likely_outputs(graph, nodes)
+    outputs = [_port("--output-node", name, nodes, signature.outputs) for name in names]
+    ordered, ends, all_nodes = between(nodes, inputs, outputs)
+    if state := [node.name for node in ordered if node.name in signature.changes]:
+        raise ConversionError(
+            f"the outputs depend on {name_some(state)}, which the signature changes as it runs (at "
+            f"{signature.changes[state[0]]!r}), and a converted model keeps no state. Export a function that "
+            "takes the state as an input and returns it; --weights-only drops the graph"
+        )
 
-    read = {*ends, *(port for node in ordered for port in node.inputs)}
-    notes += [
-        f"no output depends on --input-node {given.name!r}"
-        for port, given in inputs.items()
-        if port not in read
-    ]
+    read = {*ends, *(port for node in all_nodes for port in node.inputs)}
+    read.update(port for node in all_nodes for region in node.regions for port in region.results.values())
+    # A caller feeds all inputs of a signature, so one that is not read only goes if the graph is cut.
+    is_cut = bool(options.output_node or typed - signed.keys())
+    for port in [port for port in inputs if port not in read]:
+        if port in typed:
+            notes.append(f"no output depends on --input-node {inputs[port].name!r}")
+        elif is_cut:
+            del inputs[port]
     unusable = {}
     needed = {node.name for node in ordered}
     for node in (node for node in nodes.values() if node.op in graphdef.PLACEHOLDERS and node.name in needed):
@@ -96,13 +121,16 @@ def find_ends(graph: Graph, model: Model, options: Options) -> Ends:
         else:
             unusable[node.name] = "it is not numbers"
     ordered = [node for node in ordered if node.op not in graphdef.PLACEHOLDERS or node.name in unusable]
-    return Ends(inputs, dict(zip(names, ends, strict=True)), ordered, unusable, notes)
+    return Ends(inputs, dict(zip(names, ends, strict=True)), ordered, all_nodes, unusable, notes)
 
 
-def _port(option: str, name: str, nodes: Mapping[str, FlatNode]) -> Port:
-    port = graphdef.split(name)
+def _port(
+    option: str, name: str, nodes: Mapping[str, FlatNode], signed: Mapping[str, SignatureTensor]
+) -> Port:
+    """A name of the signature comes before that of a node."""
+    port = graphdef.split(signed[name].reference if name in signed else name)
     if port[0] not in nodes:
-        hint = suggestion(port[0], nodes) or "; 'streampack inspect' shows the likely ones"
+        hint = suggestion(port[0], [*signed, *nodes]) or "; 'streampack inspect' shows the likely ones"
         raise UsageError(f"{option}: the graph has no node {name!r}{hint}")
     return port
 

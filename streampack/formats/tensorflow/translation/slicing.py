@@ -178,10 +178,12 @@ def _check_indexes(indexes: Value, sizes: Sizes) -> None:
             raise UnsupportedError("one of its indexes is negative, or past the end of its input")
 
 
-@translates("Gather GatherV2")
+@translates("Gather GatherV2 ResourceGather")
 def gather(call: Call) -> Result:
     build, (table, indexes, *_) = call.build, call.inputs
     batch = call.attribute("batch_dims", 0)
+    if batch < 0 and not call.inputs[2:]:
+        batch += indexes.rank
     axis = call.axis(2, table) if call.inputs[2:] else batch
     if 0 not in (table.shape or ()):
         _check_indexes(indexes, (table.shape[axis] if table.shape else None,))
@@ -230,7 +232,7 @@ def invert(call: Call) -> Result:
     return build("ScatterElements", order, order, build.cast(places, order.dtype))
 
 
-@translates("GatherNd")
+@translates("GatherNd ResourceGatherNd")
 def gather_points(call: Call) -> Result:
     build, (table, indexes) = call.build, call.inputs
     if indexes.shape and indexes.shape[-1] == 0:

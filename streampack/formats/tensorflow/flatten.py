@@ -1,31 +1,27 @@
-"""A TensorFlow graph as the nodes between its inputs and outputs, with calls inlined and Identities gone."""
+"""A TensorFlow graph as one set of nodes, with its functions inlined."""
 
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from streampack.core.errors import ConversionError
 from streampack.formats.tensorflow import graphdef
+from streampack.formats.tensorflow.frames import raise_loops
 from streampack.formats.tensorflow.graphdef_pb2 import Function, Graph, Node
+from streampack.formats.tensorflow.nodes import (
+    BRANCH_ARGUMENT,
+    CONDITIONS,
+    LOOP_ARGUMENT,
+    LOOPS,
+    SWITCHES,
+    FlatNode,
+    Port,
+    Region,
+    add_node,
+)
 
 MAX_NODES = 2_000_000
 _MAX_CALL_DEPTH = 100
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
-_CONDITIONS = ("If", "StatelessIf")
-SWITCHES = ("Switch", "RefSwitch")
-# These ops pass their inputs through: output n is input n.
-PASSING = (
-    *("Identity", "IdentityN", "StopGradient", "PreventGradient", "PlaceholderWithDefault", "Snapshot"),
-    *(
-        "CheckNumerics",
-        "CheckNumericsV2",
-        "EnsureShape",
-        "ReadVariableOp",
-        "RefIdentity",
-        "Print",
-        "DeepCopy",
-    ),
-)
 # Inside a function, outputs are referred to by name. These names are not an op's first output.
 _LATER_OUTPUTS = {
     "indices": 1,
@@ -36,22 +32,6 @@ _LATER_OUTPUTS = {
     "idx": 1,
 }
 
-Port = tuple[str, int]
-
-
-@dataclass(eq=False, slots=True)
-class FlatNode:
-    """A node of the flattened graph, with its inputs as ports and its attributes as Python values."""
-
-    name: str
-    op: str
-    inputs: list[Port]
-    attributes: dict[str, Any] = field(default_factory=dict)
-    # For a constant, its name in the model.
-    tensor: str = ""
-    # For a call, the results of the Switches that decide whether it is reached.
-    pivots: list[Port] = field(default_factory=list)
-
 
 def flatten(graph: Graph) -> dict[str, FlatNode]:
     functions = {function.signature.name: function for function in graph.library.function}
@@ -59,6 +39,7 @@ def flatten(graph: Graph) -> dict[str, FlatNode]:
         node.name: _flat(node, node.name, node.name, map(graphdef.split, _data_inputs(node)), {})
         for node in graph.node
     }
+    raise_loops(nodes)
     # A constant in a branch depends on the branch's Switch through a control input.
     for node in (node for node in graph.node if node.op == "Const"):
         pivots = (nodes.get(reference[1:]) for reference in node.input if reference.startswith("^"))
@@ -66,8 +47,8 @@ def flatten(graph: Graph) -> dict[str, FlatNode]:
     pending = [(node, 0) for node in nodes.values()]
     while pending:
         call, depth = pending.pop()
-        if call.op in _CONDITIONS and call.inputs:
-            pending += [(branch, depth) for branch in _as_switches(call, nodes)]
+        if call.op in (*CONDITIONS, *LOOPS) and call.inputs and not call.regions:
+            pending += [(inner, depth) for inner in _add_regions(call, nodes)]
         callee = call.attributes.get("f") if call.op in _CALLS else None
         if function := functions.get(getattr(callee, "name", call.op)):
             if depth == _MAX_CALL_DEPTH or len(nodes) > MAX_NODES:
@@ -89,36 +70,26 @@ def _is_pivot(node: FlatNode, nodes: Mapping[str, FlatNode]) -> bool:
     return node.op == "Identity" and any(source and source.op in SWITCHES for source in sources)
 
 
-def _as_switches(call: FlatNode, nodes: dict[str, FlatNode]) -> list[FlatNode]:
-    """Rewrites an If as TensorFlow 1 spells it. Returns the calls of its two branches."""
-
-    def added(label: str, op: str, inputs: list[Port], **fields: Any) -> FlatNode:
-        name = f"{call.name}/{label}"
-        while name in nodes:
-            name += "_"
-        nodes[name] = FlatNode(name, op, inputs, **fields)
-        return nodes[name]
-
-    condition = call.inputs[0]
-    pivot, *switches = (
-        added(f"switch{index}", "Switch", [port, condition]) for index, port in enumerate(call.inputs)
-    )
-    branches = [
-        added(
-            side,
-            _CALLS[0],
-            [(switch.name, taken) for switch in switches],
-            attributes={"f": call.attributes.get(f"{side}_branch")},
-            pivots=[(pivot.name, taken)],
-        )
-        for taken, side in enumerate(("else", "then"))
-    ]
-    merges = [
-        added(f"merge{index}", "Merge", [(branch.name, index) for branch in branches])
-        for index in range(len(call.attributes.get("Tout") or ()))
-    ]
-    call.op, call.inputs = "IdentityN", [(merge.name, 0) for merge in merges]
-    return branches
+def _add_regions(owner: FlatNode, nodes: dict[str, FlatNode]) -> list[FlatNode]:
+    """Give an If or a While its regions, each of which is one call. Returns those calls."""
+    is_loop, calls = owner.op in LOOPS, []
+    outputs = owner.inputs if is_loop else owner.attributes.get("Tout")
+    for side in ("cond", "body") if is_loop else ("else", "then"):
+        name, arguments = f"{owner.name}/{side}", {}
+        # The first input of an If is its condition.
+        for position in range(not is_loop, len(owner.inputs)):
+            op, port = (
+                (LOOP_ARGUMENT, (owner.name, position))
+                if is_loop
+                else (BRANCH_ARGUMENT, owner.inputs[position])
+            )
+            arguments[position] = add_node(nodes, FlatNode(f"{name}/argument{position}", op, [port])).name
+        callee = {"f": owner.attributes.get(side if is_loop else f"{side}_branch")}
+        inputs = [(argument, 0) for argument in arguments.values()]
+        calls.append(call := add_node(nodes, FlatNode(name, _CALLS[0], inputs, callee)))
+        count = 1 if side == "cond" else len(outputs) if isinstance(outputs, list) else 0
+        owner.regions += (Region(arguments, {index: (call.name, index) for index in range(count)}),)
+    return calls
 
 
 def _data_inputs(node: Node) -> list[str]:
@@ -165,51 +136,9 @@ def _inline(
         _flat(node, prefix + node.name, f"{signature.name}/{node.name}", map(port, _data_inputs(node)), given)
         for node in function.node_def
     ]
-    for node in inner:
-        node.pivots = call.pivots
-        node.inputs = list(call.pivots) if node.op == "Const" else node.inputs
     nodes.update((node.name, node) for node in inner)
     call.op, call.inputs = (
         "IdentityN",
         [port(function.ret.get(argument.name, "")) for argument in signature.output_arg],
     )
     return inner
-
-
-def between(
-    nodes: Mapping[str, FlatNode], inputs: Collection[Port], outputs: list[Port]
-) -> tuple[list[FlatNode], list[Port]]:
-    """The nodes that the outputs need, and the outputs' ports with pass-through ops skipped.
-
-    The nodes are in topological order, unless they form a loop.
-    """
-    origins: dict[Port, Port] = {}
-
-    def origin(port: Port) -> Port:
-        chain: dict[Port, None] = {}
-        while port not in inputs and port not in origins and (node := _node(nodes, port)).op in PASSING:
-            if port in chain or port[1] >= len(node.inputs):
-                raise ConversionError(f"the graph is damaged: nothing gives {node.name!r} a value")
-            chain[port], port = None, node.inputs[port[1]]
-        port = origins.get(port, port)
-        origins.update(dict.fromkeys(chain, port))
-        return port
-
-    ends = list(map(origin, outputs))
-    ordered, seen = [], set()
-    pending: list[Port | FlatNode] = [*reversed(ends)]
-    while pending:
-        if isinstance(item := pending.pop(), FlatNode):
-            ordered.append(item)
-        elif item not in inputs and item[0] not in seen:
-            seen.add(item[0])
-            node = _node(nodes, item)
-            node.inputs = list(map(origin, node.inputs))
-            pending += [node, *reversed(node.inputs)]
-    return ordered, ends
-
-
-def _node(nodes: Mapping[str, FlatNode], port: Port) -> FlatNode:
-    if port[0] not in nodes:
-        raise ConversionError(f"the graph is damaged: it reads {port[0]!r}, which it does not have")
-    return nodes[port[0]]

@@ -1,0 +1,1 @@
+"""SavedModels: a graph with named signatures, and a checkpoint of its variables."""

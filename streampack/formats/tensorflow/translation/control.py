@@ -1,0 +1,178 @@
+"""If and While, as ONNX's If and Loop."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+from streampack.formats.tensorflow.nodes import FlatNode, Region
+from streampack.formats.tensorflow.translation.forms import Form, crossing, form_of, joined, stand_in
+from streampack.formats.tensorflow.translation.lists import Item, TensorList
+from streampack.formats.tensorflow.translation.widening import BOOL
+from streampack.graph.building.builder import INT64, Builder
+from streampack.graph.building.subgraphs import add_owner, subgraph
+from streampack.graph.building.wires import Step, UnsupportedError, Value, Wire
+
+# ONNX's parser stops at 100 nested messages, and each subgraph takes three.
+MAX_DEPTH = 30
+
+# By their position among the inputs or the outputs of an If or a While.
+Items = dict[int, Item]
+
+
+class Control:
+    def __init__(self, build: Builder, run: Callable[[Region, Mapping[int, Item]], Items]) -> None:
+        """`run` translates a region with these arguments, and gives its results."""
+        self._build, self._run = build, run
+        self._depth = 0
+        # An inner loop is translated again with its outer one. Starting from the forms that it ended with
+        # keeps the time from doubling with each level.
+        self._forms: dict[tuple[FlatNode, int], Form] = {}
+
+    @contextmanager
+    def _inside(self, steps: list[Step], given: Items) -> Iterator[None]:
+        """Add to the steps of a subgraph that reads `given`, which it may not change: it may never run."""
+        if self._depth == MAX_DEPTH:
+            raise UnsupportedError(f"loops and branches nest deeper than the limit of {MAX_DEPTH}")
+        wires = _shared(given.values())
+        unranked, label = [wire for wire in wires if wire.shape is None], self._build.label
+        self._depth += 1
+        try:
+            with self._build.adding_to(steps):
+                yield
+        finally:
+            self._depth -= 1
+            self._build.label = label
+            for wire in unranked:
+                wire.shape = None
+
+    def branch(self, node: FlatNode, given: Items) -> Items:
+        build, condition = self._build, _truth(self._build, given[0])
+        if condition.array is not None:
+            return self._run(node.regions[bool(condition.array)], given)
+        steps: tuple[list[Step], ...] = ([], [])
+        sides = []
+        for region, own in zip(node.regions, steps, strict=True):
+            with self._inside(own, given):
+                sides.append(self._run(region, given))
+        first, second = sides
+        forms = {at: joined(form_of(item, item), form_of(second[at], item)) for at, item in first.items()}
+        graphs = {}
+        for name, results, own in zip(("else_branch", "then_branch"), sides, steps, strict=True):
+            with self._inside(own, given):
+                graphs[name] = subgraph(own, [], self._crossing(results, forms))
+        results = _stand_ins(forms, first, node.name)
+        add_owner(build, "If", [condition], graphs, self._crossing(results, forms))
+        return results
+
+    def loop(self, node: FlatNode, given: Items) -> Items:
+        """ONNX's Loop takes the first answer of the condition as an input, and the others from its body."""
+        build, body = self._build, node.regions[1]
+        starts = self._goes_on(node, given)
+        forms = {at: form_of(given[at], given[at]) for at in body.results}
+        forms = {at: joined(form, self._forms.get((node, at), form)) for at, form in forms.items()}
+        # The body is translated for the shapes of the first turn. Any that it changes is then left open,
+        # until the shapes that go in are those that come out.
+        while True:
+            steps: list[Step] = []
+            before = _stand_ins(forms, given, f"{node.name}/in")
+            with self._inside(steps, given):
+                after = self._run(body, given | before)
+                collected = _collected(node, given, before, after)
+                after |= {at: _without_rows(after[at]) for at in collected}
+                wider = {at: joined(form, form_of(after[at], given[at])) for at, form in forms.items()}
+                if wider == forms:
+                    outputs = [*self._crossing(after, forms), *collected.values()]
+                    outputs.insert(0, self._goes_on(node, given | after))
+                    break
+            forms = wider
+        self._forms.update(((node, at), form) for at, form in forms.items())
+        counters = [Wire(INT64, (), f"{node.name}/turn"), Wire(BOOL, (), f"{node.name}/goes_on")]
+        graph = subgraph(steps, [*counters, *self._crossing(before, forms)], outputs)
+        results = _stand_ins(forms, given, node.name)
+        outputs = self._crossing(results, forms)
+        for at, element in collected.items():
+            outputs.append(Wire(element.dtype, (None, *Value(element).sizes), f"{node.name}:{at}"))
+            results[at] = replace(_without_rows(results[at]), rows=outputs[-1])
+        add_owner(build, "Loop", [None, starts, *self._crossing(given, forms)], {"body": graph}, outputs)
+        return results
+
+    def _goes_on(self, loop: FlatNode, variables: Items) -> Wire:
+        _shared(variables.values())
+        return _truth(self._build, self._run(loop.regions[0], variables)[0])
+
+    def _crossing(self, items: Items, forms: Mapping[int, Form]) -> list[Wire]:
+        return [wire for at, form in forms.items() for wire in crossing(self._build, items[at], form)]
+
+
+def _stand_ins(forms: Mapping[int, Form], others: Items, label: str) -> Items:
+    return {at: stand_in(form, others[at], f"{label}:{at}" if at else label) for at, form in forms.items()}
+
+
+def _shared(items: Iterable[Item]) -> list[Wire]:
+    """Keep anything from being folded into the ops that make these tensors, and return their wires."""
+    wires = [item.wire for item in items if isinstance(item, Value)]
+    for wire in wires:
+        wire.is_shared = True
+    return wires
+
+
+def _truth(build: Builder, item: Item) -> Wire:
+    """As in TensorFlow, a scalar is true if it is not zero, and any other tensor if it is not empty."""
+    if not isinstance(item, Value):
+        raise UnsupportedError("its condition is a list")
+    if item.shape == ():
+        return build.cast(item, BOOL)
+    count = build("ReduceProd", build.shape(item), keepdims=0)
+    if item.shape is None:
+        is_scalar = build("Equal", build("Size", build.shape(item)), 0)
+        nonzero = build("ReduceSum", build.cast(build.cast(item, BOOL), INT64), keepdims=0)
+        count = build("Where", is_scalar, nonzero, count)
+    result = build("Greater", count, 0)
+    result.shape = ()
+    return result
+
+
+def _collected(loop: FlatNode, given: Items, before: Items, after: Items) -> dict[int, Wire]:
+    """The lists that start unset and get their next element in each turn, each with that element.
+
+    ONNX's Loop collects those itself. Any other list is copied in each turn that writes to it.
+    """
+    condition, body = loop.regions
+    readers = Counter([*(port for node in body.nodes for port in node.inputs), *body.results.values()])
+    makers = {(node.name, 0): node for node in body.nodes}
+    positions = {(name, 0): at for at, name in body.arguments.items()}
+    found = {}
+    for at, port in body.results.items():
+        old, new, write = before[at], after[at], makers.get(port)
+        if not (isinstance(old, TensorList) and isinstance(new, TensorList) and write and new.last_written):
+            continue
+        if old.rows or positions.get(write.inputs[0]) != at or readers[write.inputs[0]] + readers[port] > 2:
+            continue
+        if write.op == "TensorListSetItem" and (index := positions.get(write.inputs[1], -1)) in before:
+            is_next = _counts_turns(given[index], before[index], after[index])
+        else:
+            first = given[at]
+            is_next = (
+                write.op == "TensorListPushBack" and isinstance(first, TensorList) and _is(first.length, 0)
+            )
+        if is_next and at not in condition.arguments:
+            found[at] = new.last_written
+    return found
+
+
+def _counts_turns(first: Item, old: Item, new: Item) -> bool:
+    if not (isinstance(first, Value) and isinstance(old, Value) and isinstance(new, Value)):
+        return False
+    step = new.wire.maker
+    others = [wire for wire in step.inputs if wire is not old.wire] if step and step.op == "Add" else []
+    return _is(first.wire, 0) and len(others) == 1 and _is(others[0], 1)
+
+
+def _is(wire: Wire | None, number: int) -> bool:
+    return wire is not None and wire.shape == () and wire.array is not None and wire.array.item() == number
+
+
+def _without_rows(item: Item) -> TensorList:
+    assert isinstance(item, TensorList)
+    return replace(item, rows=None, is_full=False)

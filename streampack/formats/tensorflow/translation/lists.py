@@ -1,0 +1,157 @@
+"""Tensor lists, which tf.TensorArray and Keras's recurrent layers use, as tensors with one more axis.
+
+So all elements of a list must have one shape. Others are refused, or fail when the model runs.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from streampack.core.dtypes import DType
+from streampack.formats.tensorflow.translation.call import Call, filled
+from streampack.formats.tensorflow.translation.widening import INT32
+from streampack.graph.building.builder import INT64, Builder
+from streampack.graph.building.folding import described
+from streampack.graph.building.wires import Sizes, UnsupportedError, Value, Wire
+
+
+@dataclass(frozen=True, eq=False)
+class TensorList:
+    dtype: DType
+    length: Wire  # an int64 scalar
+    # A vector with -1 for each unknown size, or None if even the rank is unknown.
+    element_shape: Wire | None
+    # Its first elements. The others have not been set, and read as zeros. If it has no row, its other sizes
+    # may be wrong: they often cannot be known before an element is.
+    rows: Wire | None = None
+    # It has a row for each element, and the right sizes.
+    is_full: bool = False
+    last_written: Wire | None = None
+
+
+Item = Value | TensorList
+# These take the call of an op, whose list input is passed apart from the others.
+_Maker = Callable[[Call], TensorList]
+_User = Callable[[Call, TensorList], Wire | TensorList]
+
+
+def _element_shape(build: Builder, given: Value) -> Wire | None:
+    """The scalar -1 stands for an unknown rank."""
+    return build.cast(given, INT64) if given.shape else None
+
+
+def _count(build: Builder, given: Value) -> Wire:
+    wire = build.cast(given, INT64)
+    return wire if wire.shape == () else build.reshape(wire, build.constant([]))
+
+
+def _empty(call: Call) -> TensorList:
+    build, is_reserved = call.build, call.node.op == "TensorListReserve"
+    length = _count(build, call[1]) if is_reserved else build.constant(0)
+    return TensorList(call.dtype("element_dtype"), length, _element_shape(build, call[0]))
+
+
+def _from_tensor(call: Call) -> TensorList:
+    build, rows = call.build, call.build.wire(call[0])
+    if (element_shape := _element_shape(build, call[1])) and element_shape.shape and element_shape.shape[0]:
+        Value(rows).of_rank(1 + element_shape.shape[0])
+    if not Value(rows).rank:
+        raise UnsupportedError("its input is a scalar")
+    length = build("Gather", build.shape(Value(rows)), 0)
+    return TensorList(rows.dtype, length, element_shape, rows, is_full=True)
+
+
+def _all_rows(build: Builder, items: TensorList, sizes: Wire | None) -> Wire:
+    """A row for each element. `sizes` are those of an element, for a list in which none has been set."""
+    rows, zero = items.rows, build.constant(0, items.dtype)
+    if rows and items.is_full:
+        return rows
+    if rows is None:
+        if sizes is None or -1 in (build.known(sizes) or ()):
+            raise UnsupportedError("it reads a list before any element is set, and their shape is unknown")
+        return filled(build, zero, build.join(items.length, sizes))
+    known, shape = Value(rows).sizes[1:], build.shape(Value(rows))
+    count, own = build("Gather", shape, [0]), build("Gather", shape, list(range(1, 1 + len(known))))
+    if None in known:
+        if sizes is None or sizes.shape != (len(known),):
+            sizes = build.constant([-1] * len(known))  # An empty list then fails, as in TensorFlow.
+        stated = [None if size == -1 else size for size in build.known(sizes) or ()]
+        known = _agreed(known, tuple(stated))
+        own = build("Where", build("Equal", count, 0), sizes, own)
+        rows = build("Reshape", rows, build.join(count, own), allowzero=1)
+    missing = filled(build, zero, build.join(build("Sub", items.length, count), own))
+    result = build("Concat", rows, missing, axis=0)
+    if not result.is_constant:
+        result.shape = (*(build.known(items.length) or [None]), *known)
+    return result
+
+
+def _agreed(first: Sizes, second: Sizes) -> Sizes:
+    pairs = list(zip(first, second, strict=False))
+    if len(first) != len(second) or any(len({*pair} - {None}) > 1 for pair in pairs):
+        raise UnsupportedError(
+            f"the elements of its list have different shapes, {list(first)} and {list(second)}"
+        )
+    return tuple(other if size is None else size for size, other in pairs)
+
+
+def _written(build: Builder, items: TensorList, index: Wire, value: Value) -> TensorList:
+    element, sizes = build.wire(value), value.sizes
+    if element.dtype != items.dtype:
+        raise UnsupportedError(f"it puts {described([value])} into a list of {items.dtype.name}")
+    if items.rows:
+        sizes = _agreed(Value(items.rows).sizes[1:], sizes)
+    rows = _all_rows(build, items, build.shape(Value(element)))
+    rows = build("ScatterND", rows, build("Unsqueeze", index, [0, 1]), build("Unsqueeze", element, [0]))
+    if not rows.is_constant:
+        rows.shape = (*(build.known(items.length) or [None]), *sizes)
+    return replace(items, rows=rows, is_full=True, last_written=element)
+
+
+def _set_item(call: Call, items: TensorList) -> TensorList:
+    build, index = call.build, _count(call.build, call[0])
+    if call.attribute("resize_if_index_out_of_bounds", False):
+        items = replace(items, length=build("Max", items.length, build("Add", index, 1)), is_full=False)
+    return _written(build, items, index, call[1])
+
+
+def _push_back(call: Call, items: TensorList) -> TensorList:
+    longer = replace(items, length=call.build("Add", items.length, 1), is_full=False)
+    return _written(call.build, longer, items.length, call[0])
+
+
+def _resize(call: Call, items: TensorList) -> TensorList:
+    build, length = call.build, _count(call.build, call[0])
+    rows = items.rows and build("Slice", items.rows, [0], build.indexes(length), [0])
+    if rows and items.rows and not rows.is_constant:
+        rows.shape = (None, *Value(items.rows).sizes[1:])
+    return replace(items, length=length, rows=rows, is_full=False)
+
+
+def _stack(call: Call, items: TensorList) -> Wire:
+    """Also serves the ops that read a part, whose last input is the shape of an element too."""
+    build, dtype = call.build, call.dtype("element_dtype")
+    if dtype != items.dtype:
+        raise UnsupportedError(f"it reads {dtype.name} from a list of {items.dtype.name}")
+    first, second = items.element_shape, _element_shape(build, call[-1])
+    sizes = build("Max", first, second) if first and second and first.shape != (0,) else first or second
+    return _all_rows(build, items, sizes)
+
+
+def _gather(call: Call, items: TensorList) -> Wire:
+    return call.build("Gather", _stack(call, items), call.build.cast(call[0], INT64), axis=0)
+
+
+MAKERS: dict[str, _Maker] = {
+    "EmptyTensorList": _empty,
+    "TensorListFromTensor": _from_tensor,
+    "TensorListReserve": _empty,
+}
+USERS: dict[str, _User] = {
+    "TensorListGather": _gather,
+    "TensorListGetItem": _gather,
+    "TensorListLength": lambda call, items: call.build.cast(items.length, INT32),
+    "TensorListPushBack": _push_back,
+    "TensorListResize": _resize,
+    "TensorListSetItem": _set_item,
+    "TensorListStack": _stack,
+}
