@@ -56,7 +56,7 @@ def diff(
         {"subtree": subtree or built.get("subtree"), "raw_dtype": raw_dtype or built.get("raw_dtype")}
         # These decide which tensors a translation of the source has.
         | {name: built.get(name) for name in ("input_node", "output_node", "target", "runtime", "dtype")}
-        | {"ranges": ranges}
+        | {"signature": built.get("signature"), "ranges": ranges}
     )
     has_graph = any(manifest.graph for manifest in stored.values())
     files = {path: SourceFiles() for path in paths if path not in stored}

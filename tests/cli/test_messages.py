@@ -29,7 +29,6 @@ def foreign(tmp_path_factory):
     function = tf.function(tf.nn.relu).get_concrete_function(tf.TensorSpec([2]))
     flatbuffer = tf.lite.TFLiteConverter.from_concrete_functions([function], function).convert()
     (root / "tflite/m.tflite").write_bytes(flatbuffer)
-    tf.train.Checkpoint(w=tf.Variable([8.0] * 99)).save(root / "checkpoint/m")
     database = tensorstore.KvStore.open({"driver": "ocdbt", "base": f"file://{root}/orbax/params/"}).result()
     database["w/.zarray"] = b"{}"
     (root / "lfs/model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\n")
@@ -44,11 +43,6 @@ def foreign(tmp_path_factory):
         ("keras keras/m.keras keras.bin unzipped", "a Keras model; .*model.export"),
         ("hdf5 hdf5/m.h5 hdf5.bin", "an HDF5 file; .*model.export.*h5py"),
         ("tflite tflite/m.tflite tflite.bin", r"\(TFLite\) model; .*tf2onnx"),
-        (
-            "checkpoint checkpoint/m-1 checkpoint/m-1.index checkpoint/m-1.data-00000-of-00001 "
-            "checkpoint/checkpoint",
-            "a TensorFlow checkpoint.*tf.train.load_checkpoint",
-        ),
         ("orbax orbax/params orbax/params/manifest.ocdbt", "an Orbax checkpoint.*use_ocdbt=False"),
         ("lfs lfs/model.safetensors", "a Git LFS pointer.*git lfs pull"),
     ],

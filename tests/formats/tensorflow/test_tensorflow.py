@@ -29,24 +29,32 @@ RUNNING = [
     ),
 ]
 REFUSED = {
-    "kws_gru": "a while loop at .*unroll it.*--output-node",
-    "mtcnn": "a while loop at .*CropAndResize at .*NonMaxSuppressionV2 at .*--weights-only",
+    "kws_gru": "TensorArrayV3 at .*only the tensor lists of TensorFlow 2.*--output-node",
+    "mtcnn": "CropAndResize at .*NonMaxSuppressionV2 at .*--weights-only",
     "text_function_library": "_nGraphEncapsulate at .*--output-node",
     "text_fused_matmul": "_FusedMatMul at .*--output-node",
     "unfrozen_training_graph": "not frozen.*convert_variables_to_constants",
-    "saved_model_dir": "SavedModel.*convert_variables_to_constants",
 }
 X = random(0, 2, 9, 11, 4)
 
 
 def sample(samples, name):
     folder = samples / "graphdef" / name
-    case = json.loads((folder / "case.json").read_text()) if name != "saved_model_dir" else {"model": ""}
-    return folder, case
+    return folder, json.loads((folder / "case.json").read_text())
 
 
 def test_every_sample_is_listed(samples):
-    assert {path.name for path in (samples / "graphdef").iterdir() if path.is_dir()} == {*RUNNING, *REFUSED}
+    names = {path.name for path in (samples / "graphdef").iterdir() if path.is_dir()}
+    assert names == {*RUNNING, *REFUSED, "saved_model_dir"}
+
+
+def test_a_saved_model_of_tensorflow_1(samples, out):
+    folder = samples / "graphdef" / "saved_model_dir"
+    streampack.build(folder, out, target="onnx")
+    with tf.Graph().as_default(), v1.Session() as session:
+        signature = v1.saved_model.load(session, ["serve"], str(folder)).signature_def["serving_default"]
+        ((name, given),), (result,) = signature.inputs.items(), signature.outputs.values()
+        assert_matches(out, {name: X}, session.run([result.name], {given.name: X}))
 
 
 @pytest.mark.parametrize("has_shapes", [True, False])
@@ -330,13 +338,6 @@ def test_groups_that_unknown_channels_hide_fail_when_the_model_runs(tmp_path, ou
         run(out / "model.onnx", **feeds)
 
 
-def test_a_while_loop_of_tensorflow_2_is_refused_by_name(tmp_path, out):
-    looping = tf.function(lambda x: tf.while_loop(lambda y: y[0, 0, 0, 0] < 9, lambda y: [y + 1], [x]))
-    freeze(tmp_path / "model.pb", looping, [X])
-    with pytest.raises(ConversionError, match=r"a while loop at '.*while'"):
-        streampack.build(tmp_path / "model.pb", out, target="onnx")
-
-
 def test_samples_follow_the_logits(tmp_path, out):
     logits = np.log(np.float32([[0.1, 0.7, 0.2]]))
     freeze(tmp_path / "model.pb", lambda x: ops.Multinomial(logits=x, num_samples=3000), [logits])
@@ -359,7 +360,7 @@ def test_a_placeholder_with_a_value_decides_a_condition(tmp_path, out, has_switc
             v1.enable_control_flow_v2()
 
     feeds, expected = freeze(tmp_path / "model.pb", function, [X, np.array(is_training), np.float32(0.5)])
-    with pytest.raises(ConversionError, match=r"not constant.*--input-node"):
+    with pytest.raises(ConversionError, match=r"not constant.*--input-node" if has_switches else "Lgamma at"):
         streampack.build(tmp_path / "model.pb", out, target="onnx", output_node="y0")
     streampack.build(
         tmp_path / "model.pb", out, target="onnx", output_node="y0", input_node={"x1": is_training, "x2": 0.5}

@@ -106,6 +106,7 @@ def test_ops_that_tensorflow_only_runs_in_old_graphs(tmp_path, out, name):
 
 def test_every_op_has_a_case():
     tested = {"Multinomial", "RandomUniform", "RandomStandardNormal", *(name.split()[0] for name in RETIRED)}
+    tested |= {"ResourceGather", "ResourceGatherNd", "VariableShape"}  # in test_control_flow.py
     for function, arrays in CASES.values():
         with tf.Graph().as_default() as graph:
             function(*(v1.placeholder(array.dtype, array.shape) for array in arrays))
