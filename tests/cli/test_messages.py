@@ -20,7 +20,7 @@ def foreign(tmp_path_factory):
     import tensorstore
 
     root = tmp_path_factory.mktemp("foreign")
-    for name in ("keras", "hdf5", "tflite", "checkpoint", "lfs"):
+    for name in ("keras", "hdf5", "tflite", "lfs"):
         (root / name).mkdir()
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
     model.save(root / "keras/m.keras")

@@ -32,7 +32,7 @@ def export_keras(path, model):
 
 
 def computed(path, *cases, signature="serving_default"):
-    """For each case, which has the inputs in the order of their names: the feeds, and TensorFlow's results."""
+    """The feeds and TensorFlow's results for each case, which has the inputs in alphabetical order."""
     loaded = tf.saved_model.load(str(path))
     function = loaded.signatures[signature]
     names = sorted(function.structured_input_signature[1])

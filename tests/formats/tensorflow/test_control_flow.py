@@ -14,7 +14,7 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 import streampack
 from streampack import ConversionError
-from streampack.formats.tensorflow.translation import lists
+from streampack.formats.tensorflow.translation import lists, translator
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.usefixtures("no_waiting")]
 
@@ -348,12 +348,13 @@ def nested_loops(path, depth, *, in_condition=False):
     return path
 
 
-def test_deep_loops_take_no_exponential_time(tmp_path, out):
+def test_deep_loops_take_no_exponential_time(tmp_path, out, monkeypatch):
     streampack.build(nested_loops(tmp_path / "m.pb", 30), out, target="onnx", output_node="loop:2")
     assert streampack.inspect(out).ops["Loop"] == 30
     assert run(out / "model.onnx", x=np.float32([5]))[0].tolist() == [5, 1, 1]
     with pytest.raises(ConversionError, match="deeper than the limit of 30"):
         streampack.build(nested_loops(tmp_path / "m.pb", 31), out, target="onnx", output_node="loop:2")
+    monkeypatch.setattr(translator, "_MOST_REPEATS", 3)  # to get there sooner
     with pytest.raises(ConversionError, match="nest too deeply"):
         source = nested_loops(tmp_path / "m.pb", 25, in_condition=True)
         streampack.build(source, out, target="onnx", output_node="loop:2")

@@ -1,5 +1,7 @@
 """SavedModels that Keras and TensorFlow write, compared with what their signatures compute."""
 
+import re
+import shlex
 import subprocess
 import sys
 
@@ -11,7 +13,8 @@ import pytest
 import tensorflow as tf
 from frozen import assert_matches, v1
 from saved_models import assert_agrees, computed, export_keras, save_function
-from support import cli, contents, flip_byte, random, run, stored
+from servers import Server
+from support import ROOT, cli, contents, flip_byte, random, run, stored
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from watcher import Watching
 
@@ -349,3 +352,29 @@ def test_a_damaged_graph_never_shows_a_python_error(saved, out):
         except StreampackError:
             refused += 1
     assert refused > 15
+
+
+def test_from_a_web_server(saved, out, tmp_path, monkeypatch):
+    for name in ("NO_PROXY", "no_proxy"):
+        monkeypatch.setenv(name, "127.0.0.1")
+    module = save_function(saved, two_layers, ROWS, **WEIGHTS)
+    with Server(tmp_path) as server:
+        streampack.build(f"{server.url}/saved/", out, target="onnx")
+        streampack.build(f"{server.url}/saved/variables/variables.index", tmp_path / "weights")
+    assert_matches(out, {"x0": X}, module.serve(X))
+    assert sorted(stored(tmp_path / "weights").values()) == sorted(contents(WEIGHTS).values())
+
+
+def test_the_examples_of_the_manual(tmp_path, monkeypatch):
+    page = (ROOT / "docs" / "tensorflow.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    model = keras.Sequential([keras.Input((None, None, 3), name="image"), layers.Conv2D(2, 3)])
+    export_keras(tmp_path / "saved", model)
+    tf.train.Checkpoint(w=tf.Variable(X)).save("run/ckpt")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {"tf": tf})
+    commands = re.findall(r"^streampack (\w+ \S+(?: -.*)?)$", page, re.MULTILINE)
+    assert len(commands) > 5
+    for command in commands:
+        assert (result := cli(*shlex.split(command))).returncode == 0, result.stderr
+    image = random(0, 1, 5, 5, 3)
+    assert_matches(tmp_path / "out", {"image": image}, [model(image)])
