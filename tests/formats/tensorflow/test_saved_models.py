@@ -378,3 +378,18 @@ def test_the_examples_of_the_manual(tmp_path, monkeypatch):
         assert (result := cli(*shlex.split(command))).returncode == 0, result.stderr
     image = random(0, 1, 5, 5, 3)
     assert_matches(tmp_path / "out", {"image": image}, [model(image)])
+
+
+def test_new_variables_under_the_same_graph(saved, out, tmp_path):
+    """The passes' memo still fits the graph, but not the small variable that was folded into a weight."""
+
+    def function(x, w, v, b):
+        return (x @ w * b) @ v
+
+    save_function(saved, function, ROWS, **WEIGHTS)
+    check(saved, out, [X], incremental=True)
+    for weights in (WEIGHTS | {"b": random(8, 40)}, WEIGHTS | {"b": random(8, 40), "v": random(9, 40, 40)}):
+        save_function(tmp_path / "later", function, ROWS, **weights)
+        for file in (tmp_path / "later/variables").iterdir():
+            file.replace(saved / "variables" / file.name)
+        assert check(saved, out, [X], incremental=True).converted == 1
