@@ -110,6 +110,14 @@ def need_folder():
 
 
 @pytest.fixture(scope="session")
+def runtime():
+    root = Path(os.environ.get("ONNXRUNTIME_ROOT", "missing"))
+    if not any(root.glob("include/**/onnxruntime_c_api.h")):
+        missing("set ONNXRUNTIME_ROOT to a folder with ONNX Runtime's include/ and lib/")
+    return root.resolve()
+
+
+@pytest.fixture(scope="session")
 def llama_cpp(need_folder):
     """Runs one of its programs, and returns what that prints."""
     root = Path(need_folder("LLAMA_CPP_ROOT", "llama.cpp's programs in bin/"))

@@ -1,13 +1,13 @@
 """The command line's grammar. Each option checks its own value, so flags are passed on as text."""
 
-from argparse import ArgumentParser, BooleanOptionalAction
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from streampack import __version__
 from streampack.cli.compatibility import COMPATIBILITY_COMMANDS
 from streampack.cli.config import CONFIG_NAME
-from streampack.cli.parser import Parser, add_options, flags_in, unknown_flag
+from streampack.cli.parser import CMakeFolder, Parser, add_options, flags_in, unknown_flag
 from streampack.commands.build import DEFAULT_OUTPUT
 from streampack.commands.watching.options import WATCH_OPTIONS
 from streampack.core import registry
@@ -50,6 +50,9 @@ def _parsers(formats: Sequence[Format], *, only_build: bool = False) -> tuple[Pa
         prog="streampack", description="Convert very large models, incrementally.", allow_abbrev=False
     )
     root.add_argument("--version", action="version", version=f"streampack {__version__}")
+    root.add_argument(
+        "--cmake-dir", action=CMakeFolder, nargs=0, default=SUPPRESS, help="print the folder for find_package"
+    )
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> ArgumentParser:

@@ -1,7 +1,7 @@
 """argparse, with our wording of errors, and flags made from options."""
 
 import re
-from argparse import ArgumentParser, BooleanOptionalAction
+from argparse import Action, ArgumentParser, BooleanOptionalAction
 from collections.abc import Callable, Iterable, Mapping
 from itertools import takewhile
 from typing import Any, NoReturn
@@ -25,6 +25,16 @@ class Parser(ArgumentParser):
             # After one dash, "-oout" is -o with its value.
             if flag not in self.flags and (flag[:2] not in ("-o", "-h") or f"-{flag}" in self.flags):
                 self.error(unknown_flag(flag, self, commands))
+
+
+class CMakeFolder(Action):
+    """argparse's own action for --version would wrap a long path."""
+
+    def __call__(self, parser: ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from streampack.formats.c import CMAKE_FOLDER
+
+        print(CMAKE_FOLDER)
+        parser.exit()
 
 
 def flags_in(words: list[str]) -> list[str]:

@@ -65,6 +65,10 @@ def _run(request: Request, inputs: Inputs) -> BuildReport:
     new_stamps = Stamps(setup=setup_of(options), entries=inputs.identity())
 
     with os_errors_as(OutputError, f"cannot write to {folder}"), locked(folder, write=not options.dry_run):
+        if depfile_path := None if options.dry_run else options.depfile:
+            from streampack.commands import depfile
+
+            depfile.check_place(depfile_path)
         stamps = Stamps.load(folder)
         is_valid = stamps.setup == new_stamps.setup and stamps.output_unchanged(
             folder, options.tag + MANIFEST_SUFFIX
@@ -81,6 +85,8 @@ def _run(request: Request, inputs: Inputs) -> BuildReport:
             from streampack.commands.rebuild import rebuild
 
             report = rebuild(request, inputs, stamps, new_stamps)
+        if depfile_path:
+            depfile.write(depfile_path, inputs, options, folder)
     report.data_file = report.data_file.removeprefix(ABOVE)
     for names in (report.files_written, report.files_removed):
         names[:] = [name.removeprefix(ABOVE) for name in names]

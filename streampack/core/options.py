@@ -155,6 +155,14 @@ class Options:
         "FILE.html",
         decides_output=False,
     )
+    depfile: Option[str | None] = Option(
+        "depfile",
+        None,
+        path_text,
+        "write the files that were read as a make rule",
+        "FILE",
+        decides_output=False,
+    )
     explain = Option(
         "explain", False, boolean, "give one reason for each thing rebuilt", decides_output=False
     )

@@ -52,6 +52,19 @@ def assert_whole(folder, case, sources):
         assert verification.ok
 
 
+def assert_same_files(folder, case, recorded):
+    """The text of target c may change, unless the user's templates give it. test_released_c.py compiles it."""
+    found = releases.generated_files(folder, case)
+    if case["options"].get("target", "c") == "c":
+        assert {name for name in recorded if not name.startswith(("op_", "tensor_"))} <= found.keys()
+        pinned = (".data", ".c", ".h") if "templates" in case["options"] else ".data"
+        found, recorded = (
+            {name: digest for name, digest in files.items() if name.endswith(pinned)}
+            for files in (found, recorded)
+        )
+    assert found == recorded
+
+
 def test_a_stored_folder_opens_and_verifies(stored, case, sources):
     assert_whole(stored, case, sources)
     assert releases.generated_files(stored, case) == case["files"]
@@ -61,7 +74,7 @@ def test_a_stored_folder_can_be_compacted(stored, case, sources):
     streampack.compact(stored)
     assert_whole(stored, case, sources)
     assert not streampack.inspect(stored).dead_bytes
-    assert releases.generated_files(stored, case) == case.get("compacted files", case["files"])
+    assert_same_files(stored, case, case.get("compacted files", case["files"]))
 
 
 def test_an_incremental_build_over_a_stored_folder_converts_nothing(stored, case, sources):
@@ -69,11 +82,11 @@ def test_an_incremental_build_over_a_stored_folder_converts_nothing(stored, case
     report = streampack.build(sources / case["source"], stored, incremental=True, **options)
     assert (report.converted, report.reused) == (0, len(case["values"]))
     assert_whole(stored, case, sources)
-    assert releases.generated_files(stored, case) == case["files"]
+    assert_same_files(stored, case, case["files"])
 
 
 def test_a_clean_build_gives_what_the_release_gave(case, sources, tmp_path):
     out = tmp_path / "out"
     releases.build(case, sources, out)
     assert_whole(out, case, sources)
-    assert releases.generated_files(out, case) == case["files"]
+    assert_same_files(out, case, case["files"])

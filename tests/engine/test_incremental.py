@@ -25,7 +25,7 @@ from support import (
 import streampack
 from streampack.engine import reuse
 
-INDEX_FILES = {"model.manifest", "model.c", "CMakeLists.txt", "model.mk"}
+INDEX_FILES = {"model.manifest", "model_index.c"}
 MARK = 32
 
 

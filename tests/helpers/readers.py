@@ -22,22 +22,31 @@ def from_onnx(folder):
 
 
 def from_c(folder):
-    """Follows model.c to its shards and its data file, as the compiled program would."""
-    if not (folder / "model.c").exists():
+    """Follows the index to its shards and its data file, as the compiled program would."""
+    if not (folder / "model_index.c").exists():
         return None
-    index = (folder / "model.c").read_text()
-    name, mark = (
-        ast.literal_eval("b" + re.search(rf"file_{key}\[\] = (.*);", index)[1]) for key in ("name", "mark")
-    )
-    data = (folder / name.decode()).read_bytes()[: int(re.search(r"file_size = (\d+)", index)[1])]
-    assert data.endswith(mark)
-    assert all((folder / f"{shard}.c").exists() for shard in re.findall(r"model_(op_\w+)\[", index))
-    found = {}
-    for tensor, shard, row in re.findall(r'\{"(.*)", \d+, &model_(\w+)\[(\d+)\]', index):
-        text = (folder / f"{shard}.c").read_text()
-        dtype, offset, length = re.findall(r"\{MODEL_(\w+), .*, (\d+)u, (\d+)u\}", text)[int(row)]
-        shape = tuple(map(int, re.search(rf"shape_{row}\[\] = \{{(.*)\}}", text)[1].split(",")))
-        found[tensor] = dtype.lower(), shape, data[int(offset) :][: int(length)]
+
+    def text(shard):
+        return (folder / f"{shard}.c").read_text()
+
+    index = text("model_index")
+    name, size, mark = re.search(r'"(.*\.data)", \d+u,\s+(\d+)u, (".*"),', index).groups()
+    data = (folder / name).read_bytes()[: int(size)]
+    assert data.endswith(ast.literal_eval("b" + mark))
+    for wiring in re.findall(r"&model_(wiring_\w+)", index):
+        assert all(map(text, re.findall(r"model_(op_\w+)\[", text(wiring))))
+    shards = [
+        re.findall(r"\{MODEL_(\w+), \d+, shape_(\w+), (\d+)u, (\d+)u\}", text(shard))
+        for shard in re.findall(r"\{model_(tensor_\w+)\}", index)
+    ]
+    runs = {int(first): rest for first, *rest in re.findall(r"\{(\d+), (\d+), (\d+)\}", index)}
+    found, shard, row = {}, 0, 0
+    for number, tensor in enumerate(
+        re.findall(r'\{"(.*)", ', text(re.search(r"&model_(names_\w+)", index)[1]))
+    ):
+        shard, row = map(int, runs.get(number, (shard, row + 1)))
+        dtype, shape, offset, length = shards[shard][row]
+        found[tensor] = dtype.lower(), tuple(map(int, shape.split("_"))), data[int(offset) :][: int(length)]
     return found
 
 

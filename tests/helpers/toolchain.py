@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -32,3 +33,33 @@ def tensors_in(dump):
 
 def read_from_c(folder, *flags, **options):
     return json.loads(call(compile_dump(folder, *flags, **options), folder))
+
+
+def runtime_headers(runtime):
+    return next(runtime.glob("include/**/onnxruntime_c_api.h")).parent
+
+
+def runtime_flags(runtime):
+    library = runtime / "lib"
+    return ["-isystem", runtime_headers(runtime), library / "libonnxruntime.so.1", f"-Wl,-rpath,{library}"]
+
+
+def compile_program(source, folder, *flags, compiler=C99):
+    program = folder.parent / Path(source).stem
+    call(*compiler, *WARNINGS, "-I", folder, PROGRAMS / source, *folder.glob("*.c"), *flags, "-o", program)
+    return program
+
+
+@contextmanager
+def running(*command, **options):
+    """Gives a function that sends the program a line, and returns the words of its answer."""
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, **options) as process:
+
+        def ask(line=""):
+            print(line, file=process.stdin, flush=True)
+            assert (answer := process.stdout.readline()), "the program has ended"
+            return answer.split()
+
+        yield ask
+    assert process.returncode == 0

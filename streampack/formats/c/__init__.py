@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from streampack.core.format import Format, lazy
-from streampack.core.option import Option, one_of, path_text
+from streampack.core.option import Option, boolean, one_of, path_text
 from streampack.core.options import Options
 
 TEMPLATE_FOLDER = Path(__file__).with_name("templates")
+CMAKE_FOLDER = Path(__file__).with_name("cmake")
 _EMBEDDINGS = ("none", "incbin", "array")
 
 EMBED = Option(
@@ -15,6 +16,14 @@ EMBED = Option(
     one_of(_EMBEDDINGS),
     "put the weights into the program (default: none)",
     "|".join(_EMBEDDINGS),
+)
+STABLE_NAMES = Option(
+    "stable_names",
+    False,
+    boolean,
+    "write the same list of files for every model, for build systems that must know it beforehand",
+    negatable=True,
+    omits_default=True,
 )
 # The manifest keeps the templates' texts, and not this path.
 TEMPLATES: Option[str | None] = Option(
@@ -37,6 +46,6 @@ def _setup_files(options: Options) -> list[Path]:
 FORMAT = Format(
     "c",
     writer=lazy(f"{__name__}.writer:CWriter"),
-    writing_options=[EMBED, TEMPLATES, Options.compute],
+    writing_options=[EMBED, STABLE_NAMES, TEMPLATES, Options.compute],
     setup_files=_setup_files,
 )

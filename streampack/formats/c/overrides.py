@@ -1,13 +1,32 @@
 """--templates: the user's templates, which the manifest keeps so that it can be rendered again."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from streampack.core.errors import UsageError, os_errors_as
 from streampack.core.spelling import suggestion
-from streampack.formats.c import template_files
+from streampack.formats.c import TEMPLATE_FOLDER, template_files
 from streampack.formats.c.rendering import Renderer
 
 MAX_TEMPLATE_BYTES = 1 << 20
+
+# The templates of the first release that its users' overrides work with. There, model.c holds every table.
+LAYOUT_1_FOLDER = TEMPLATE_FOLDER / "layout1"
+LAYOUT_2_MARK = "{# layout 2 #}"
+# These share private names with model.c.
+_INSIDE_MODEL_C = ("model.c.j2", "_mapping.j2", "_embedded.j2")
+# These declare or list what the other files have, unless they leave that to the built-in template.
+_AROUND_MODEL_C = ("model.h.j2", "CMakeLists.txt.j2", "model.mk.j2")
+
+
+def layout_1_overrides(overrides: Mapping[str, str]) -> list[str]:
+    """Those that may count on the files of the first release."""
+    return sorted(
+        name
+        for name, text in overrides.items()
+        if LAYOUT_2_MARK not in text
+        and (name in _INSIDE_MODEL_C or (name in _AROUND_MODEL_C and f"default/{name}" not in text))
+    )
 
 
 def read_overrides(folder: str, tag: str) -> dict[str, str]:

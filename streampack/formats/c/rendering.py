@@ -1,27 +1,38 @@
 """Rendering the C and C++ templates, and those of --templates in their place."""
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from traceback import extract_tb
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import ChoiceLoader, Environment, FileSystemLoader, FunctionLoader, PrefixLoader, StrictUndefined
 from jinja2.exceptions import TemplateNotFound
 from jinja2.sandbox import SandboxedEnvironment
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_64_hexdigest, xxh3_128_digest
 
 from streampack.core.blobs import Stamp
 from streampack.core.errors import UsageError
 from streampack.formats.c import TEMPLATE_FOLDER, template_files, text
 from streampack.formats.c.bytecode import bytecode_cache
+from streampack.pack.generated import GeneratedFile, Streamed
 from streampack.pack.ownership import BANNER
 
 _PIECES_AT_ONCE = 1024
 _SYNTAX: dict[str, Any] = {"trim_blocks": True, "lstrip_blocks": True, "keep_trailing_newline": True}
+
+
+class Shard(NamedTuple):
+    """A source file that is compiled by itself. Its name, and so its symbol's, is a hash of its content."""
+
+    name: str
+    content: bytes | Streamed
+
+    def file(self, suffix: str = "c") -> GeneratedFile:
+        return GeneratedFile(f"{self.name}.{suffix}", self.content, is_index=False)
 
 
 class Renderer:
@@ -51,6 +62,19 @@ class Renderer:
         assert loader
         texts = [loader.get_source(self._environment, f"{name}.j2")[0] for name in names]
         return xxh3_128_digest(repr((texts, self._common)).encode())
+
+    def shard(self, kind: str, inputs: bytes, variables: Callable[[], dict[str, Any]]) -> Shard:
+        """`inputs` stand for the variables, so a built-in shard whose file exists need not be rendered."""
+        template = f"{kind}.{self.suffix}"
+        if (identity := self.built_in_identity(template)) is None:
+            return Shard(*self.named_by_text(kind, **variables()))
+        name = f"{kind}_{xxh3_64_hexdigest(identity + inputs)}"
+        return Shard(name, Streamed(lambda _: [self(template, shard=name, **variables())], 0))
+
+    def named_by_text(self, kind: str, **variables: Any) -> tuple[str, bytes]:
+        """The name and the text of a shard."""
+        name = f"{kind}_{xxh3_64_hexdigest(self(f'{kind}.{self.suffix}', shard=kind, **variables))}"
+        return name, self(f"{kind}.{self.suffix}", shard=name, **variables)
 
     def __call__(self, name: str, **variables: Any) -> bytes:
         with naming_the_line(f"{name}.j2"):

@@ -11,10 +11,11 @@ from typing import NamedTuple
 from streampack.pack.manifest_pb2 import Extent, Manifest
 
 _TENSORS_PER_SHARD = 32
-_MAX_GROUPED_BY_KEY = 4096  # tensors
+_SMALL_MODEL = 4096  # tensors
 _MIN_EXTENTS_PER_SHARD, _MAX_SHARDS = 512, 256
 EMBEDDED_BYTES_PER_SHARD = 16 << 20
 _EMBEDDED_TENSORS_PER_SHARD = 256
+STABLE_FILES = 16
 
 
 class Member(NamedTuple):
@@ -26,8 +27,9 @@ class Member(NamedTuple):
 class Group:
     """The members of one shard. It makes them on demand, since a model can have a million."""
 
-    def __init__(self, manifest: Manifest, numbers: Iterable[int], align: int = 0) -> None:
-        """With an alignment, their bytes are embedded."""
+    def __init__(self, manifest: Manifest, numbers: Iterable[int], align: int, place: int) -> None:
+        """Unless the alignment is 0, their bytes are embedded. `place` is its number, empty ones counted."""
+        self.place = place
         self._extents, self._align = manifest.extents, align
         self.numbers = array("q", numbers)
 
@@ -48,33 +50,38 @@ class Group:
         return max(position + extent.length for _, extent, position in self) if self._align else 0
 
 
-def group(manifest: Manifest, embed: str, align: int) -> list[Group]:
-    if embed != "none":
-        return [Group(manifest, numbers, align) for numbers in _by_size(manifest, align) if numbers]
-    found = _by_key(manifest) if len(manifest.tensors) <= _MAX_GROUPED_BY_KEY else _by_number(manifest)
-    return [Group(manifest, numbers) for numbers in found if numbers]
+def group(manifest: Manifest, embed: str, align: int, *, is_stable: bool) -> list[Group]:
+    """Each is made of stretches of the data file, since neighbours tend to change together."""
+    if is_stable:
+        found = _dealt(manifest)
+    else:
+        found = _by_number(manifest) if embed == "none" else _by_size(manifest, align)
+    align = 0 if embed == "none" else align
+    return [Group(manifest, numbers, align, place) for place, numbers in enumerate(found) if numbers]
+
+
+def _live(manifest: Manifest) -> list[int]:
+    return sorted({tensor.extent for tensor in manifest.tensors})
+
+
+def _stretch(manifest: Manifest) -> int:
+    """In extents. Unused ones count too, so an append moves no boundary."""
+    if (count := len(manifest.tensors)) <= _SMALL_MODEL:
+        return _TENSORS_PER_SHARD
+    return max(_MIN_EXTENTS_PER_SHARD, 1 << (count // _MAX_SHARDS).bit_length())
 
 
 def _by_number(manifest: Manifest) -> list[list[int]]:
-    """Group consecutive extents, since neighbours tend to change together.
-
-    In a large model, grouping by key would spread one changed source file over nearly every shard.
-    """
-    live = sorted({tensor.extent for tensor in manifest.tensors})
-    size = max(_MIN_EXTENTS_PER_SHARD, 1 << (len(manifest.tensors) // _MAX_SHARDS).bit_length())
-    return [list(stretch) for _, stretch in groupby(live, lambda index: index // size)]
+    size = _stretch(manifest)
+    return [list(stretch) for _, stretch in groupby(_live(manifest), lambda index: index // size)]
 
 
-def _by_key(manifest: Manifest) -> list[list[int]]:
-    """Linear hashing: when the model grows by a shard, only one of the others is split."""
-    count = max(1, -(-len(manifest.tensors) // _TENSORS_PER_SHARD))
-    span = 1 << (count - 1).bit_length()
-    groups: list[list[int]] = [[] for _ in range(count)]
-    for key, index in sorted(
-        {(manifest.extents[tensor.extent].key, tensor.extent) for tensor in manifest.tensors}
-    ):
-        shard = int.from_bytes(key[:8], "big") % span
-        groups[shard if shard < count else shard - span // 2].append(index)
+def _dealt(manifest: Manifest) -> list[list[int]]:
+    """Short stretches go to a fixed number of groups in turn, so that a small model uses most of them too."""
+    size = _stretch(manifest) // 4
+    groups: list[list[int]] = [[] for _ in range(STABLE_FILES)]
+    for index in _live(manifest):
+        groups[index // size % STABLE_FILES].append(index)
     return groups
 
 

@@ -10,9 +10,9 @@ from xxhash import xxh3_64_hexdigest
 
 from streampack.core.errors import UsageError
 from streampack.formats.c import shards
-from streampack.formats.c.rendering import Renderer
+from streampack.formats.c.rendering import Renderer, Shard
 from streampack.pack.datafile import MARK_SIZE
-from streampack.pack.generated import GeneratedFile, Streamed
+from streampack.pack.generated import Streamed
 from streampack.pack.manifest_pb2 import Commit, Manifest
 
 # The template prints this placeholder, and the literals replace it as the file is written.
@@ -25,19 +25,19 @@ class TensorShard(NamedTuple):
     size: int  # of its embedded bytes
     # The first commit that holds all of the members. Later appends do not change its mark.
     commit: Commit
-    file: GeneratedFile
+    content: bytes | Streamed
+
+    @property
+    def shard(self) -> Shard:
+        return Shard(self.name, self.content)
 
 
-def render_shard(render: Renderer, kind: str, **variables: Any) -> tuple[str, bytes]:
-    """A shard's name, and so its symbol's, is a hash of its content."""
-    name = f"{kind}_{xxh3_64_hexdigest(render(f'{kind}.{render.suffix}', shard=kind, **variables))}"
-    return name, render(f"{kind}.{render.suffix}", shard=name, **variables)
-
-
-def tensor_shards(manifest: Manifest, render: Renderer, embed: str, align: int) -> list[TensorShard]:
+def tensor_shards(
+    manifest: Manifest, render: Renderer, embed: str, align: int, *, is_stable: bool = False
+) -> list[TensorShard]:
     identity = render.built_in_identity(f"tensor.{render.suffix}", "_incbin")
     found = []
-    for members in shards.group(manifest, embed, align):
+    for members in shards.group(manifest, embed, align, is_stable=is_stable):
         size = members.embedded_size
         last = manifest.extents[max(members.numbers)].offset
         commit = manifest.commits[bisect_right(manifest.commits, last, key=lambda commit: commit.end)]
@@ -50,14 +50,13 @@ def tensor_shards(manifest: Manifest, render: Renderer, embed: str, align: int) 
                 members, render, identity, size=size, **place if embed == "incbin" else {}
             )
         else:
-            name, content = render_shard(render, "tensor", extents=_extents(members), size=size, **place)
-        file = GeneratedFile(f"{name}.{render.suffix}", content, is_index=False)
-        found.append(TensorShard(name, members, size, commit, file))
+            name, content = render.named_by_text("tensor", extents=_extents(members), size=size, **place)
+        found.append(TensorShard(name, members, size, commit, content))
     if len({shard.name for shard in found}) < len(found):
         raise UsageError(
             "tensor.c.j2 gives the same text for different shards; it must print each extent's key"
         )
-    return sorted(found)
+    return found
 
 
 def rows_of(found: list[TensorShard], extents: int) -> tuple[list[str], list[int]]:
@@ -69,6 +68,22 @@ def rows_of(found: list[TensorShard], extents: int) -> tuple[list[str], list[int
         for row, number in zip(counting, shard.members.numbers, strict=False):
             names[number], rows[number] = shard.name, row
     return names, rows
+
+
+def runs_of(found: list[TensorShard], manifest: Manifest) -> list[tuple[int, int, int]]:
+    """For each run of tensors in consecutive rows: its first tensor, the number of its shard, and its row.
+
+    A build stores tensors mostly in their order, so there are about as many runs as shards.
+    """
+    names, rows = rows_of(found, len(manifest.extents))
+    numbers = {shard.name: number for number, shard in enumerate(found)}
+    runs, expected = [], None
+    for index, tensor in enumerate(manifest.tensors):
+        name, row = names[extent := tensor.extent], rows[extent]
+        if (name, row) != expected:
+            runs.append((index, numbers[name], row))
+        expected = name, row + 1
+    return runs
 
 
 def _extents(members: shards.Group, kind: Callable[..., Any] = dict) -> list[Any]:
@@ -107,8 +122,8 @@ def _with_literals(members: shards.Group, render: Renderer, size: int) -> tuple[
 
     # The keys go into the placeholder, so that the name changes with the bytes under any template.
     rows = _ROWS + "".join(extent.key.hex() for extent in members.extents())
-    name, content = render_shard(
-        render, "tensor", extents=_extents(members), size=size, rows=rows, row_size=ROW
+    name, content = render.named_by_text(
+        "tensor", extents=_extents(members), size=size, rows=rows, row_size=ROW
     )
     if content.count(rows.encode()) != 1:
         raise UsageError("with --embed array, tensor.c.j2 must print {{ rows }} once, as it is")

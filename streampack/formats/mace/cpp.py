@@ -3,9 +3,9 @@
 from streampack.core.model import Model
 from streampack.core.options import Options
 from streampack.formats.c import text
-from streampack.formats.c.ops import cut_ops
+from streampack.formats.c.cutting import cut
 from streampack.formats.c.rendering import Renderer
-from streampack.formats.c.tensors import render_shard, rows_of, tensor_shards
+from streampack.formats.c.tensors import rows_of, tensor_shards
 from streampack.formats.c.writer import embedding, note_large_arrays
 from streampack.formats.mace import TEMPLATE_FOLDER, schema
 from streampack.formats.mace.mace_pb2 import MultiNet, Net, Op
@@ -40,8 +40,10 @@ class MaceCppWriter(MaceWriter):
             for net in indexes.net_def
             for tensor in net.tensors
         ]
-        contents = cut_ops(_take_ops(nets))
-        ops = [render_shard(render, "op", content=content) for content in contents]
+        taken = _take_ops(nets)
+        parts = cut(taken, [len(text.string_literal(op)) for op in taken])
+        contents = [b"".join(taken[part]) for part in parts]
+        ops = [render.named_by_text("op", content=content) for content in contents]
         checksum = schema.argument(nets.net_def[0], "model_checksum")
         variables = {
             "wiring": nets.SerializeToString(deterministic=True),
@@ -56,7 +58,7 @@ class MaceCppWriter(MaceWriter):
         return [
             data_link(manifest, tag),
             *(GeneratedFile(f"{name}.cc", content, is_index=False) for name, content in sorted(set(ops))),
-            *(shard.file for shard in tensors),
+            *(tensor.shard.file("cc") for tensor in tensors),
             *(
                 GeneratedFile(f"{tag}.{kind}", render(f"model.{kind}", **variables), is_index=True)
                 for kind in ("h", "cc")

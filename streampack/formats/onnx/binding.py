@@ -43,7 +43,7 @@ def edits_for(
     graph: bytes, manifest: Manifest, places: Mapping[int, tuple[str, int]], memo: Memo
 ) -> list[Edit]:
     """In order. `places` has a location and an offset for each extent that is not read from the data file."""
-    sites = keyed(memo, "placeholders", xxh3_128_hexdigest(graph), lambda: _sites(graph))
+    sites = keyed(memo, "placeholders", xxh3_128_hexdigest(graph), lambda: sites_of(graph))
     numbers = {tensor.name: tensor.extent for tensor in manifest.tensors}
     extents, data_file = manifest.extents, manifest.data_file
     located, measured = cache(partial(_entry, _LOCATION)), cache(partial(_entry, _LENGTH))
@@ -73,7 +73,7 @@ def _entry_head(key: bytes, size: int) -> bytes:
     return entry[: len(entry) - size]
 
 
-def _sites(graph: bytes) -> list[_Site]:
+def sites_of(graph: bytes) -> list[_Site]:
     scanner, sites = Scanner.of_bytes(graph), list[_Site]()
 
     def visit(kind: str, start: int, end: int, parent: int) -> None:

@@ -150,9 +150,9 @@ def test_an_older_program_keeps_its_values_after_an_append(tmp_path, out):
 
 def test_a_mixture_of_two_builds_does_not_link(tmp_path, out):
     streampack.build(save(tmp_path / "m", layers(2)), out)
-    old_index = (out / "model.c").read_bytes()
+    old_index = (out / "model_index.c").read_bytes()
     streampack.build(save(tmp_path / "m", layers(3)), out, incremental=True)
-    (out / "model.c").write_bytes(old_index)
+    (out / "model_index.c").write_bytes(old_index)
     with pytest.raises(AssertionError, match="model_tensor_"):
         compile_dump(out)
 

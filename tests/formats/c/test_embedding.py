@@ -153,7 +153,8 @@ def test_incbin_notices_a_shard_that_was_assembled_from_another_build(tmp_path, 
     assert data_file(out).name == data_file(other).name
     # The assembler looks in the current folder first.
     call("cc", "-I", out, "-c", *out.glob("tensor_*.c"), "-o", "shard.o", cwd=other)
-    call("cc", "-I", out, PROGRAMS / "dump.c", out / "model.c", other / "shard.o", "-o", tmp_path / "dump")
+    rest = [*out.glob("model*.c"), *out.glob("names_*.c")]
+    call("cc", "-I", out, PROGRAMS / "dump.c", *rest, other / "shard.o", "-o", tmp_path / "dump")
     assert (
         "another build"
         in subprocess.run([tmp_path / "dump"], capture_output=True, text=True, check=False).stdout
@@ -187,13 +188,15 @@ def test_one_changed_tensor_recompiles_few_shards(tmp_path, need_tool, small_sha
             call("make", "-C", project) if tool == "model.mk" else call("cmake", "--build", project / "build")
         )
         assert tensors_in(json.loads(call(project / "build/dump"))) == contents(tensors)
-        return re.findall(r"(?:-c|Building C object) \S*/(tensor|op|model)\w*\.c", log)
+        return re.findall(
+            r"(?:-c|Building C object) \S*/(tensor|op|names|wiring|model_index|model)\w*\.c", log
+        )
 
     assert compiled().count("tensor") == 6
     for seed, name in enumerate(["w4", "w11"], 100):
         tensors[name] = random(seed, 40, 40)
         streampack.build(save_model(tmp_path / "m.onnx", mlp(tensors)), out, **options)
-        assert sorted(compiled()) in (["model", "tensor"], ["model", "tensor", "tensor"])
+        assert sorted(compiled()) in (["model_index", "tensor"], ["model_index", "tensor", "tensor"])
 
 
 def test_shards_hold_up_to_16_mib_or_one_tensor(tmp_path, out):

@@ -1,6 +1,5 @@
 """Models run from C, by ONNX Runtime's C library, against its Python package."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +9,6 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from conftest import missing
 from onnx import TensorProto, helper
 from onnx.helper import make_node as node
 from real_models import ONNX_MODELS
@@ -27,24 +25,16 @@ from support import (
     save_model,
     value,
 )
-from toolchain import PROGRAMS, WARNINGS, call
+from toolchain import PROGRAMS, WARNINGS, call, runtime_headers
 
 import streampack
 
 pytestmark = pytest.mark.usefixtures("remove_large_files")
 
 
-@pytest.fixture(scope="module")
-def runtime():
-    root = Path(os.environ.get("ONNXRUNTIME_ROOT", "missing"))
-    if not any(root.glob("include/**/onnxruntime_c_api.h")):
-        missing("set ONNXRUNTIME_ROOT to a folder with ONNX Runtime's include/ and lib/")
-    return root.resolve()
-
-
 def compile_inference(out, runtime, compiler=("cc", "-std=c99")):
     """Two programs: one with the library in `runtime`, and one with that of the Python package."""
-    headers, objects = next(runtime.glob("include/**/onnxruntime_c_api.h")).parent, out.with_name("objects")
+    headers, objects = runtime_headers(runtime), out.with_name("objects")
     objects.mkdir()
     sources = [PROGRAMS / "infer.c", *out.glob("*.c")]
     call(*compiler, *WARNINGS, "-isystem", headers, "-I", out, "-c", *sources, cwd=objects)
