@@ -29,7 +29,7 @@ def call(*command, cwd, env=None):
 @pytest.fixture
 def checkout(tmp_path, need_tool):
     """A repository with the files as they are now, committed or not."""
-    need_tool("git", "cc")
+    need_tool("git", "cc", "cmake")
     copy = tmp_path / "check out"
     names = call("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
     for name in names.split("\0"):
@@ -93,6 +93,11 @@ def test_installed_from_a_wheel_from_git_and_without_a_compiler(checkout, tmp_pa
             assert json.loads(call(command, *arguments, cwd=tmp_path))["converted"] == converted
             assert stored(out) == cast(tensors, np.float16)
         call("cc", "-c", *out.glob("*.c"), cwd=out)
+        package = call(command, "--cmake-dir", cwd=tmp_path).strip()
+        (tmp_path / "find.cmake").write_text(
+            f'include("{package}/streampack-config.cmake")\nmessage(STATUS "${{STREAMPACK_EXECUTABLE}}")'
+        )
+        assert str(command) in call("cmake", "-P", "find.cmake", cwd=tmp_path)
         call(*pip, "uninstall", "--yes", "streampack", cwd=tmp_path)
 
 

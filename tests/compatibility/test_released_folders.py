@@ -53,7 +53,7 @@ def assert_whole(folder, case, sources):
 
 
 def assert_same_files(folder, case, recorded):
-    """The text of target c may change, unless the user's templates give it. test_released_c.py compiles it."""
+    """C text may change unless the user's templates give it. test_released_c.py compiles it instead."""
     found = releases.generated_files(folder, case)
     if case["options"].get("target", "c") == "c":
         assert {name for name in recorded if not name.startswith(("op_", "tensor_"))} <= found.keys()

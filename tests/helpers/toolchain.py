@@ -58,7 +58,8 @@ def running(*command, **options):
 
         def ask(line=""):
             print(line, file=process.stdin, flush=True)
-            assert (answer := process.stdout.readline()), "the program has ended"
+            answer = process.stdout.readline()
+            assert answer, "the program has ended"
             return answer.split()
 
         yield ask

@@ -9,11 +9,13 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from inference import compile_inference, infer
 from onnx import TensorProto, helper
 from onnx.helper import make_node as node
 from real_models import ONNX_MODELS
 from support import (
     ROOT,
+    cli,
     data_file,
     flip_byte,
     initializers,
@@ -25,37 +27,11 @@ from support import (
     save_model,
     value,
 )
-from toolchain import PROGRAMS, WARNINGS, call, runtime_headers
+from toolchain import call
 
 import streampack
 
 pytestmark = pytest.mark.usefixtures("remove_large_files")
-
-
-def compile_inference(out, runtime, compiler=("cc", "-std=c99")):
-    """Two programs: one with the library in `runtime`, and one with that of the Python package."""
-    headers, objects = runtime_headers(runtime), out.with_name("objects")
-    objects.mkdir()
-    sources = [PROGRAMS / "infer.c", *out.glob("*.c")]
-    call(*compiler, *WARNINGS, "-isystem", headers, "-I", out, "-c", *sources, cwd=objects)
-    (pythons,) = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
-    (objects / "libonnxruntime.so.1").symlink_to(pythons)
-    programs = {"installed": runtime / "lib", "pythons": objects}
-    for name, folder in programs.items():
-        library = [folder / "libonnxruntime.so.1", f"-Wl,-rpath,{folder}"]
-        # Not the C++ driver: its libstdc++ may be older than the one that the library brings.
-        call("cc", *objects.glob("*.o"), *library, "-o", objects / name)
-    return [objects / name for name in programs]
-
-
-def infer(program, out, output, feeds):
-    arguments = []
-    for index, (name, array) in enumerate(feeds.items()):
-        head = np.array([helper.np_dtype_to_tensor_dtype(array.dtype), array.ndim, *array.shape], np.int64)
-        (path := out.with_name(f"input{index}")).write_bytes(head.tobytes() + array.tobytes())
-        arguments += [name, path]
-    call(program, out, output, out.with_name("result"), *arguments)
-    return np.fromfile(out.with_name("result"), np.float32)
 
 
 def check(source, out, runtime, all_feeds, tolerance, **options):
@@ -173,9 +149,20 @@ def test_the_example_in_the_docs(download, tmp_path, runtime, need_tool):
         tmp_path / "a build",
     )
     tokens = np.array([[101, 7592, 2088, 102]])
-    command = f"-DSTREAMPACK={Path(sys.executable).with_name('streampack')}"
+    command = f"-DSTREAMPACK_EXECUTABLE={Path(sys.executable).with_name('streampack')}"
+    package = f"-Dstreampack_DIR={cli('--cmake-dir').stdout.strip()}"
     example = ROOT / "docs/example"
-    call("cmake", "-S", example, "-B", build, f"-DMODEL={source}", f"-DCMAKE_PREFIX_PATH={runtime}", command)
+    call(
+        "cmake",
+        "-S",
+        example,
+        "-B",
+        build,
+        f"-DMODEL={source}",
+        f"-DCMAKE_PREFIX_PATH={runtime}",
+        command,
+        package,
+    )
     for _ in range(2):
         call("cmake", "--build", build)
         states = run(source, input_ids=tokens, attention_mask=tokens * 0 + 1, token_type_ids=tokens * 0)[0]

@@ -3,9 +3,11 @@ import shutil
 
 import pytest
 from support import ROOT, cli, files, layers, mlp, save_model
+from toolchain import read_from_c
 from watcher import Watching
 
 import streampack
+from streampack.formats.c import template_files
 
 HEADER = '/* ours */\n{% include "default/model.h.j2" %}\n{% include "_extra.j2" %}\n'
 
@@ -104,3 +106,23 @@ def test_the_folder_is_relative_to_the_config_file_and_watched(tmp_path, templat
         (templates / "_extra.j2").write_text("/* edited */\n")
         watcher.report()
     assert (tmp_path / "streampack-out/model.h").read_text().endswith("/* edited */\n")
+
+
+def test_copies_of_the_built_in_templates_change_no_answer(tmp_path, out, need_tool):
+    need_tool("cc")
+    build(tmp_path, out)
+    expected = read_from_c(out)
+    for path in template_files():
+        shutil.copy(path, tmp_path)
+    for stable_names in (False, True):
+        build(tmp_path, out, templates=tmp_path, stable_names=stable_names)
+        assert (out / "model_index.c").exists()
+        assert read_from_c(out) == expected
+
+
+def test_an_override_of_the_first_layout_cannot_have_stable_names(tmp_path, out, templates):
+    (templates / "model.c.j2").write_text('{% include "default/model.c.j2" %}')
+    build(tmp_path, out, templates=templates)
+    assert not (out / "model_index.c").exists()
+    with pytest.raises(streampack.UsageError, match=r"model\.c\.j2 in .* lacks \{# layout 2 #\}"):
+        build(tmp_path, out, templates=templates, stable_names=True)
