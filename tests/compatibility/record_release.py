@@ -175,6 +175,9 @@ def record(release, folder):
     sources = release.unpack("sources", folder)
     cases = {name: record_case(case, sources, folder / "outputs" / name) for name, case in CASES.items()}
     write_archive(folder / "outputs", release.folder / "outputs.tar.xz")
+    shutil.copytree(Path(streampack.__file__).parent / "formats/c/templates", folder / "c/templates/c")
+    shutil.copy(releases.HERE.parent / "helpers/programs/dump.c", folder / "c")
+    write_archive(folder / "c", release.folder / "c.tar.xz")
     (release.folder / "cases.json").write_text(to_json(cases) + "\n")
     (release.folder / "interface.json").write_text(to_json(record_interface(folder)) + "\n")
 

@@ -1,6 +1,6 @@
 """Programs and template folders that were written for a release's generated C.
 
-A release's c.tar.xz has its templates and its test programs, from `git archive`.
+A release's c.tar.xz has its templates and its test program.
 """
 
 import json
