@@ -66,7 +66,7 @@ def test_explain_gives_one_reason_for_each_thing(source, out):
         "tensor w2: dtype changed from float32 to float16",
         "tensor new: new tensor",
         "file model.h: it was missing",
-        "file model.c: its content changed",
+        "file model_index.c: its content changed",
     } < set(result.stdout.splitlines())
     assert "restored 'model.h'" in result.stderr
 
