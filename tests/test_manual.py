@@ -55,11 +55,10 @@ def test_each_guide_has_a_test():
 
 
 @pytest.mark.slow
-@pytest.mark.tensorflow
 def test_readme(reader, tmp_path, samples):
     save_adapter(tmp_path / "run/checkpoint-1", load(tmp_path / "base"))
     (tmp_path / "run/checkpoint-1/trainer_state.json").write_text("{}")
-    save_keras_model(tmp_path / "saved_model")
+    shutil.copytree(samples / "graphdef/saved_model_dir", tmp_path / "saved_model")
     reader.follow(ROOT / "README.md")
     for output in ("model.gguf", "tuned.gguf", "weights", "small", "generated", "converted", "out"):
         assert streampack.verify(tmp_path / output).ok
@@ -103,6 +102,20 @@ def test_shrink_an_onnx_model(reader, tmp_path):
         run(tmp_path / name, x=random(2, 1, 64)) for name in ("small/model.onnx", "model.onnx")
     )
     np.testing.assert_allclose(found, expected, atol=0.1)
+
+
+def test_use_a_model_from_c(reader, tmp_path, runtime, need_tool):
+    need_tool("cc", "cmake")
+    reader.follow(GUIDES / "use-a-model-from-c.md")
+    (expected,) = run(tmp_path / "model.onnx", x=np.float32([[1, 2, 3, *[0] * 61]]))
+    found = [float(number) for number in re.findall(r"y\[0\] = (\S+)", reader.printed)]
+    assert found == pytest.approx([expected[0, 0]] * 2, abs=2e-3)
+
+
+@pytest.mark.tensorflow
+def test_convert_a_savedmodel(reader):
+    reader.follow(GUIDES / "convert-a-savedmodel.md")
+    assert float(re.search(r"largest difference: (\S+)", reader.printed)[1]) < 1e-5
 
 
 def test_ship_an_update(reader, tmp_path):
