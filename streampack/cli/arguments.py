@@ -16,6 +16,7 @@ from streampack.core.option import Option
 from streampack.core.option_table import declared_by
 from streampack.core.options import COMMON_OPTIONS, Options
 from streampack.core.spelling import nearest
+from streampack.formats import running
 
 # The options with which `inspect` and `diff` read a source.
 _READING: tuple[Option[Any], ...] = Options.subtree, Options.raw_dtype
@@ -67,6 +68,9 @@ def _parsers(formats: Sequence[Format], *, only_build: bool = False) -> tuple[Pa
     verify = command("verify", "check every checksum and generated file of an output folder")
     verify.add_argument("output", metavar="DIR")
     verify.add_argument("--source", metavar="PATH", help="also compare the values with this source")
+    verify.add_argument(
+        "--run", metavar=running.METAVAR, nargs="?", const=True, default=False, help=running.HELP
+    )
     diff = command("diff", "list the tensors that differ between two sources or output folders")
     diff.add_argument("before", metavar="A")
     diff.add_argument("after", metavar="B")
@@ -103,6 +107,7 @@ def _add_build_arguments(build: ArgumentParser, formats: Sequence[Format]) -> No
     add("source", metavar="SOURCE", nargs="?", help="a model's file, folder or URL, or a glob of checkpoints")
     add("-o", "--output", metavar="DIR", help=f"default: {DEFAULT_OUTPUT}")
     add("--config", metavar="FILE", help=f"settings; flags win (default without SOURCE: {CONFIG_NAME})")
+    add("--model", metavar="NAME", action="append", help="only this [models.NAME] of that file; repeatable")
     groups: dict[str, list[Option[Any]]] = {}
     for option in declared_by(formats).values():
         if option is not Options.quiet:  # Every command has that already.

@@ -1,5 +1,6 @@
 """Results go to stdout; progress and messages go to stderr."""
 
+import copy
 import io
 import json
 import os
@@ -20,8 +21,15 @@ class Console:
         # Then only errors are printed, and the JSON that was asked for.
         self.quiet = quiet
         self._bar = ProgressBar()
+        self._model = ""
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
+
+    def for_model(self, name: str) -> "Console":
+        """One whose messages and JSON name this model of the config file, unless the name is empty."""
+        console = copy.copy(self)
+        console._model = name
+        return console
 
     def progress(self, done: int, due: int) -> None:
         if not self.quiet:
@@ -33,6 +41,8 @@ class Console:
             self.say(note)
         if self.quiet and not (self._as_json or is_error):
             return
+        if self._model:
+            result = {"model": self._model, **vars(result)}
         with _printing():
             for line in [json.dumps(result, default=vars)] if self._as_json else lines:
                 print(printable(line))
@@ -44,10 +54,17 @@ class Console:
 
     def say(self, message: str) -> None:
         if not self.quiet:
-            self._print(message)
+            self._print(self._named(message))
 
     def error(self, error: Exception) -> None:
-        self._print(f"error: {error}")
+        self._print(f"error: {self._named(str(error))}")
+        # Among several results, a program could not tell otherwise which one is missing, and why.
+        if self._model and self._as_json:
+            with suppress(OutputError), _printing():
+                print(json.dumps({"model": self._model, "error": str(error)}))
+
+    def _named(self, message: str) -> str:
+        return f"{self._model}: {message}" if self._model else message
 
     def _print(self, message: str) -> None:
         self._bar.clear()

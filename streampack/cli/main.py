@@ -7,7 +7,6 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import streampack
@@ -57,48 +56,28 @@ def _prepare_process() -> None:
 
 def _build(console: Console, **flags: Any) -> int:
     config_path = config.config_path(flags)
-    settings = config.merged(flags, config_path)
+    builds = config.builds(flags, config_path)
+    console.quiet = all(settings.get("quiet") for settings in builds.values())
+    if any(settings["watch"] for settings in builds.values()):
+        from streampack.cli.watching import Watchers
+
+        return OK if Watchers(console, flags, config_path).run() else FAILED
+    return max(_build_one(console.for_model(name), settings) for name, settings in builds.items())
+
+
+def _build_one(console: Console, settings: dict[str, Any]) -> int:
+    """A failure ends only this model's build."""
     console.quiet = bool(settings.get("quiet"))
-    if settings.pop("watch"):
-        return _watch(console, flags, config_path)
+    del settings["watch"]
     if ready := settings.pop("ready", None):
         console.say(f"building without waiting for {ready}: only --watch does")
-    report = streampack.build(progress=console.progress, **settings)
+    try:
+        report = streampack.build(progress=console.progress, **settings)
+    except streampack.StreampackError as error:
+        console.error(error)
+        return FAILED
     console.result(report, summaries.of_build(report, settings["output"]))
     return FINDING if settings.get("check") and report.stale else OK
-
-
-def _watch(console: Console, flags: dict[str, Any], config_path: Path | None) -> int:
-    from threading import Event
-
-    from streampack.commands.watching.loop import Listener, Watcher
-    from streampack.commands.watching.settings import Settings
-    from streampack.pack.single_files import output_of
-
-    here = Path.cwd()
-    config_path = config_path and here / config_path
-    # Like its paths, a command in the config file starts from that file's folder.
-    exec_folder = config_path.parent if config_path and flags["exec"] is None else here
-
-    def load() -> Settings:
-        settings = config.merged(flags | {"watch": True}, config_path)
-        del settings["watch"]
-        console.quiet = bool(settings.get("quiet"))
-        return Settings.parse(settings.pop("source"), settings.pop("output"), settings, here, exec_folder)
-
-    def shown(path: Path) -> str:
-        return str(path.relative_to(here) if path.is_relative_to(here) else path)
-
-    def built(report: streampack.BuildReport) -> None:
-        console.result(report, summaries.of_build(report, shown(output_of(watcher.settings.folder))))
-
-    watcher = Watcher(
-        load, config_path, Listener(built, console.error, console.say, console.progress), Event()
-    )
-    console.say(f"watching {shown(watcher.settings.source)}; Ctrl-C stops")
-    for _ in watcher.run():
-        pass
-    return OK
 
 
 def _inspect(console: Console, path: str, **reading: Any) -> int:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from math import prod
 
 from streampack.commands.reports import (
     BuildReport,
@@ -10,6 +11,7 @@ from streampack.commands.reports import (
     Delta,
     Difference,
     Inspection,
+    OutputDeviation,
     Update,
     Verification,
 )
@@ -129,7 +131,17 @@ def of_inspection(inspection: Inspection) -> Iterator[str]:
         yield f"{inspection.data_file}: {live} live, {dead} dead"
 
 
+def _how_far(output: OutputDeviation) -> str:
+    if not output.differing:
+        return "its shape differs" if output.differing is None else "identical"
+    figures = {"relative": output.relative_error, "largest": output.largest_error}
+    known = [f"{what} error {figure:.2e}" for what, figure in figures.items() if figure is not None]
+    return ", ".join(known) or f"differs in {output.differing:,} of {_count(prod(output.shape), 'value')}"
+
+
 def of_verification(result: Verification, folder: str) -> Iterator[str]:
+    for output in result.outputs or ():
+        yield f"output {output.name} {output.dtype} {output.shape}: {_how_far(output)}"
     yield from result.problems
     if result.ok:
         tensors, files = _count(result.tensors, "tensor"), _count(result.files, "generated file")

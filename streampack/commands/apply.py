@@ -10,6 +10,7 @@ from streampack.commands.reports import Update
 from streampack.core.errors import DeltaError, OutputError, UsageError, os_errors_as
 from streampack.core.option_table import parse_options
 from streampack.engine.workers import Progress, Workers
+from streampack.pack import git_files
 from streampack.pack import manifest as manifests
 from streampack.pack.folder import as_path, locked
 from streampack.pack.manifest_pb2 import Manifest
@@ -66,7 +67,7 @@ def _apply(reader: deltafile.Reader, manifest_path: Path, workers: Workers) -> U
     owned = survey(folder, found.tag, (), Stamps())
     changes, written = Installer(found, new, roles, owned, workers, regenerate, decoder).run(reader.new)
 
-    notes = changes.notes(dry_run=False)
+    notes = changes.notes(dry_run=False) + git_files.update(folder, new)
     _save_stamps(folder, new, notes)
     return Update(
         changed=bool(changes.written or changes.removed),

@@ -18,6 +18,7 @@ from streampack.engine.resume import Checkpoints
 from streampack.engine.reuse import check_containers
 from streampack.engine.workers import Progress, Workers
 from streampack.formats.writing import ContainerWriter, writer_for
+from streampack.pack import git_files
 from streampack.pack import manifest as manifests
 from streampack.pack.commit import Changes
 from streampack.pack.container_commit import finish_renames
@@ -49,6 +50,7 @@ def compact(output: str | os.PathLike[str], *, progress: Progress | None = None)
         except DamagedDataError:
             distrust(folder)
             raise
+        notes = changes.notes(dry_run=False) + git_files.update(folder, manifest)
         if stamps_hold:
             with suppress(OSError):
                 stamps = stamps._replace(data_file=manifest.data_file)
@@ -60,7 +62,7 @@ def compact(output: str | os.PathLike[str], *, progress: Progress | None = None)
         data_file=manifest.data_file,
         files_written=list(changes.written),
         files_removed=changes.removed,
-        notes=changes.notes(dry_run=False),
+        notes=notes,
         seconds=time.perf_counter() - started,
     )
 

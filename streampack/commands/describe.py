@@ -19,6 +19,7 @@ from streampack.core.readings import recording
 from streampack.formats.writing import Writer, writer_for
 from streampack.graph.precision import advice_of
 from streampack.weights.precision import check_fixed_dtypes, choose_dtypes
+from streampack.weights.rules import with_users
 from streampack.weights.screening import Screen
 from streampack.weights.select import drop_graph, select
 
@@ -137,7 +138,7 @@ def _run_passes(inputs: Inputs, model: Model, writer: Writer, screen: Screen) ->
             )
         notes.append("the graph needs the tensors that are left out, so it was dropped")
     if left_out or options.weights_only:
-        model = drop_graph(model)
+        model = drop_graph(with_users(model, options))
 
     if not writer.TAKES_BLOCKS and any(tensor.dtype.is_quantized for tensor in model.tensors.values()):
         from streampack.weights.dequantizing import dequantize
@@ -145,10 +146,10 @@ def _run_passes(inputs: Inputs, model: Model, writer: Writer, screen: Screen) ->
         model = dequantize(model, options, set(left_out))
     if writer.IS_LOWERING:
         advice = advice_of(model, keeps_graph=True)
-        model = writer.translate(model, files.opened()[0])
+        model = with_users(writer.translate(model, files.opened()[0]), options)
         check_fixed_dtypes(model, screen, advice)
     else:
-        model = writer.translate(model, files.opened()[0])
+        model = with_users(writer.translate(model, files.opened()[0]), options)
         advice = advice_of(model, keeps_graph=not writer.STANDS_ALONE)
         model = choose_dtypes(model, options, set(left_out), screen, advice)
     check_expansion(str(inputs.source.entries[0]), model)

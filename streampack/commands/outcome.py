@@ -14,7 +14,7 @@ from streampack.commands.request import Request
 from streampack.core import registry
 from streampack.core.dtypes import F16
 from streampack.core.errors import name_some
-from streampack.core.options import Options
+from streampack.core.options import Options, keyed_hash
 from streampack.engine.items import Item
 from streampack.formats.sources import is_named_like_a_model
 from streampack.pack.commit import Changes
@@ -104,7 +104,10 @@ def _newly_narrows_storage_only(build: Finished, options: Options) -> bool:
 def _write_report(path: Path, request: Request, build: Finished) -> Statistics:
     from streampack.commands.reporting.page import render
 
-    statistics = statistics_of(build.manifest, build.items)
+    users = build.description.model.users
+    if key := request.options.obfuscate:
+        users = {name: [keyed_hash(key, node) for node in nodes] for name, nodes in users.items()}
+    statistics = statistics_of(build.manifest, build.items, users)
     if request.options.dry_run:
         build.description.model.notes.append(
             f"a dry run writes no {path}; --json prints the report's figures"

@@ -21,6 +21,7 @@ from streampack.engine.reuse import intact_pack, reason_to_compact
 from streampack.engine.workers import Workers
 from streampack.formats.sources import Source, locate
 from streampack.formats.writing import ContainerWriter, DataFileWriter, Writer, writer_for
+from streampack.pack import git_files
 from streampack.pack.container_commit import finish_renames
 from streampack.pack.datafile import DamagedDataError
 from streampack.pack.folder import MANIFEST_SUFFIX
@@ -146,6 +147,7 @@ def _rebuild(
             all_fit_int8=not screen.found_unfit_for_int8 and not has_unchecked,
         )
         remember(items, files.memo)
+        notes += git_files.update(folder, manifest, is_first_build=not owned.previous)
         _save_stamps(new_stamps, folder, manifest, files, notes)
     finished = Finished(description, items, manifest, changes, owned.previous, old.manifest if old else None)
     return report_of(request, finished, workers.bytes_read, checkpoints.bytes_resumed, bytes_written)

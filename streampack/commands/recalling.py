@@ -59,7 +59,9 @@ def recalled_or_run(
 def _key(model: Model, digest: bytes, screen: Screen) -> str:
     paths = [file.path for file in screen.files.opened()]
     rest = model.notes, model.metadata, model.skipped, model.refused, model.missing_chunks
-    key = xxh3_128(digest + ascii((paths, rest, screen.checks_int8_first)).encode())
+    # A report needs the users of each tensor, which the passes do not look up otherwise.
+    modes = screen.checks_int8_first, bool(screen.options.report)
+    key = xxh3_128(digest + ascii((paths, rest, modes)).encode())
     places = [
         (name, leaf.file.path, leaf.place, leaf.layout)
         for name, tensor in model.tensors.items()

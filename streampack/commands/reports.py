@@ -42,6 +42,7 @@ class Difference(_Record):
 
 class TensorStatistics(_Record):
     name: str
+    nodes: list[str]  # that use it
     shape: list[int]
     source_dtype: str
     dtype: str
@@ -175,6 +176,19 @@ class Inspection(_Record):
     notes: list[str]
 
 
+class OutputDeviation(_Record):
+    """How one output of a build differs from the source's. The figures are None if the shapes differ."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    differing: int | None  # values
+    # Of floats only: the largest difference of two values, and the L2 norm of all differences over that of
+    # the source's values. None where there is no finite number.
+    largest_error: float | None
+    relative_error: float | None
+
+
 class Verification(_Record):
     ok: bool
     problems: list[str]
@@ -182,3 +196,5 @@ class Verification(_Record):
     tensors: int
     files: int
     bytes_read: int
+    # None unless the models were run.
+    outputs: list[OutputDeviation] | None

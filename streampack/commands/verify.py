@@ -24,6 +24,7 @@ from streampack.engine.items import Item
 from streampack.engine.planning import hashed_items
 from streampack.engine.spans import Job
 from streampack.engine.workers import Progress, Workers
+from streampack.formats import running
 from streampack.formats.writing import ContainerWriter, writer_for
 from streampack.pack import manifest as manifests
 from streampack.pack import stamps
@@ -45,12 +46,17 @@ def verify(
     imatrix: str | os.PathLike[str] | None = None,
     lora: object = None,
     average: object = None,
+    run: running.Feeds | None = False,
     progress: Progress | None = None,
 ) -> Verification:
     """Check an output folder. With `source`, also convert that again, in memory, and compare.
 
     For that, a build that had `ranges`, an `imatrix`, `lora` or `average` needs those again.
+    `run` also runs both models, on seeded inputs if it is True, or else on those of a file or a mapping.
     """
+    feeds = None if run is False else run
+    if feeds is not None and source is None:
+        raise UsageError("--run needs --source, the model to compare the outputs with")
     path = as_path(output, "the output folder")
     try:
         manifest_path = manifests.find(path)
@@ -62,10 +68,13 @@ def verify(
                 manifests.load(manifest_path),
                 source_path,
                 {"ranges": ranges, "imatrix": imatrix, "lora": lora, "average": average},
+                feeds,
                 progress,
             )
     except manifests.DamagedManifestError as error:
-        return Verification(ok=False, problems=[str(error)], notes=[], tensors=0, files=0, bytes_read=0)
+        return Verification(
+            ok=False, problems=[str(error)], notes=[], tensors=0, files=0, bytes_read=0, outputs=None
+        )
 
 
 def _verify(
@@ -73,6 +82,7 @@ def _verify(
     manifest: Manifest,
     source: Path | None,
     files: Mapping[str, object],
+    feeds: running.Feeds | None,
     progress: Progress | None,
 ) -> Verification:
     for option in (Options.lora, Options.average):
@@ -85,9 +95,11 @@ def _verify(
     # Beside a source, an overflow is one more difference: its infinity is not what the pack holds.
     if options.on_overflow == "error":
         options = options.replace(on_overflow="inf")
-    notes = []
+    comparison = None if feeds is None else running.prepare(folder, manifest, feeds)
+    notes, outputs = [], None
     with Workers(options, progress) as workers:
         problems = _file_problems(folder, manifest, workers)
+        is_intact = not problems
         known = stamps.Stamps.load(folder)
         if damaged := stamps.damaged_files(folder):
             problems += [f"{path} is damaged; the next build replaces it" for path in damaged]
@@ -100,6 +112,12 @@ def _verify(
             problems += _differences_without_names(inputs, manifest, options, workers, notes)
         elif inputs:
             problems += _differences(inputs, manifest, options, workers, notes)
+    if comparison and inputs and is_intact:
+        from streampack.commands.running import compare_outputs
+
+        outputs = compare_outputs(comparison, inputs.source, options, problems, notes)
+    elif comparison:
+        notes.append("the models were not run, since the folder is damaged")
     return Verification(
         ok=not problems,
         problems=problems,
@@ -107,6 +125,7 @@ def _verify(
         tensors=len(manifest.tensors),
         files=len(manifest.files),
         bytes_read=workers.bytes_read,
+        outputs=outputs,
     )
 
 

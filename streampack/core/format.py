@@ -42,6 +42,8 @@ class Format(NamedTuple):
     rule_dtypes: Sequence[str] = ()
     # An output whose name ends like this is that one file, and not a folder.
     suffix: str = ""
+    # Its folders are uploaded to model hubs, so their .gitattributes has to send the weights to Git LFS.
+    uses_lfs: bool = False
     # Fills in the options that others imply.
     complete: Callable[[Options], Options] = lambda options: options
     # The files besides the source that decide the output. A change to one calls for a new build.

@@ -1,6 +1,6 @@
 """A model: named tensors and, if the source has one, a graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -40,6 +40,8 @@ class Model:
     assets: dict[str, Asset] = field(default_factory=dict)
     # Why the tensors are no longer those that the assets describe, if they are not.
     misfit: str = ""
+    # The names of the nodes that use each tensor. They are only looked up for --rule and --report.
+    users: dict[str, list[str]] = field(default_factory=dict)
 
 
 class Port(NamedTuple):
@@ -90,6 +92,10 @@ class Graph:
 
     def outline(self) -> Outline:
         raise NotImplementedError
+
+    def users(self, tensors: Sequence[str]) -> dict[str, list[str]]:
+        """The names of the nodes that use each of the model's tensors, whose names are given in order."""
+        return {}
 
     def obfuscated(self, obfuscator: Obfuscator) -> bytes:
         """Hash its inner names in place, and serialize it. It adds the names that callers need to `kept`."""

@@ -1,6 +1,6 @@
 """An ONNX graph as the graph of a Model. Importing this does not import onnx."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
@@ -49,6 +49,11 @@ class OnnxGraph(Graph):
         weights = {tensor.name for tensor in body.initializer}
         inputs = [_port(info) for info in body.input if info.name not in weights]
         return Outline(op_counts(self.proto), inputs, list(map(_port, body.output)))
+
+    def users(self, tensors: Sequence[str]) -> dict[str, list[str]]:
+        from streampack.graph.users import users
+
+        return users(self.proto, self.origins)
 
     def obfuscated(self, obfuscator: Obfuscator) -> bytes:
         from streampack.graph.obfuscation import Renamer

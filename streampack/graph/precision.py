@@ -10,7 +10,8 @@ from streampack.core.options import Options
 from streampack.core.tensors import Tensor
 from streampack.graph.onnx_graph import OnnxGraph, onnx_graph
 from streampack.weights.keeping import Reasons
-from streampack.weights.precision import GraphAdvice, is_large
+from streampack.weights.precision import GraphAdvice
+from streampack.weights.rules import is_large
 from streampack.weights.screening import Screen
 
 

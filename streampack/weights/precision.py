@@ -20,13 +20,9 @@ from streampack.weights.keeping import (
     keep_quantized,
     warn_of_missing_scales,
 )
+from streampack.weights.rules import MIN_RANK, apply_rules, is_large
 from streampack.weights.screening import Screen
-from streampack.weights.select import require_match
 
-# In a graph, and for --dtype int8, smaller tensors keep their dtype. They are biases, masks and epsilons,
-# which save nothing and break easily.
-_MIN_RANK = 2
-_MIN_ELEMENTS = 1024
 # A smaller tensor that is all but zero is likely a bias that training has switched off.
 _SMALLEST_LOSS = 1024
 
@@ -140,20 +136,6 @@ def _converted(
     return tensors
 
 
-def apply_rules(model: Model, options: Options) -> dict[str, str]:
-    ruled: dict[str, str] = {}
-    for glob, choice in options.rules:
-        names = [name for name in require_match("--rule", glob, model) if name in model.tensors]
-        ruled.update(dict.fromkeys(names, choice))
-        if choice != "keep" and not any(model.tensors[name].dtype.is_castable for name in names):
-            model.notes.append(f"--rule {glob!r} matches only tensors whose dtype never changes")
-    return ruled
-
-
-def is_large(tensor: Tensor) -> bool:
-    return len(tensor.shape) >= _MIN_RANK and tensor.count >= _MIN_ELEMENTS
-
-
 def _wanted(model: Model, options: Options, ruled: dict[str, str]) -> dict[str, dtypes.DType]:
     only_large = model.graph or options.dtype == "int8"
     wanted, too_small = {}, []
@@ -165,9 +147,7 @@ def _wanted(model: Model, options: Options, ruled: dict[str, str]) -> dict[str, 
             continue  # the ops that read it decide
         if dtype is None or dtype == tensor.dtype or not tensor.dtype.is_castable:
             continue
-        if dtype != dtypes.INT8 or (
-            len(tensor.shape) >= _MIN_RANK and tensor.count and tensor.dtype.bits > 8
-        ):
+        if dtype != dtypes.INT8 or (len(tensor.shape) >= MIN_RANK and tensor.count and tensor.dtype.bits > 8):
             wanted[name] = dtype
         elif name in ruled:
             too_small.append(name)

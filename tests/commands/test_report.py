@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from support import cli, files, layers, random, save
+from support import cli, files, layers, mlp, random, save, save_model
 
 import streampack
 
@@ -136,6 +136,18 @@ def test_the_page_stands_alone_and_names_stay_text(build, tmp_path):
     assert not any({"src", "href"} & set(attributes) for _, attributes in page.tags)
 
 
+def test_the_nodes_of_a_graph_have_a_column_and_stay_text(tmp_path, out):
+    model = mlp(layers(len(HOSTILE) + 1))
+    for node, name in zip(model.graph.node[1:], HOSTILE, strict=True):
+        node.name, node.input[1] = name, "w1"
+    streampack.build(save_model(tmp_path / "m", model), out, report=tmp_path / "r.html")
+    page = Page((tmp_path / "r.html").read_text())
+    cells = {row[0]: row[1] for row in page.rows[1:]}
+    assert (cells["w0"], cells["w2"]) == ("h0", "")
+    assert cells["w1"] == "\n".join(HOSTILE[:3]) + "1 more" + HOSTILE[3]
+    assert [tag for tag, _ in page.tags].count("script") == 1
+
+
 def test_the_table_sorts_and_filters_in_a_browser(build, tmp_path, need_tool):
     need_tool("chromium")
     build(
@@ -169,3 +181,9 @@ def test_the_table_sorts_and_filters_in_a_browser(build, tmp_path, need_tool):
     ]
     typed = "filter.value = 'W399'; filter.dispatchEvent(new Event('input'))"
     assert names_after(typed) == ["w399"]
+
+    model = mlp({"wide": random(0, 4, 9), "narrow": random(1, 9, 1), "square": random(2, 1, 1)})
+    model.graph.node[1].name = "/layer/W399"
+    streampack.build(save_model(tmp_path / "m", model), tmp_path / "graph", report=tmp_path / "r.html")
+    assert names_after(typed) == ["narrow"]
+    assert names_after("headers[5].click()") == ["wide", "narrow", "square"]

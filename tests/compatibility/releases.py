@@ -111,12 +111,15 @@ def hashes(folder):
 
 
 def generated_files(folder, case):
-    """The manifest is left out, because its bytes may change as long as its meaning stays."""
+    """The manifest is left out, because its bytes may change as long as its meaning stays.
+
+    So are git's files, which are no part of a build.
+    """
     keeps_data = case["options"].get("target", "c") in TARGETS_WITH_DATA_FILE
     found = {}
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder).as_posix()
-        if path.is_dir() or name.startswith(".streampack/") or name.endswith(".manifest"):
+        if path.is_dir() or name.startswith((".streampack/", ".git")) or name.endswith(".manifest"):
             continue
         if keeps_data or not re.fullmatch(r".+\.[0-9a-f]{16}\.data", name):
             found[name] = f"link {os.readlink(path)}" if path.is_symlink() else digest(path.read_bytes())

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import numpy as np
 import safetensors.numpy
-from support import contents, stored
+from support import GIT_FILES, contents, stored
 
 import streampack
 
@@ -76,7 +76,7 @@ def assert_exported_and_tidy(folder, expected):
     assert stored(folder) == at_one_moment(folder) == expected
     verification = streampack.verify(folder)
     assert (verification.problems, verification.notes) == ([], [])
-    paths = list(folder.rglob("*"))
+    paths = [path for path in folder.rglob("*") if path.name not in GIT_FILES]
     # The containers, the manifest, the stamps and the memos.
     assert sum(path.is_file() for path in paths) == verification.files + 3
     assert all(any(path.iterdir()) for path in paths if path.is_dir())

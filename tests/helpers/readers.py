@@ -5,7 +5,7 @@ import re
 
 import onnx
 from onnx import numpy_helper
-from support import contents, stored
+from support import GIT_FILES, contents, stored
 
 import streampack
 
@@ -54,4 +54,4 @@ def assert_whole_and_tidy(folder, expected):
     verification = streampack.verify(folder)
     assert (verification.problems, verification.notes) == ([], [])
     # The generated files, the manifest, the data file, .streampack and the stamps and memos in it.
-    assert len(list(folder.rglob("*"))) == verification.files + 5
+    assert len([path for path in folder.rglob("*") if path.name not in GIT_FILES]) == verification.files + 5

@@ -16,6 +16,7 @@ import streampack
 
 ROOT = Path(__file__).resolve().parents[2]
 FLOAT = onnx.TensorProto.FLOAT
+GIT_FILES = ".gitattributes", ".gitignore"
 COMMAND = [sys.executable, "-m", "streampack"]
 onnxruntime.set_default_logger_severity(3)
 

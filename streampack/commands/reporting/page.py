@@ -65,6 +65,7 @@ def render(statistics: Statistics, source: str, options: Options) -> bytes:
             is_dry=options.dry_run,
             sizes=sizes.most_common(),
             rows=rows,
+            has_nodes=any(row.nodes for row in rows),
             boxes=list(_boxes(statistics)),
             width=WIDTH,
             height=CHART_HEIGHT,

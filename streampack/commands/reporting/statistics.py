@@ -1,7 +1,7 @@
 """Computing the statistics of the tensors and the data file from the manifest's extents."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from math import isfinite
 
@@ -10,9 +10,9 @@ from streampack.engine.items import Item
 from streampack.pack.manifest_pb2 import Manifest, Tensor
 
 
-def statistics_of(manifest: Manifest, items: Sequence[Item]) -> Statistics:
+def statistics_of(manifest: Manifest, items: Sequence[Item], users: Mapping[str, list[str]]) -> Statistics:
     tensors = [
-        _of_tensor(manifest, tensor, item)
+        _of_tensor(manifest, tensor, item, users.get(item.name, []))
         for tensor, item in zip(manifest.tensors, items, strict=True)
         if not item.is_auxiliary
     ]
@@ -53,7 +53,7 @@ def statistics_of(manifest: Manifest, items: Sequence[Item]) -> Statistics:
     )
 
 
-def _of_tensor(manifest: Manifest, row: Tensor, item: Item) -> TensorStatistics:
+def _of_tensor(manifest: Manifest, row: Tensor, item: Item, nodes: list[str]) -> TensorStatistics:
     tensor, found = item.tensor, manifest.extents[row.extent].statistics
     scales = manifest.tensors[row.scales] if row.HasField("scales") else None
     scales_nbytes = manifest.extents[scales.extent].length if scales else 0
@@ -61,6 +61,7 @@ def _of_tensor(manifest: Manifest, row: Tensor, item: Item) -> TensorStatistics:
     error = found.error_norm / found.norm if found.norm else 0.0
     return TensorStatistics(
         name=row.name,
+        nodes=nodes,
         shape=list(tensor.shape),
         source_dtype=tensor.source.dtype.name,
         dtype=tensor.dtype.name,

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -82,7 +82,22 @@ def watch(
     settings = Settings.parse(source, output, options, Path.cwd(), Path.cwd())
     waiting = _LOG.debug if settings.options.quiet else _LOG.warning
     listener = Listener(lambda report: None, on_error, waiting, progress)
-    return Watcher(lambda: settings, None, listener, stop or Event()).run()
+    watcher = Watcher(lambda: settings, None, listener, stop := stop or Event())
+    return take_turns(lambda: [watcher], stop)
+
+
+def take_turns(current: "Callable[[], Sequence[Watcher]]", stop: Event) -> Generator[BuildReport, None, None]:
+    """One build runs at a time, so the memory stays that of one. `current` is asked before each round."""
+    with closing(Events(stop)) as events:
+        while not stop.is_set():
+            for watcher in (watchers := current()):
+                if not stop.is_set() and (report := watcher.step()):
+                    yield report
+            if pauses := [watcher.pause for watcher in watchers if watcher.pause is not None]:
+                stop.wait(min(pauses))
+            else:
+                paths = [path for watcher in watchers for path in watcher.paths]
+                events.wait(paths, poll=any(watcher.settings.poll for watcher in watchers))
 
 
 class Watcher:
@@ -96,6 +111,11 @@ class Watcher:
         self._stop = stop
         self._adopt(load())
         self._attempted: _State | None = None
+        # A state that has yet to last for the quiet period, and when it began.
+        self._settling: tuple[_State, float] | None = None
+        # The seconds until the next step is due, or None if only a change to one of `paths` calls for it.
+        self.pause: float | None = 0
+        self.paths: list[Path] = []
         self._repeat_at = math.inf
         self._retry_delay = 1.0
         self._last_message = ""
@@ -105,16 +125,24 @@ class Watcher:
         self._gate = Gate(settings)
         self._hook = Hook(settings, self._stop)
 
-    def run(self) -> Generator[BuildReport, None, None]:
-        with closing(Events(self._stop)) as events:
-            while not self._stop.is_set():
-                state = self._state()
-                if state == self._attempted and time.monotonic() < self._repeat_at:
-                    events.wait(
-                        [*self.settings.inputs, *state.sources, *state.others], poll=self.settings.poll
-                    )
-                elif (settled := self._settle(state)) and (report := self._attempt(settled)):
-                    yield report
+    def step(self) -> BuildReport | None:
+        """Look at the files once, and build if a change has lasted for the quiet period. It never sleeps."""
+        state, period = self._state(), self.settings.quiet_period
+        if self._settling is None and state == self._attempted and time.monotonic() < self._repeat_at:
+            self.pause, self.paths = None, [*self.settings.inputs, *state.sources, *state.others]
+            return None
+        if self._settling is None or self._settling[0] != state:
+            since = time.monotonic()
+            if self._settling is None and self._attempted in (None, state):
+                # We did not see the last change happen, so the files' times must tell its age. Changes that
+                # we do see are timed by our own clock, since a file server's may differ.
+                since -= max(0, time.time_ns() - newest_change(state.sources)) / 1e9
+            self._settling = state, since
+        if (left := self._settling[1] + period - time.monotonic()) > 0:
+            self.pause = min(left, period / _STAMPS_PER_QUIET_PERIOD)
+            return None
+        self._settling, self.pause = None, 0
+        return self._attempt(state)
 
     def _request(self) -> Request:
         settings = self.settings
@@ -147,20 +175,6 @@ class Watcher:
             others,
             os.path.exists(self.settings.manifest),
         )
-
-    def _settle(self, state: _State) -> _State | None:
-        """Wait until the state has lasted for the quiet period. Returns None if watching is stopped."""
-        period, since = self.settings.quiet_period, time.monotonic()
-        if self._attempted in (None, state):
-            # We did not see the last change happen, so the files' times must tell its age. Changes that we do
-            # see are timed by our own clock, since a file server's may differ.
-            since -= max(0, time.time_ns() - newest_change(state.sources)) / 1e9
-        while (left := since + period - time.monotonic()) > 0:
-            if self._stop.wait(min(left, period / _STAMPS_PER_QUIET_PERIOD)):
-                return None
-            if (now := self._state()) != state:
-                state, since = now, time.monotonic()
-        return state
 
     def _attempt(self, state: _State) -> BuildReport | None:
         is_repeat = state == self._attempted

@@ -4,6 +4,7 @@ A dataset is a weight of a layer. Its field `tensor` is an index into the model'
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from streampack.core.model import Graph, Model, Outline, Port
@@ -30,6 +31,13 @@ class BarracudaGraph(Graph):
             for given in self.network.inputs
         ]
         return Outline(dict(ops.most_common()), inputs, list(map(Port, self.network.outputs)))
+
+    def users(self, tensors: Sequence[str]) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for layer in self.network.layers:
+            for index in {dataset.tensor for dataset in layer.datasets}:
+                found.setdefault(tensors[index], []).append(layer.name)
+        return found
 
     def obfuscated(self, obfuscator: Obfuscator) -> bytes:
         network = self.network

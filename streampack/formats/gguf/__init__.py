@@ -63,6 +63,7 @@ FORMAT = Format(
     dtypes=(*TYPES, *MIXTURES),
     rule_dtypes=TYPES,
     suffix=".gguf",
+    uses_lfs=True,
     complete=_complete,
     setup_files=lambda options: [Path(path)] if (path := options[IMATRIX]) else [],
 )

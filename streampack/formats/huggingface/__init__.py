@@ -33,5 +33,8 @@ FORMAT = Format(
     ),
 )
 SAFETENSORS_FORMAT = safetensors.FORMAT._replace(
-    writer=lazy(f"{__name__}.writer:FolderWriter"), dtypes=("fp8", "w8a16"), rule_dtypes=("fp8", "w8a16")
+    writer=lazy(f"{__name__}.writer:FolderWriter"),
+    dtypes=("fp8", "w8a16"),
+    rule_dtypes=("fp8", "w8a16"),
+    uses_lfs=True,
 )

@@ -1,6 +1,7 @@
 """MACE's nets as the graph of a Model. Each net tensor's `offset` is an index into the model's tensors."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from streampack.core.model import Graph, Outline, Port
@@ -31,6 +32,15 @@ class MaceGraph(Graph):
         )
         ops = Counter(op.type for net in self.nets.net_def for op in net.op)
         return Outline(dict(ops.most_common()), inputs, outputs)
+
+    def users(self, tensors: Sequence[str]) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for net in self.nets.net_def:
+            stored = {entry.name: tensors[entry.offset] for entry in net.tensors if entry.offset >= 0}
+            for op in net.op:
+                for name in stored.keys() & op.input:
+                    found.setdefault(stored[name], []).append(op.name)
+        return found
 
     def obfuscated(self, obfuscator: Obfuscator) -> bytes:
         nets = self.nets

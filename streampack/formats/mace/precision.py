@@ -14,7 +14,7 @@ from streampack.formats.mace import (
 )
 from streampack.formats.mace import mace_pb2 as proto
 from streampack.recipes.cast import Cast
-from streampack.weights.precision import apply_rules, is_large
+from streampack.weights.rules import apply_rules, is_large, with_users
 
 _FLOATS = (proto.DT_FLOAT, proto.DT_HALF, proto.DT_FLOAT16, proto.DT_BFLOAT16)
 _REDUCE_MIN_AND_MAX = (1, 2)
@@ -26,6 +26,7 @@ def is_quantized(net: proto.Net) -> bool:
 
 
 def choose_storage(model: Model, nets: proto.MultiNet, options: Options) -> Model:
+    model = with_users(model, options)
     ruled, names, tensors = apply_rules(model, options), list(model.tensors), dict(model.tensors)
     for net in nets.net_def:
         chosen = None if quantizes(options) else dtypes.BY_OPTION.get(options.dtype)
