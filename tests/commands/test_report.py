@@ -183,7 +183,6 @@ def test_the_table_sorts_and_filters_in_a_browser(build, tmp_path, need_tool):
     assert names_after(typed) == ["w399"]
 
     model = mlp({"wide": random(0, 4, 9), "narrow": random(1, 9, 1), "square": random(2, 1, 1)})
-    model.graph.node[1].name = "/layer/W399"
+    model.graph.node[1].name, model.graph.node[2].name = "/a/W399", "/b/W399"
     streampack.build(save_model(tmp_path / "m", model), tmp_path / "graph", report=tmp_path / "r.html")
-    assert names_after(typed) == ["narrow"]
-    assert names_after("headers[5].click()") == ["wide", "narrow", "square"]
+    assert names_after(f"{typed}; headers[5].click(); headers[5].click()") == ["square", "narrow"]

@@ -105,6 +105,12 @@ def test_a_graph_that_takes_only_a_batch_of_one(tmp_path, out):
     assert outputs(save_model(tmp_path / "m.onnx", model), out)[0].shape == [1, 40]
 
 
+def test_an_image_whose_channels_are_left_open(tmp_path, out):
+    nodes = [make_node("Conv", ["x", "w"], ["c"]), make_node("Mul", ["c", "keep_prob"], ["y"])]
+    model = make_model(nodes, {"w": random(0, 8, 3, 1, 1)}, [value("x", [None] * 4), value("keep_prob")])
+    assert outputs(save_model(tmp_path / "m.onnx", model), out)[0].shape == [1, 8, 32, 32]
+
+
 def test_a_cut_graph_and_linked_data_are_compared_with_an_exact_copy(source, out, tmp_path):
     (found,) = outputs(source, out, {"h0": X}, dtype="f16", input_node="h0=?,40")
     error = X @ (layers(2)["w1"].astype(np.float16) - layers(2)["w1"])
@@ -136,10 +142,10 @@ def test_labels_and_sequences(tmp_path, out):
     assert (label.differing, twice.shape, twice.differing) == (2, [128], 4)
 
 
-def test_an_overflow_is_a_problem(source, out, tmp_path):
-    streampack.build(source, out, compute="f16")
-    np.savez(tmp_path / "large.npz", x=X * 1e4)
-    finished = cli("verify", out, "--source", source, "--run", tmp_path / "large.npz", "--json")
+def test_an_overflow_is_a_problem(source, out):
+    save_model(source, mlp({"w": random(0, 40, 40) * 3e4}, inputs=[value("x", [1, 40])]))
+    streampack.build(source, out, dtype="f16", on_overflow="inf")
+    finished = cli("verify", out, "--source", source, "--run", "--json")
     result = json.loads(finished.stdout, parse_constant=pytest.fail)
     assert (finished.returncode, result["outputs"][0]["relative_error"]) == (1, None)
     assert "output 'y' differs by infinity or NaN" in result["problems"][0]
@@ -205,6 +211,7 @@ def test_what_cannot_run_says_why(source, out, tmp_path, monkeypatch):
     assert "--target barracuda has a Barracuda model" in refusal(source, target="barracuda")
     assert "--run INPUTS.npz" in refusal(save_model(tmp_path / "open.onnx", mlp(layers(1))))
     unknown = make_model([make_node("Mine", ["x", "w0"], ["y"], domain="mine")], layers(1), [value("x", [1])])
+    unknown.opset_import.add(domain="mine", version=1)
     assert "cannot run the source" in refusal(save_model(tmp_path / "unknown.onnx", unknown))
     with pytest.raises(streampack.UsageError, match="needs --source"):
         streampack.verify(out, run=True)

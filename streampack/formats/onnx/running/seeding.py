@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,25 @@ from streampack.formats.onnx.running.feeds import Feeds, dtype_of, required_inpu
 from streampack.graph import dataflow, walk
 
 ADVICE = "give your own with --run INPUTS.npz"
-# The sizes of a first axis and of any other that the graph leaves open. Each pair is tried until one runs.
-_SIZES = (4, 32), (1, 32), (1, 224), (1, 1)
+
+
+class _Sizes(NamedTuple):
+    """For the axes that a graph leaves open."""
+
+    batch: int
+    length: int
+    # The axis and the number of an image's channels.
+    channels: tuple[int, int] | None = None
+
+
+# Each is tried until the source runs.
+_SIZES = (
+    _Sizes(4, 32),
+    _Sizes(1, 32),
+    *(_Sizes(1, 32, (axis, count)) for axis in (1, 3) for count in (3, 1)),
+    _Sizes(1, 224),
+    _Sizes(1, 1),
+)
 _MOST_ELEMENTS = 1 << 27
 _KEEPING_VALUES = walk.op_set(
     "Identity Cast Reshape Flatten Squeeze Unsqueeze Slice Transpose Expand DequantizeLinear"
@@ -25,15 +42,15 @@ _KEEPING_VALUES = walk.op_set(
 def candidates(model: ModelProto) -> Iterator[Feeds]:
     inputs, rows = required_inputs(model), _table_rows(model)
     tried = []
-    for batch, length in _SIZES:
+    for sizes in _SIZES:
         symbols: dict[str, int] = {}
-        shapes = [_shape(info, batch, length, symbols) for info in inputs]
+        shapes = [_shape(info, sizes, symbols) for info in inputs]
         if shapes not in tried and sum(map(prod, shapes)) <= _MOST_ELEMENTS:
             tried.append(shapes)
             random = np.random.default_rng(0)
             yield {
                 info.name: np.asarray(
-                    _values(info, shape, length, rows.get(info.name), random), dtype_of(info)
+                    _values(info, shape, sizes.length, rows.get(info.name), random), dtype_of(info)
                 )
                 for info, shape in zip(inputs, shapes, strict=True)
             }
@@ -45,17 +62,18 @@ def described(feeds: Feeds) -> str:
     return shortened(", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items()), 300)
 
 
-def _shape(info: ValueInfoProto, batch: int, length: int, symbols: dict[str, int]) -> tuple[int, ...]:
-    """Axes of one name get one size, which `symbols` keeps."""
-    if dtype_of(info).kind == "O" or not info.type.tensor_type.HasField("shape"):
-        raise UsageError(
-            f"the input {info.name!r} is text or has no known rank, so it cannot be seeded; {ADVICE}"
-        )
+def _shape(info: ValueInfoProto, sizes: _Sizes, symbols: dict[str, int]) -> tuple[int, ...]:
+    """Axes of one name get one size, which `symbols` keeps. An input of unknown rank gets a scalar."""
+    if dtype_of(info).kind == "O":
+        raise UsageError(f"the input {info.name!r} is text, which cannot be seeded; {ADVICE}")
+    (batch, length, channels), axes = sizes, info.type.tensor_type.shape.dim
     shape = []
-    for number, axis in enumerate(info.type.tensor_type.shape.dim):
+    for number, axis in enumerate(axes):
         symbol = str(axis.dim_param)
         if axis.HasField("dim_value") and axis.dim_value >= 0:
             shape.append(axis.dim_value)
+        elif channels and len(axes) == 4 and number == channels[0]:
+            shape.append(channels[1])
         elif "past" in symbol.lower() and "+" not in symbol:
             shape.append(0)  # With an empty cache, a decoder's mask is as long as its tokens.
         else:
