@@ -111,6 +111,16 @@ def test_an_image_whose_channels_are_left_open(tmp_path, out):
     assert outputs(save_model(tmp_path / "m.onnx", model), out)[0].shape == [1, 8, 32, 32]
 
 
+def test_both_models_draw_the_same_noise(tmp_path, out):
+    nodes = [
+        make_node("MatMul", ["x", "w0"], ["h"]),
+        make_node("RandomNormalLike", ["h"], ["noise"]),
+        make_node("Add", ["h", "noise"], ["y"]),
+    ]
+    source = save_model(tmp_path / "m.onnx", make_model(nodes, layers(1), [value("x", [2, 40])]))
+    assert 1e-5 < outputs(source, out, dtype="f16")[0].relative_error < 1e-3
+
+
 def test_a_cut_graph_and_linked_data_are_compared_with_an_exact_copy(source, out, tmp_path):
     (found,) = outputs(source, out, {"h0": X}, dtype="f16", input_node="h0=?,40")
     error = X @ (layers(2)["w1"].astype(np.float16) - layers(2)["w1"])

@@ -112,7 +112,12 @@ def cast(tensors, dtype):
 
 
 def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    """Without those for git, which are no part of a build."""
+    return {
+        path.name: path.read_bytes()
+        for path in folder.iterdir()
+        if path.is_file() and path.name not in GIT_FILES
+    }
 
 
 def data_file(folder):

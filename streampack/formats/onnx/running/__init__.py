@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
+from onnx import helper
+
 from streampack.core.errors import UsageError, name_some
 from streampack.core.options import Options
 from streampack.formats.onnx import FORMAT
@@ -39,8 +41,10 @@ class Comparison:
         self._graph = graph.proto
         self._feeds = None if feeds is True else given_feeds.fitted(feeds, graph.proto)
         self.notes: list[str] = []
-        if random := sorted(_RANDOM_OPS.intersection(walk.op_counts(graph.proto))):
-            self.notes.append(f"the errors include the noise of the graph's random ops: {name_some(random)}")
+        # Unless both models draw the same numbers, their noise hides the error.
+        self._is_random = not _RANDOM_OPS.isdisjoint(walk.op_counts(graph.proto))
+        if self._is_random:
+            self.notes.append("the random ops of both models get the same seed")
 
     def run_source(
         self,
@@ -50,8 +54,9 @@ class Comparison:
         converted: Callable[[], AbstractContextManager[Path]],
     ) -> dict[str, Any]:
         """`file` is the source, if it is one local file. `converted` gives a folder with an exact copy."""
+        is_edited = options.input_node or options.output_node or self._is_random
         try:
-            if file and format_name == FORMAT.name and not (options.input_node or options.output_node):
+            if file and format_name == FORMAT.name and not is_edited:
                 session = None
                 # The runtime refuses some files that a copy mends, such as those whose data is a link.
                 with suppress(RuntimeFailure):
@@ -60,7 +65,7 @@ class Comparison:
                     return self._run_reference(session)
             self.notes.append("the reference is the source as streampack converts it with --dtype keep")
             with converted() as folder:
-                return self._run_reference(_session(folder, manifests.load(manifests.find(folder))))
+                return self._run_reference(self._session(folder, manifests.load(manifests.find(folder))))
         except RuntimeFailure as failure:
             raise UsageError(f"ONNX Runtime cannot run the source: {failure}") from None
 
@@ -84,10 +89,20 @@ class Comparison:
         """After `run_source`. Gives the outputs, or why there are none."""
         assert self._feeds is not None
         try:
-            return _session(self._folder, self._manifest).run(self._feeds)
+            return self._session(self._folder, self._manifest).run(self._feeds)
         except RuntimeFailure as failure:
             return f"ONNX Runtime runs the source, but not this build: {failure}"
 
+    def _session(self, folder: Path, manifest: Manifest) -> Session:
+        model = bind(manifest, {})
+        return Session(_with_seeds(model) if self._is_random else model, folder)
 
-def _session(folder: Path, manifest: Manifest) -> Session:
-    return Session(bind(manifest, {}), folder)
+
+def _with_seeds(serialized: bytes) -> bytes:
+    """All get the same one, since a conversion may reorder the nodes."""
+    graph = OnnxGraph.parse(serialized)
+    for node in walk.nodes(graph.proto):
+        is_random = node.op_type in _RANDOM_OPS and node.domain in walk.DEFAULT_DOMAINS
+        if is_random and all(attribute.name != "seed" for attribute in node.attribute):
+            node.attribute.append(helper.make_attribute("seed", 1.0))
+    return graph.serialized()

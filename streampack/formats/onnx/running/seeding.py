@@ -96,8 +96,12 @@ def _values(
     if "mask" in name:
         return np.ones(shape)
     if dtype.kind not in "iu":
-        # A lone number is a rate or a scale, which must not be negative.
-        return np.ones(shape) if prod(shape) == 1 else random.standard_normal(shape, np.float32)
+        # A lone number is a rate or a scale too, and those must not be negative.
+        return (
+            np.ones(shape)
+            if prod(shape) == 1 or re.search("(^|_)scales?$", name)
+            else random.standard_normal(shape, np.float32)
+        )
     if re.search("token_type|segment", name):
         return np.zeros(shape)
     if "position" in name and shape:
