@@ -78,6 +78,8 @@ def test_minilm_in_int8(download, out):
         .min()
     )
     print(f"MiniLM int8: {size:.3f}x, error {relative_error(found, expected):.1e}, cosine {cosine:.4f}")
+    (seeded,) = streampack.verify(out, source, run=True).outputs
+    assert seeded.relative_error == pytest.approx(relative_error(found, expected), rel=0.3)
     assert size <= 0.3 and cosine >= 0.997
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import helper
 
-from streampack.core.errors import UsageError, name_some
+from streampack.core.errors import UsageError
 from streampack.core.options import Options
 from streampack.formats.onnx import FORMAT
 from streampack.formats.onnx.binding import bind
