@@ -15,6 +15,7 @@ EXAMPLES = {
     "verify": {
         "Check that an output is whole": "out",
         "Also check that it holds what this source converts to": "out --source model",
+        "Also run both, and print the error of each output": "out --source model --run",
     },
     "diff": {
         "What has changed since the last build": "out model",
