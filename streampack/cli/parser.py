@@ -1,12 +1,12 @@
 """argparse, with our wording of errors, and flags made from options."""
 
 import re
-from argparse import ArgumentParser, BooleanOptionalAction, RawDescriptionHelpFormatter
+from argparse import Action, ArgumentParser, BooleanOptionalAction, RawDescriptionHelpFormatter
 from collections.abc import Callable, Iterable, Mapping
 from itertools import takewhile
 from typing import Any, NoReturn
 
-from streampack.core.errors import printable, shortened
+from streampack.core.errors import printable, shortened, without_credentials
 from streampack.core.option import Option
 from streampack.core.spelling import nearest
 
@@ -17,6 +17,7 @@ class Parser(ArgumentParser):
         super().__init__(formatter_class=RawDescriptionHelpFormatter, **settings)
 
     def error(self, message: str) -> NoReturn:
+        message = without_credentials(message)
         self.exit(2, f"streampack: error: {shortened(printable(message))}; see '{self.prog} --help'\n")
 
     @property
@@ -29,6 +30,16 @@ class Parser(ArgumentParser):
             # After one dash, "-oout" is -o with its value.
             if flag not in self.flags and (flag[:2] not in ("-o", "-h") or f"-{flag}" in self.flags):
                 self.error(unknown_flag(flag, self, commands))
+
+
+class CMakeFolder(Action):
+    """argparse's own action for --version would wrap a long path."""
+
+    def __call__(self, parser: ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from streampack.formats.c import CMAKE_FOLDER
+
+        print(CMAKE_FOLDER)
+        parser.exit()
 
 
 def flags_in(words: list[str]) -> list[str]:
