@@ -50,7 +50,7 @@ def builds(flags: dict[str, Any], config: Path | None) -> Builds:
     }
     # A build would also replace the output of a model that is not chosen.
     _refuse_shared("output", models | chosen, config)
-    for key in ("report", "name_map"):
+    for key in ("report", "name_map", "depfile"):
         _refuse_shared(key, chosen, config)
     return chosen
 

@@ -79,6 +79,7 @@ TWO = '[models.a]\nsource = "m"\n{}\n[models.b]\nsource = "m"\n{}\n'
         ),
         (TWO.format("", ""), ["-o", "o"], "have the same output"),
         (TWO.format("", ""), ["--report", "r.html"], "have the same report"),
+        (TWO.format("", ""), ["--depfile", "d"], "have the same depfile"),
         (TWO.format("", 'dtpye = "f16"'), [], "[models.b]: unknown key 'dtpye'; did you mean 'dtype'?"),
         (TWO.format("", 'dtype = "f17"'), [], "[models.b]: dtype: 'f17' is not one of"),
         (TWO.format("watch = true", ""), [], "stands at the top"),
