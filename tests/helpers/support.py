@@ -16,6 +16,7 @@ import streampack
 
 ROOT = Path(__file__).resolve().parents[2]
 FLOAT = onnx.TensorProto.FLOAT
+GIT_FILES = ".gitattributes", ".gitignore"
 COMMAND = [sys.executable, "-m", "streampack"]
 onnxruntime.set_default_logger_severity(3)
 
@@ -111,7 +112,12 @@ def cast(tensors, dtype):
 
 
 def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    """Without those for git, which are no part of a build."""
+    return {
+        path.name: path.read_bytes()
+        for path in folder.iterdir()
+        if path.is_file() and path.name not in GIT_FILES
+    }
 
 
 def data_file(folder):
