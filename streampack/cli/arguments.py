@@ -72,7 +72,7 @@ def _parsers(formats: Sequence[Format], *, only_build: bool = False) -> tuple[Pa
         return root, commands.choices
     inspect = command("inspect", "list the tensors and ops of a source or an output folder")
     inspect.add_argument("path", metavar="PATH")
-    add_options(inspect.add_argument, _READING)
+    add_options(inspect.add_argument, [*_READING, declared_by(formats)["signature"]])
     verify = command("verify", "check every checksum and generated file of an output folder")
     verify.add_argument("output", metavar="DIR")
     verify.add_argument("--source", metavar="PATH", help="also compare the values with this source")

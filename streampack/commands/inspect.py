@@ -22,10 +22,14 @@ from streampack.storage.sources import SourceFiles
 
 
 def inspect(
-    path: str | os.PathLike[str], *, subtree: str | None = None, raw_dtype: str | Sequence[str] | None = None
+    path: str | os.PathLike[str],
+    *,
+    subtree: str | None = None,
+    raw_dtype: str | Sequence[str] | None = None,
+    signature: str | None = None,
 ) -> Inspection:
     """List the tensors and ops of a source or an output folder. The keywords say how to read a source."""
-    options = parse_options({"subtree": subtree, "raw_dtype": raw_dtype})
+    options = parse_options({"subtree": subtree, "raw_dtype": raw_dtype, "signature": signature})
     location = as_source(path, "the path")
     look_again()
     return (

@@ -40,7 +40,10 @@ class Build:
             paths = {n: self.folder / f.name for n, f in enumerate(files) if not is_link(self.manifest, f)}
             return {number: FileText(path, path.stat().st_size) for number, path in paths.items()}
         for asset in (file for file in files if file.is_asset):
-            if checksum_of(self.folder / asset.name) != asset.checksum and not staged_path(self.folder, asset).exists():
+            if (
+                checksum_of(self.folder / asset.name) != asset.checksum
+                and not staged_path(self.folder, asset).exists()
+            ):
                 raise self.wrong_file(asset)
         return {
             number: FileText(Path(container_blob(self.folder, file, extents).path), file.size, extents)
