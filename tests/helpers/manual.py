@@ -14,7 +14,7 @@ from watcher import PATIENCE
 
 BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 # These download a package or a model. A test provides what they would have given.
-DOWNLOADS = re.compile(r"pip install|hf download|hf://|^scripts/")
+DOWNLOADS = re.compile(r"pip install|hf://|^scripts/")
 # The first line of a block that is a file is a comment with its name.
 FILE_NAME = re.compile(r"(?:#|/\*) (\S+)(?: \*/)?\n")
 

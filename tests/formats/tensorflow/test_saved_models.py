@@ -205,6 +205,8 @@ def test_choosing_a_signature(saved, out):
     )
     assert_agrees(out, computed(saved, [X, np.float32(0)], signature="decode"))
     assert stored(out).keys() == {"v"}
+    assert cli("inspect", saved, "--signature", "decode").stdout.count("[40, 40]") == 1
+    assert [info.name for info in streampack.inspect(saved, signature="decode").tensors] == ["v"]
     assert streampack.verify(out, source=saved).ok
     assert cli("diff", saved, out).returncode == 0
     with pytest.raises(UsageError, match=r"no signature 'decoder'.*did you mean 'decode'"):
