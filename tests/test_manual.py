@@ -67,7 +67,7 @@ def test_readme(reader, tmp_path, samples):
 def test_run_in_llama_cpp(reader):
     reader.follow(GUIDES / "run-in-llama-cpp.md")
     assert "The capital of France is" in reader.printed
-    assert re.search(r"token_embd\.weight +q8_0", reader.printed) and "stored 1 of" in reader.printed
+    assert re.search(r"token_embd\.weight +float16", reader.printed) and "stored 1 of" in reader.printed
 
 
 @pytest.mark.slow
@@ -106,10 +106,14 @@ def test_shrink_an_onnx_model(reader, tmp_path):
 
 def test_use_a_model_from_c(reader, tmp_path, runtime, need_tool):
     need_tool("cc", "cmake")
+    model = onnx.load(tmp_path / "model.onnx")
+    head = model.graph.initializer[-1]
+    head.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(head), head.name))
+    onnx.save(model, tmp_path / "retrained.onnx")
     reader.follow(GUIDES / "use-a-model-from-c.md")
     (expected,) = run(tmp_path / "model.onnx", x=np.float32([[1, 2, 3, *[0] * 61]]))
     found = [float(number) for number in re.findall(r"y\[0\] = (\S+)", reader.printed)]
-    assert found == pytest.approx([expected[0, 0]] * 2, abs=2e-3)
+    assert found == pytest.approx(expected[0, 0] * np.array([1, -1, 1]), abs=2e-3)
 
 
 @pytest.mark.tensorflow

@@ -5,7 +5,7 @@ import io
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -35,10 +35,18 @@ class Console:
         if not self.quiet:
             self._bar(done, due)
 
-    def result(self, result: object, lines: Iterable[str], *, is_error: bool = False) -> None:
+    def result(
+        self,
+        result: object,
+        lines: Iterable[str],
+        *,
+        is_error: bool = False,
+        known_notes: Collection[str] = (),
+    ) -> None:
         self._bar.clear()
         for note in getattr(result, "notes", ()):
-            self.say(note)
+            if note not in known_notes or note.startswith("warning"):
+                self.say(note)
         if self.quiet and not (self._as_json or is_error):
             return
         if self._model:

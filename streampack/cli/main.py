@@ -88,7 +88,8 @@ def _inspect(console: Console, path: str, **reading: Any) -> int:
 
 def _verify(console: Console, output: str, source: str | None, **files: Any) -> int:
     result = streampack.verify(output, source, progress=console.progress, **files)
-    console.result(result, summaries.of_verification(result, output), is_error=not result.ok)
+    lines = summaries.of_verification(result, output, has_source=source is not None)
+    console.result(result, lines, is_error=not result.ok)
     return OK if result.ok else FINDING
 
 

@@ -140,12 +140,12 @@ def _how_far(output: OutputDeviation) -> str:
     return ", ".join(known) or f"differs in {output.differing:,} of {_count(prod(output.shape), 'value')}"
 
 
-def of_verification(result: Verification, folder: str) -> Iterator[str]:
+def of_verification(result: Verification, folder: str, *, has_source: bool) -> Iterator[str]:
     for output in result.outputs or ():
         yield f"output {output.name} {output.dtype} {output.shape}: {_how_far(output)}"
     yield from result.problems
     if result.ok:
         tensors, files = _count(result.tensors, "tensor"), _count(result.files, "generated file")
-        yield f"{folder} is intact: {tensors}, {files}"
+        yield f"{folder} is intact{' and matches its source' * has_source}: {tensors}, {files}"
     else:
         yield f"{folder}: {_count(len(result.problems), 'problem')}"

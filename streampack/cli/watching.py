@@ -69,9 +69,12 @@ class Watchers:
             return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
         def built(report: BuildReport) -> None:
-            console.result(report, summaries.of_build(report, shown(output_of(watcher.settings.folder))))
+            lines = summaries.of_build(report, shown(output_of(watcher.settings.folder)))
+            console.result(report, lines, known_notes=last_notes)
+            last_notes[:] = report.notes
 
+        last_notes: list[str] = []
         listener = Listener(built, console.error, console.say, console.progress)
         watcher = Watcher(load, self._config, listener, self._stop)
-        console.say(f"watching {shown(watcher.settings.source)}; Ctrl-C stops")
+        console.say(f"watching {', '.join(map(shown, watcher.settings.inputs))}; Ctrl-C stops")
         return watcher

@@ -88,7 +88,7 @@ def _verify(
     for option in (Options.lora, Options.average):
         if source and (had := manifests.options_of(manifest).get(option.name)) and not files[option.name]:
             raise UsageError(
-                f"this build had {option.flag} ({name_some(had)}); give that again to compare it"
+                f"this build had {option.flag} ({name_some(had)}); give its path again, to compare the source"
             )
     # Without a source, a folder can be checked where the plugin of its target is not installed.
     options = parse_options(manifests.options_of(manifest) | dict(files) if source else {})

@@ -99,7 +99,7 @@ def _last_complete(series: Path, matches: list[Path], locate: Locate) -> Source:
             continue
         notes = [f"passed over {what}" for what in passed_over[:1]]
         return _find(match, locate, None)._replace(series=series, notes=[f"took {match}", *notes])
-    raise NoCheckpointError(f"{series} has no complete checkpoint ({passed_over[0]})")
+    raise NoCheckpointError(f"{series} has no complete checkpoint yet ({passed_over[0]})")
 
 
 def _natural_order(path: Path) -> tuple[list[str | int], str]:

@@ -259,3 +259,12 @@ def test_a_real_trainer_beside_two_watchers(method, download, llama_cpp, tmp_pat
     assert answer in llama_cpp(
         "completion", "-m", tmp_path / "tuned.gguf", "-p", prompt, "-n", 4, "--temp", 0, "-no-cnv"
     )
+
+
+def test_a_note_is_not_repeated_for_each_build(tmp_path, out):
+    source = save(tmp_path / "m.safetensors", {"w": random(0, 4)})
+    with Watching(source, "-o", out, "--exclude", "nothing") as watching:
+        first = watching.report()["notes"]
+        save(source, {"w": random(1, 4)})
+        assert watching.report()["notes"] == first != []
+    assert sum("nothing" in line for line in watching.messages.queue) == 1

@@ -82,7 +82,8 @@ def _wanted(
     if misfits:
         instead = ", ".join(sorted({wanted[name].name for name in misfits}))
         model.notes.append(
-            f"the rows of {name_some(misfits)} are no whole blocks of their type, so they get {instead}"
+            f"the row length of {name_some(misfits)} is not a multiple of their type's block size; "
+            f"as in llama.cpp they get {instead}, which makes the file larger"
         )
     return wanted
 

@@ -40,7 +40,7 @@ def retrain(source, layer):
 
 def test_the_output_is_that_one_file_and_every_command_takes_it(source, path):
     result = cli("build", source, "-o", path, "--dtype", "Q4_K_M", "--incremental")
-    assert f"{path}: stored 20 of 20 tensors" in result.stdout and "so they get q5_0, q8_0" in result.stderr
+    assert f"{path}: stored 20 of 20 tensors" in result.stdout and "they get q5_0, q8_0" in result.stderr
     assert visible(path) == [path.name] and path.is_file()
     assert "is up to date" in cli("build", source, "-o", path, "--dtype", "q4_k_m", "--incremental").stdout
     assert cli("verify", path, "--source", source).returncode == 0
