@@ -260,3 +260,72 @@ def test_a_depfile_replaces_no_other_file(tmp_path, out):
     with pytest.raises(streampack.OutputError, match="is not a depfile"):
         streampack.build(source, out, depfile=source)
     assert not out.exists()
+
+
+def make_with_depfile(folder, source):
+    """Gives a function that runs make, and says whether that ran the conversion."""
+    (folder / "Makefile").write_text(
+        'out.d:\n\tstreampack build "$$SOURCE" -o out --incremental --depfile $@\n-include out.d\n'
+    )
+    environment = os.environ | {"SOURCE": source}
+    return lambda: "streampack build" in call("make", "out.d", cwd=folder, env=environment, timeout=30)
+
+
+@pytest.mark.parametrize("name", ["epoch=3-step=9", "at 10:30; 5% a|b\\ c\n(1).x", "take[1]"])
+def test_make_follows_a_source_whose_name_is_syntax_to_it(tmp_path, out, name):
+    converts = make_with_depfile(tmp_path, name)
+    save(tmp_path / "take1", layers(1))
+    for count in (1, 2):
+        save(tmp_path / name, layers(count))
+        assert converts()
+        assert stored(out) == contents(layers(count))
+    assert not converts()
+
+
+def test_a_path_that_make_would_take_for_a_member_of_an_archive(tmp_path, out):
+    (tmp_path / "model (1)").mkdir()
+    converts = make_with_depfile(tmp_path, "model (1)")
+    save(tmp_path / "model (1)/a.safetensors", layers(1))
+    assert [converts(), converts()] == [True, False]
+    assert stored(out) == contents(layers(1))
+    with pytest.raises(streampack.OutputError, match="make has no way to spell"):
+        streampack.build(save(tmp_path / "m(1)", layers(1)), out, depfile=tmp_path / "other.d")
+
+
+def test_make_follows_a_link_to_an_older_file(tmp_path, out):
+    (folder := tmp_path / "models").mkdir()
+    converts = make_with_depfile(tmp_path, "models/best")
+    for path, count in [(save(folder / f"m{count}", layers(count)), count) for count in (1, 2)]:
+        (folder / "best").unlink(missing_ok=True)
+        (folder / "best").symlink_to(path.name)
+        assert converts()
+        assert stored(out) == contents(layers(count))
+    assert not converts()
+
+
+@pytest.mark.parametrize("source", ["runs/a", "runs/*/checkpoint-*"])
+def test_make_notices_that_a_checkpoint_is_completed(tmp_path, out, source):
+    converts = make_with_depfile(tmp_path, source)
+    for step in (1, 2):
+        (checkpoint := tmp_path / f"runs/a/checkpoint-{step}").mkdir(parents=True)
+        save(checkpoint / "model.safetensors", layers(step))
+        if step == 2:
+            assert converts()
+            assert stored(out) == contents(layers(1))
+        (checkpoint / "trainer_state.json").write_text("{}")
+        assert converts()
+        assert stored(out) == contents(layers(step))
+
+
+def test_a_makefile_that_converts_the_model_to_renew_model_mk(tmp_path, out):
+    (tmp_path / "Makefile").write_text(
+        f"include out/model.mk\ndump: {PROGRAMS / 'dump.c'} $(model_LIBRARY)\n"
+        "\t$(CC) $(model_CPPFLAGS) $^ -o $@\n"
+        "out/model.mk: m.onnx\n\tstreampack build m.onnx -o out --incremental\n"
+    )
+    for seed in (7, 8, 7):
+        tensors = {**layers(3), "w1": random(seed, 40, 40)}
+        save_model(tmp_path / "m.onnx", mlp(tensors))
+        call("make", "-j2", cwd=tmp_path, timeout=60)
+        assert dumped(tmp_path / "dump", out) == contents(tensors)
+    assert "-Iout" not in call("make", cwd=tmp_path, timeout=60)
