@@ -33,10 +33,11 @@ class GraphShards:
 
         def shard(name: str) -> Shard:
             """If the memo had its name, a shard is only rendered when its file is missing or edited."""
-            is_at_hand = rendered.cache_info().currsize and not as_one
-            return Shard(
-                name, rendered()[1][name] if is_at_hand else Streamed(lambda _: [rendered()[1][name]], 0)
-            )
+            is_rendered = rendered.cache_info().currsize > 0
+            # A stable file must get the same key from every build, and only Streamed content has a key.
+            if is_rendered and not as_one:
+                return Shard(name, rendered()[1][name])
+            return Shard(name, Streamed(lambda _: [rendered()[1][name]], 0))
 
         self._steps, names = keyed(memo, "ops", self._digest, lambda: (rendered()[0], list(rendered()[1])))
         self.ops = list(map(shard, names))
@@ -65,6 +66,7 @@ class GraphShards:
         )
 
     def _sites(self) -> list[tuple[int, int, str, int]]:
+        """The rows of `struct model_site_` in model.h: the bytes of the graph that depend on the weights."""
         from streampack.formats.onnx.inline import inline_weights
 
         indexes = {tensor.name: index for index, tensor in enumerate(self._manifest.tensors)}

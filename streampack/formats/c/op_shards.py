@@ -19,7 +19,7 @@ _ROW_PUNCTUATION = 24
 _LONGEST_COMMENT = 120
 _COUNTER = re.compile(rb"(?:_\d+)+(?=/|$)")
 _NUMBER = re.compile(rb"\d+")
-# The first of these could end the comment, or make a trigraph or a line that goes on.
+# '*' could end the comment, '?' could start a trigraph, and a backslash could join two lines.
 _UNFIT_FOR_COMMENT = re.compile(rb"[*?\\]|[^ -~]")
 
 

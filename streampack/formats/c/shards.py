@@ -28,7 +28,7 @@ class Group:
     """The members of one shard. It makes them on demand, since a model can have a million."""
 
     def __init__(self, manifest: Manifest, numbers: Iterable[int], align: int, place: int) -> None:
-        """Unless the alignment is 0, their bytes are embedded. `place` is its number, empty ones counted."""
+        """`align` is 0 unless the bytes are embedded. `place` numbers the groups, empty ones included."""
         self.place = place
         self._extents, self._align = manifest.extents, align
         self.numbers = array("q", numbers)
@@ -65,7 +65,7 @@ def _live(manifest: Manifest) -> list[int]:
 
 
 def _stretch(manifest: Manifest) -> int:
-    """In extents. Unused ones count too, so an append moves no boundary."""
+    """How many consecutive extents share a shard. Unused ones count too, so an append moves no boundary."""
     if (count := len(manifest.tensors)) <= _SMALL_MODEL:
         return _TENSORS_PER_SHARD
     return max(_MIN_EXTENTS_PER_SHARD, 1 << (count // _MAX_SHARDS).bit_length())

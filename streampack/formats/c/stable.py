@@ -6,7 +6,7 @@ from streampack.pack.generated import GeneratedFile, Streamed
 
 
 def stable_names(tag: str) -> list[str]:
-    """For the names, the wiring, the ops, and each group of tensors."""
+    """The files for the names, the wiring, the ops, and each group of tensors, in that order."""
     parts = ["names", "wiring", "ops", *(f"tensors_{number}" for number in range(STABLE_FILES))]
     return [f"{tag}_{part}.c" for part in parts]
 
@@ -21,6 +21,6 @@ def stable_files(tag: str, shards: list[Shard | None], render: Renderer) -> list
 
 
 def _keyed(shard: Shard) -> bytes | Streamed:
-    """The file's name no longer stands for its content."""
+    """A stable file's name does not show that its content has changed, so the shard's name is the key."""
     content = shard.content
     return content._replace(key=shard.name.encode()) if isinstance(content, Streamed) else content

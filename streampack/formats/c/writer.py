@@ -57,6 +57,7 @@ class CWriter(OnnxGraphWriter):
     def emit(self, manifest: Manifest) -> list[GeneratedFile]:
         tag, is_stable = self.tag, self.options[STABLE_NAMES]
         embed, align = embedding(options := options_of(manifest))
+        # Layout 1 keeps the index, the names and the wiring in model.c.
         has_index = not layout_1_overrides(manifest.templates)
         folder = TEMPLATE_FOLDER if has_index else LAYOUT_1_FOLDER
         render = Renderer(manifest.templates, tag, folder, embed=embed, align=align)
@@ -67,14 +68,18 @@ class CWriter(OnnxGraphWriter):
         wiring = graph.wiring(names.name) if graph and names else None
 
         if is_stable:
+            # None stands for a file that this model leaves empty.
             placed = {tensor.members.place: tensor.shard for tensor in tensors}
             shards = [names, wiring, ops[0] if ops else None, *map(placed.get, range(STABLE_FILES))]
             files = stable_files(tag, shards, render)
         else:
             shards = [names, wiring, *sorted(ops), *(tensor.shard for tensor in tensors)]
             files = [shard.file() for shard in shards if shard]
-        sources = [f"{tag}.c", *[f"{tag}_index.c"] * has_index, *(file.name for file in files)]
+        index = [f"{tag}_index.c"] if has_index else []
+        sources = [f"{tag}.c", *index, *(file.name for file in files)]
+        # The build rules then read the tensor shards, which come last, from the index.
         index_lists_tensors = has_index and not is_stable
+        fixed_sources = sources[: len(sources) - len(tensors)] if index_lists_tensors else sources
 
         variables = {
             **_heading(manifest, tensors),
@@ -84,15 +89,16 @@ class CWriter(OnnxGraphWriter):
             "op_shards": [shard.name for shard in ops],
             "runs": runs_of(tensors, manifest),
             "sources": sources,
-            "fixed_sources": sources[: len(sources) - len(tensors) * index_lists_tensors],
+            "fixed_sources": fixed_sources,
             "index_lists_tensors": index_lists_tensors,
         }
         if manifest.templates:
             variables |= _tables_for_users(manifest, tensors, graph, is_embedded=embed != "none")
         templates = _index_templates(tag, has_runtime=bool(graph or is_stable), has_index=has_index)
+        if is_stable:
+            files.append(GeneratedFile(f"{tag}.data", Link(manifest.data_file), is_index=False))
         return [
             *files,
-            *[GeneratedFile(f"{tag}.data", Link(manifest.data_file), is_index=False)] * is_stable,
             *(
                 GeneratedFile(name, render(template, **variables), is_index=True)
                 for name, template in templates.items()

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 
@@ -228,3 +229,16 @@ def test_a_tag_that_c_cannot_use_is_refused(tmp_path, out, tag):
     with pytest.raises(streampack.UsageError, match="--tag"):
         streampack.build(save(tmp_path / "m", layers(1)), out, tag=tag)
     assert not out.exists()
+
+
+@pytest.mark.parametrize("embed", ["none", "incbin"])
+def test_no_tag_can_repeat_a_private_name(tmp_path, out, embed):
+    """A private function `hash_tensor` would clash with the type of that name under the tag `hash`."""
+    streampack.build(save_model(tmp_path / "m.onnx", mlp(layers(1))), out, tag="tag", embed=embed)
+    text = "".join(path.read_text() for path in out.glob("*.[ch]"))
+    names = set(re.findall(r"\w+", re.sub(r'"(\\.|[^"\\])*"|/\*.*?\*/', "", text, flags=re.DOTALL)))
+    endings = tuple(name[3:] for name in names if name.startswith(("tag_", "TAG_")))
+    assert {"_tensor", "_graph_of", "_OK"} <= set(endings)
+    assert {
+        name for name in names if name.endswith(endings) and not name.startswith(("tag_", "TAG_"))
+    } == set()

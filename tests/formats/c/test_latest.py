@@ -36,7 +36,7 @@ from streampack.formats.onnx.binding import bind
 from streampack.graph.element_types import TO_ONNX
 from streampack.pack.manifest_pb2 import Manifest
 
-OK, IO, TRUNCATED, WRONG_FILE, DAMAGED, RUNTIME = "0", "1", "2", "3", "6", "7"
+OK, IO, TRUNCATED, WRONG_FILE, NOT_FOUND, DAMAGED, RUNTIME = "0", "1", "2", "3", "4", "6", "7"
 SANITIZERS = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 
 
@@ -342,3 +342,22 @@ def test_the_inputs_and_outputs(tmp_path, out):
     ]
     streampack.build(save(tmp_path / "m", layers(1)), out)
     assert call(compile_program("signature.c", out)) == ""
+
+
+def test_a_tensor_of_half_bytes_must_be_aligned_too(out):
+    weights = [
+        TensorProto(name=name, data_type=TensorProto.INT4, dims=[32], raw_data=name.encode() * 16)
+        for name in "ab"
+    ]
+    model = make_model([node("Identity", ["x"], ["y"])], weights)
+    build(out, model, weights_only=True, align=64)
+    with running(compile_program("latest.c", out), out) as ask:
+        for align, status in ((128, OK), (16, WRONG_FILE)):
+            build(out, model, weights_only=True, align=align)
+            assert ask()[0] == status
+
+
+def test_a_session_of_weights_without_a_graph_is_not_found(tmp_path, out, runtime):
+    streampack.build(save(tmp_path / "m", layers(1)), out, stable_names=True)
+    with running(compile_program("serve.c", out, *runtime_flags(runtime)), out) as ask:
+        assert ask() == [NOT_FOUND]

@@ -2,12 +2,12 @@ import re
 import shutil
 
 import pytest
-from support import ROOT, cli, files, layers, mlp, save_model
-from toolchain import read_from_c
+from support import ROOT, cli, contents, files, layers, mlp, save_model
+from toolchain import read_from_c, tensors_in
 from watcher import Watching
 
 import streampack
-from streampack.formats.c import template_files
+from streampack.formats.c import TEMPLATE_FOLDER, template_files
 
 HEADER = '/* ours */\n{% include "default/model.h.j2" %}\n{% include "_extra.j2" %}\n'
 
@@ -126,3 +126,22 @@ def test_an_override_of_the_first_layout_cannot_have_stable_names(tmp_path, out,
     assert not (out / "model_index.c").exists()
     with pytest.raises(streampack.UsageError, match=r"model\.c\.j2 in .* lacks \{# layout 2 #\}"):
         build(tmp_path, out, templates=templates, stable_names=True)
+
+
+@pytest.mark.parametrize("name", ["model.c.j2", "model_ort.h.j2", "names.c.j2"])
+def test_templates_of_both_layouts_are_refused(tmp_path, out, templates, name):
+    shutil.copy(TEMPLATE_FOLDER / name, templates)
+    (templates / "model.mk.j2").write_text("SOURCES = {{ sources | join(' ') }}\n")
+    with pytest.raises(streampack.UsageError, match=rf"{name} in .* layout 2, but model\.mk\.j2 lacks"):
+        build(tmp_path, out, templates=templates)
+
+
+def test_an_include_of_the_users_may_have_the_name_of_a_later_built_in_one(
+    tmp_path, out, templates, need_tool
+):
+    need_tool("cc")
+    (templates / "_extra.j2").rename(templates / "_binding.j2")
+    (templates / "model.h.j2").write_text(HEADER.replace("_extra", "_binding"))
+    build(tmp_path, out, templates=templates)
+    assert (out / "model.h").read_text().endswith("#define MODEL_COUNT 2\n")
+    assert tensors_in(read_from_c(out)) == contents(layers(2))
