@@ -9,6 +9,7 @@ from streampack.formats.tensorflow.frames import raise_loops
 from streampack.formats.tensorflow.graphdef_pb2 import Function, Graph, Node
 from streampack.formats.tensorflow.nodes import (
     BRANCH_ARGUMENT,
+    CASES,
     CONDITIONS,
     LOOP_ARGUMENT,
     LOOPS,
@@ -47,7 +48,7 @@ def flatten(graph: Graph) -> dict[str, FlatNode]:
     pending = [(node, 0) for node in nodes.values()]
     while pending:
         call, depth = pending.pop()
-        if call.op in (*CONDITIONS, *LOOPS) and call.inputs and not call.regions:
+        if call.op in (*CONDITIONS, *CASES, *LOOPS) and call.inputs and not call.regions:
             pending += [(inner, depth) for inner in _add_regions(call, nodes)]
         callee = call.attributes.get("f") if call.op in _CALLS else None
         if function := functions.get(getattr(callee, "name", call.op)):
@@ -71,25 +72,34 @@ def _is_pivot(node: FlatNode, nodes: Mapping[str, FlatNode]) -> bool:
 
 
 def _add_regions(owner: FlatNode, nodes: dict[str, FlatNode]) -> list[FlatNode]:
-    """Give an If or a While its regions, each of which is one call. Returns those calls."""
+    """Give an If, a Case or a While its regions, each of which is one call. Returns those calls."""
     is_loop, calls = owner.op in LOOPS, []
     outputs = owner.inputs if is_loop else owner.attributes.get("Tout")
-    for side in ("cond", "body") if is_loop else ("else", "then"):
+    for side, callee in _callees(owner).items():
         name, arguments = f"{owner.name}/{side}", {}
-        # The first input of an If is its condition.
-        for position in range(not is_loop, len(owner.inputs)):
+        # The first input of an If or a Case only chooses the branch.
+        for position in range(0 if is_loop else 1, len(owner.inputs)):
             op, port = (
                 (LOOP_ARGUMENT, (owner.name, position))
                 if is_loop
                 else (BRANCH_ARGUMENT, owner.inputs[position])
             )
             arguments[position] = add_node(nodes, FlatNode(f"{name}/argument{position}", op, [port])).name
-        callee = {"f": owner.attributes.get(side if is_loop else f"{side}_branch")}
         inputs = [(argument, 0) for argument in arguments.values()]
-        calls.append(call := add_node(nodes, FlatNode(name, _CALLS[0], inputs, callee)))
+        calls.append(call := add_node(nodes, FlatNode(name, _CALLS[0], inputs, {"f": callee})))
         count = 1 if side == "cond" else len(outputs) if isinstance(outputs, list) else 0
         owner.regions += (Region(arguments, {index: (call.name, index) for index in range(count)}),)
     return calls
+
+
+def _callees(owner: FlatNode) -> dict[str, Any]:
+    """The function of each region, by a name for that region."""
+    if owner.op in LOOPS:
+        return {side: owner.attributes.get(side) for side in ("cond", "body")}
+    if owner.op in CONDITIONS:
+        return {side: owner.attributes.get(f"{side}_branch") for side in ("else", "then")}
+    listed = owner.attributes.get("branches")
+    return {f"branch{at}": callee for at, callee in enumerate(listed if isinstance(listed, list) else [])}
 
 
 def _data_inputs(node: Node) -> list[str]:

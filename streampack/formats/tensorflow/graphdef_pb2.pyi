@@ -178,20 +178,22 @@ class Attribute(_message.Message):
     def __init__(self, list: _Optional[_Union[List, _Mapping]] = ..., s: _Optional[bytes] = ..., i: _Optional[int] = ..., f: _Optional[float] = ..., b: bool = ..., type: _Optional[_Union[Type, str]] = ..., shape: _Optional[_Union[Shape, _Mapping]] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., placeholder: _Optional[str] = ..., func: _Optional[_Union[Callee, _Mapping]] = ...) -> None: ...
 
 class List(_message.Message):
-    __slots__ = ("s", "i", "f", "b", "type", "shape")
+    __slots__ = ("s", "i", "f", "b", "type", "shape", "func")
     S_FIELD_NUMBER: _ClassVar[int]
     I_FIELD_NUMBER: _ClassVar[int]
     F_FIELD_NUMBER: _ClassVar[int]
     B_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    FUNC_FIELD_NUMBER: _ClassVar[int]
     s: _containers.RepeatedScalarFieldContainer[bytes]
     i: _containers.RepeatedScalarFieldContainer[int]
     f: _containers.RepeatedScalarFieldContainer[float]
     b: _containers.RepeatedScalarFieldContainer[bool]
     type: _containers.RepeatedScalarFieldContainer[Type]
     shape: _containers.RepeatedCompositeFieldContainer[Shape]
-    def __init__(self, s: _Optional[_Iterable[bytes]] = ..., i: _Optional[_Iterable[int]] = ..., f: _Optional[_Iterable[float]] = ..., b: _Optional[_Iterable[bool]] = ..., type: _Optional[_Iterable[_Union[Type, str]]] = ..., shape: _Optional[_Iterable[_Union[Shape, _Mapping]]] = ...) -> None: ...
+    func: _containers.RepeatedCompositeFieldContainer[Callee]
+    def __init__(self, s: _Optional[_Iterable[bytes]] = ..., i: _Optional[_Iterable[int]] = ..., f: _Optional[_Iterable[float]] = ..., b: _Optional[_Iterable[bool]] = ..., type: _Optional[_Iterable[_Union[Type, str]]] = ..., shape: _Optional[_Iterable[_Union[Shape, _Mapping]]] = ..., func: _Optional[_Iterable[_Union[Callee, _Mapping]]] = ...) -> None: ...
 
 class Callee(_message.Message):
     __slots__ = ("name", "attr")

@@ -7,6 +7,7 @@ from typing import Any
 from streampack.core.errors import ConversionError
 
 CONDITIONS = ("If", "StatelessIf")
+CASES = ("Case", "StatelessCase")
 LOOPS = ("While", "StatelessWhile")
 SWITCHES = ("Switch", "RefSwitch")
 MERGES = ("Merge", "RefMerge")
@@ -33,7 +34,8 @@ class FlatNode:
     attributes: dict[str, Any] = field(default_factory=dict)
     # For a constant, its name in the model.
     tensor: str = ""
-    # An If has its else and its then branch here, and a While its condition and its body.
+    # An If has its else and its then branch here, a Case its branches, and a While its condition and its
+    # body.
     regions: "tuple[Region, ...]" = ()
     # Once such a node has lost the inputs that nothing needs, the former position of each that is left.
     positions: tuple[int, ...] = ()

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from streampack.formats.tensorflow.nodes import LOOP_ARGUMENT, LOOPS, FlatNode, Origins, Port, node_at
+from streampack.formats.tensorflow.nodes import LOOP_ARGUMENT, LOOPS, FlatNode, Origins, Port, Region, node_at
 
 
 class Needed(NamedTuple):
@@ -16,7 +16,10 @@ class Needed(NamedTuple):
 
 
 def between(nodes: Mapping[str, FlatNode], inputs: Collection[Port], outputs: list[Port]) -> Needed:
-    """It changes the nodes: they skip pass-through ops, and an If or a While loses what nothing needs."""
+    """Find the nodes that lead from the inputs to the outputs.
+
+    This changes them: they skip pass-through ops, and an If or a While loses what nothing needs.
+    """
     origin = Origins(nodes, inputs)
     owners = [node for node in nodes.values() if node.regions]
     unchanged = _unchanged_variables(owners, origin)
@@ -60,6 +63,11 @@ def _unchanged_variables(owners: list[FlatNode], origin: Origins) -> set[Port]:
     return found
 
 
+def _giving(owner: FlatNode) -> tuple[Region, ...]:
+    """The regions whose results are those of their owner: all but a loop's condition."""
+    return owner.regions[1:] if owner.op in LOOPS else owner.regions
+
+
 def _trim(
     nodes: Mapping[str, FlatNode],
     inputs: Collection[Port],
@@ -76,10 +84,11 @@ def _trim(
     pending = list(ends)
 
     def want(owner: FlatNode, position: int) -> None:
-        if (owner.name, position) not in wanted and position in owner.regions[1].results:
+        if (owner.name, position) not in wanted and position in _giving(owner)[0].results:
             wanted.add((owner.name, position))
-            other = owner.inputs[position] if owner.op in LOOPS else owner.regions[0].results[position]
-            pending.extend((other, owner.regions[1].results[position]))
+            if owner.op in LOOPS:
+                pending.append(owner.inputs[position])
+            pending.extend(region.results[position] for region in _giving(owner))
 
     while pending:
         if (port := origin(pending.pop())) in inputs:
@@ -102,14 +111,13 @@ def _trim(
         if node.op == LOOP_ARGUMENT:
             node.inputs = []
         elif node.regions:
-            is_loop = node.op in LOOPS
-            for region in node.regions[is_loop:]:
+            for region in _giving(node):
                 region.results = {
                     at: port for at, port in region.results.items() if (node.name, at) in wanted
                 }
             read = {
                 at for region in node.regions for at, name in region.arguments.items() if nodes[name] in live
             }
-            node.positions = tuple(sorted(read.union(node.regions[1].results if is_loop else [0])))
+            node.positions = tuple(sorted(read.union(node.regions[1].results if node.op in LOOPS else [0])))
             node.inputs = [node.inputs[position] for position in node.positions]
     return [node for node in live if node.regions]

@@ -78,6 +78,13 @@ def conditions_of_any_kind(x, n, w, b):
     ]
 
 
+def switching(x, n, w, b):
+    """The indexes also lie before and after the branches."""
+    few = tf.switch_case(n - 1, [lambda: x @ w, lambda: x + b, lambda: x[:, :3]])
+    many = tf.switch_case(n * 7, [lambda k=k: tf.constant(k) for k in range(36)])
+    return few, many, tf.switch_case(n, [lambda: -x]), tf.switch_case(tf.rank(x), [lambda: x, lambda: x * b])
+
+
 def transposing_inside_and_after(x, n, w, b):
     image = tf.nn.conv2d(tf.reshape(x, [-1, 2, 5, 4]), tf.reshape(w, [2, 2, 4, 100]), 1, "SAME")
     return tf.cond(n > 1, lambda: image[::-1], lambda: tf.reshape(image, [-1])), tf.reshape(image, [-1, 5])
@@ -177,7 +184,7 @@ LOOPS = [growing, swapping, until_small, filling, filling_backwards, reading_the
 FUNCTIONS = [
     *(*LOOPS, changing_rank, nested, scaling_a_product, branches, conditions_of_any_kind, looking_up),
     *(transposing_inside_and_after, filling_a_part, filling_every_other, filling_from_one),
-    *(reading_what_is_unset, keeping_some, pushing, traced_for_training),
+    *(reading_what_is_unset, keeping_some, pushing, traced_for_training, switching),
 ]
 
 

@@ -263,7 +263,15 @@ def changing_in_a_loop(x, w, v, b):
     return x @ w + b
 
 
-@pytest.mark.parametrize("function", [changing_before, changing_in_a_loop])
+def changing_in_a_case(x, w, v, b):
+    def clear():
+        b.assign(x[0] * 0)
+
+    tf.switch_case(tf.shape(x)[0], [lambda: None, clear])
+    return x + b
+
+
+@pytest.mark.parametrize("function", [changing_before, changing_in_a_loop, changing_in_a_case])
 def test_state_is_refused_if_an_output_reads_it(saved, out, function):
     save_function(saved, lambda x, w, v, b: (function(x, w, v, b), x @ v), ROWS, **WEIGHTS)
     with pytest.raises(ConversionError, match="depend on 'b', which the signature changes"):

@@ -31,4 +31,4 @@ def pruned(graph: Graph, ends: Iterable[str], starts: Collection[str] = ()) -> G
 
 
 def _callees(node: Node) -> list[str]:
-    return [node.op, *(item.func.name for item in node.attr.values() if item.HasField("func"))]
+    return [node.op, *(callee.name for item in node.attr.values() for callee in (item.func, *item.list.func))]

@@ -1,11 +1,12 @@
-"""If and While, as ONNX's If and Loop."""
+"""If, Case and While, as ONNX's If and Loop."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
-from streampack.formats.tensorflow.nodes import FlatNode, Region
+from streampack.formats.tensorflow.nodes import CASES, LOOPS, FlatNode, Region
 from streampack.formats.tensorflow.translation.forms import Form, crossing, form_of, joined, stand_in
 from streampack.formats.tensorflow.translation.lists import Item, TensorList
 from streampack.formats.tensorflow.translation.widening import BOOL
@@ -46,15 +47,38 @@ class Control:
             for wire in unranked:
                 wire.shape = None
 
-    def branch(self, node: FlatNode, given: Items) -> Items:
-        build, condition = self._build, _truth(self._build, given[0])
+    def translate(self, node: FlatNode, given: Items) -> Items:
+        if node.op in LOOPS:
+            return self._loop(node, given)
+        build, branches = self._build, [partial(self._run, region, given) for region in node.regions]
+        if node.op not in CASES:
+            return self._either(node, given, _truth(build, given[0]), branches)
+        if not isinstance(given[0], Value) or given[0].shape not in ((), None):
+            raise UnsupportedError("its index is no scalar")
+        # An index outside the branches takes the last one.
+        index = build.cast(given[0], INT64)
+        index = build("Where", build("Less", index, 0), len(branches), index)
+
+        def among(start: int, stop: int) -> Items:
+            """Halving keeps the Ifs of a long Case within the limit of depth."""
+            if (middle := (start + stop) // 2) == start:
+                return branches[start]()
+            halves = partial(among, start, middle), partial(among, middle, stop)
+            return self._either(node, given, build("Greater", index, middle - 1), halves)
+
+        return among(0, len(branches))
+
+    def _either(
+        self, node: FlatNode, given: Items, condition: Wire, branches: Sequence[Callable[[], Items]]
+    ) -> Items:
+        """`branches` translate what follows if the condition is false, and if it is true."""
         if condition.array is not None:
-            return self._run(node.regions[bool(condition.array)], given)
+            return branches[bool(condition.array)]()
         steps: tuple[list[Step], ...] = ([], [])
         sides = []
-        for region, own in zip(node.regions, steps, strict=True):
+        for branch, own in zip(branches, steps, strict=True):
             with self._inside(own, given):
-                sides.append(self._run(region, given))
+                sides.append(branch())
         first, second = sides
         forms = {at: joined(form_of(item, item), form_of(second[at], item)) for at, item in first.items()}
         graphs = {}
@@ -62,10 +86,10 @@ class Control:
             with self._inside(own, given):
                 graphs[name] = subgraph(own, [], self._crossing(results, forms))
         results = _stand_ins(forms, first, node.name)
-        add_owner(build, "If", [condition], graphs, self._crossing(results, forms))
+        add_owner(self._build, "If", [condition], graphs, self._crossing(results, forms))
         return results
 
-    def loop(self, node: FlatNode, given: Items) -> Items:
+    def _loop(self, node: FlatNode, given: Items) -> Items:
         """ONNX's Loop takes the first answer of the condition as an input, and the others from its body."""
         build, body = self._build, node.regions[1]
         starts = self._goes_on(node, given)

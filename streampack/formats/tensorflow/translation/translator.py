@@ -11,7 +11,6 @@ from streampack.core.model import Model
 from streampack.formats.tensorflow.nodes import (
     BRANCH_ARGUMENT,
     LOOP_ARGUMENT,
-    LOOPS,
     MERGES,
     SWITCHES,
     FlatNode,
@@ -156,9 +155,8 @@ class _Scope:
             name, index = next(port for port in ports if not self.value(port))
             raise UnsupportedError(f"it reads {name}:{index}, which is not translated")
         if node.regions:
-            control = self._translator.control
-            translate = control.loop if node.op in LOOPS else control.branch
-            for position, item in translate(node, dict(zip(node.positions, items, strict=True))).items():
+            given = dict(zip(node.positions, items, strict=True))
+            for position, item in self._translator.control.translate(node, given).items():
                 self.keep((node.name, position), item)
         elif node.op == BRANCH_ARGUMENT and items:  # An output of the model lies inside this branch.
             self.keep((node.name, 0), items[0])
