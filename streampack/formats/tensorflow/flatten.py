@@ -1,6 +1,8 @@
 """A TensorFlow graph as one set of nodes, with its functions inlined."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 from streampack.core.errors import ConversionError
@@ -128,27 +130,47 @@ def _inline(
     while any(prefix + name in nodes for name in ops):
         prefix += "_"
 
-    def port(reference: str) -> Port:
-        name, _, rest = reference.partition(":")
-        output, _, index = rest.partition(":")
-        if name not in ops:
-            return arguments.get(name, (f"{prefix}{reference}", 0))
+    def place(name: str, output: str) -> int:
         callee = functions.get(ops[name])
         outputs = [argument.name for argument in callee.signature.output_arg] if callee else []
-        first = (
-            outputs.index(output)
-            if output in outputs
-            else _LATER_OUTPUTS.get(output, 3 * output.startswith("reserve"))
-        )
-        return prefix + name, first + graphdef.split(f":{index}")[1]
+        if output in outputs:
+            return outputs.index(output)
+        return _LATER_OUTPUTS.get(output, 3 * output.startswith("reserve"))
 
-    inner = [
-        _flat(node, prefix + node.name, f"{signature.name}/{node.name}", map(port, _data_inputs(node)), given)
-        for node in function.node_def
-    ]
+    # The file does not give the order of an op's outputs. If we would take several for the first, each gets
+    # a node of its own, or --input-node would feed one value to them all.
+    firsts: dict[str, set[str]] = defaultdict(set)
+    for reference in chain(function.ret.values(), *map(_data_inputs, function.node_def)):
+        name, output, _ = _parts(reference)
+        if name in ops and not place(name, output):
+            firsts[name].add(output)
+    apart = {name: sorted(outputs) for name, outputs in firsts.items() if len(outputs) > 1}
+
+    def port(reference: str) -> Port:
+        name, output, index = _parts(reference)
+        if name not in ops:
+            return arguments.get(name, (f"{prefix}{reference}", 0))
+        if output in apart.get(name, ()):
+            return f"{prefix}{name}:{output}", index
+        return prefix + name, place(name, output) + index
+
+    inner = []
+    for node in function.node_def:
+        for ending in ["", *(f":{output}" for output in apart.get(node.name, ()))]:
+            name, tensor = prefix + node.name + ending, f"{signature.name}/{node.name}"
+            inner.append(_flat(node, name, tensor, map(port, _data_inputs(node)), given))
+            if ending:
+                inner[-1].attributes.pop("_output_shapes", None)
     nodes.update((node.name, node) for node in inner)
     call.op, call.inputs = (
         "IdentityN",
         [port(function.ret.get(argument.name, "")) for argument in signature.output_arg],
     )
     return inner
+
+
+def _parts(reference: str) -> tuple[str, str, int]:
+    """Inside a function, a reference has a node, the name of one of its outputs, and an index within that."""
+    name, _, rest = reference.partition(":")
+    output, _, index = rest.partition(":")
+    return name, output, graphdef.split(f":{index}")[1]

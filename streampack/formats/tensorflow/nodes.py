@@ -14,6 +14,8 @@ MERGES = ("Merge", "RefMerge")
 # Our own ops, through which values enter a region. The input of the first is the value that its If gets.
 # That of the second is the loop's port for the same variable.
 BRANCH_ARGUMENT, LOOP_ARGUMENT = "argument of a branch", "variable of a loop"
+# The op of a placeholder that was given a value.
+FIXED = "fixed placeholder"
 # These ops pass their inputs through: output n is input n.
 PASSING = (
     *("Identity", "IdentityN", "StopGradient", "PreventGradient", "PlaceholderWithDefault", "Snapshot"),

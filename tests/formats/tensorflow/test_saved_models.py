@@ -236,6 +236,35 @@ def test_the_signatures_names_fix_shapes_and_cut_the_graph(saved, out):
     assert_matches(out, {"rows": X}, [X @ WEIGHTS["v"]])
 
 
+def test_cutting_at_an_op_with_several_outputs(saved, out):
+    def function(x):
+        q, r = tf.linalg.qr(x)
+        return q - 2 * r
+
+    save_function(saved, function, tf.TensorSpec([40, 40]))
+    node = "PartitionedCall/PartitionedCall/Qr"
+    with pytest.raises(ConversionError, match=f"Qr at '{node}:q', '{node}:r'"):
+        streampack.build(saved, out, target="onnx", input_node=f"{node}=40,40")
+    streampack.build(saved, out, target="onnx", input_node=[f"{node}:q=40,40", f"{node}:r=40,40"])
+    q, r = WEIGHTS["w"], WEIGHTS["v"]
+    assert_matches(out, {f"{node}:q": q, f"{node}:r": r}, [q - 2 * r])
+
+
+def test_cutting_at_a_name_that_a_message_has_shortened(saved, out):
+    def function(x):
+        with tf.name_scope("block" * 20):
+            return tf.abs(tf.math.lgamma(tf.abs(x))) + 1
+
+    save_function(saved, function, ROWS)
+    with pytest.raises(ConversionError) as error:
+        streampack.build(saved, out, target="onnx")
+    (name,) = re.findall(r"'(\S+\.\.\.\S+)'", str(error.value))
+    streampack.build(saved, out, target="onnx", input_node=f"{name}=3,40")
+    assert_matches(out, {name: X}, [abs(X) + 1])
+    with pytest.raises(UsageError, match="fits several nodes"):
+        streampack.build(saved, out, target="onnx", output_node="Partitioned...")
+
+
 def test_outputs_are_in_the_order_of_their_numbers(saved, out):
     save_function(saved, lambda x: [x + index for index in range(12)], tf.TensorSpec([]))
     streampack.build(saved, out, target="onnx")
@@ -271,13 +300,44 @@ def changing_in_a_case(x, w, v, b):
     return x + b
 
 
-@pytest.mark.parametrize("function", [changing_before, changing_in_a_loop, changing_in_a_case])
+def changing_for_a_dataset(x, w, v, b):
+    for row in tf.data.Dataset.from_tensor_slices(x):
+        b.assign_add(row)
+    return x + b
+
+
+@pytest.mark.parametrize(
+    "function", [changing_before, changing_in_a_loop, changing_in_a_case, changing_for_a_dataset]
+)
 def test_state_is_refused_if_an_output_reads_it(saved, out, function):
     save_function(saved, lambda x, w, v, b: (function(x, w, v, b), x @ v), ROWS, **WEIGHTS)
     with pytest.raises(ConversionError, match="depend on 'b', which the signature changes"):
         streampack.build(saved, out, target="onnx")
     streampack.build(saved, out, target="onnx", output_node="output_1")
     assert_matches(out, {"x0": X}, [X @ WEIGHTS["v"]])
+
+
+def test_a_fixed_input_turns_the_writes_of_training_off(saved, out):
+    model = keras.Sequential([keras.Input((40,)), layers.BatchNormalization(), layers.Dropout(0.5)])
+    model(X, training=True)
+    module = tf.Module()
+    module.weights = [variable.value for variable in model.variables]
+    module.serve = tf.function(
+        lambda x, training: tf.cond(training, lambda: model(x, training=True), lambda: model(x)),
+        input_signature=[ROWS, tf.TensorSpec([], tf.bool)],
+    )
+    tf.saved_model.save(module, str(saved), module.serve)
+    for fixed in ([], ["training=true"]):
+        with pytest.raises(ConversionError, match="keeps no state"):
+            streampack.build(saved, out, target="onnx", input_node=fixed)
+    streampack.build(saved, out, target="onnx", input_node="training=false")
+    assert_matches(out, {"x": X}, [model(X)])
+
+
+def test_a_random_layer_that_stays_on_is_named_as_the_cause(saved, out):
+    export_keras(saved, keras.Sequential([keras.Input((4, 4, 3)), layers.RandomFlip()]))
+    with pytest.raises(ConversionError, match="without the random layers"):
+        streampack.build(saved, out, target="onnx")
 
 
 def test_a_stateful_keras_layer_is_refused(saved, out):

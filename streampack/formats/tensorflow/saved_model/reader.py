@@ -18,8 +18,8 @@ from streampack.formats.tensorflow.reader import SCHEMA, check_structure, reason
 from streampack.formats.tensorflow.saved_model import signatures
 from streampack.formats.tensorflow.saved_model.pruning import pruned
 from streampack.formats.tensorflow.saved_model.saved_model_pb2 import MetaGraph, SavedModel
-from streampack.formats.tensorflow.saved_model.state import changed_variables
 from streampack.formats.tensorflow.saved_model.variables import Saved, saved_variables
+from streampack.formats.tensorflow.state import changed_variables
 from streampack.storage.skeleton import SMALL_TENSOR, Payload
 from streampack.storage.sources import SourceFiles
 from streampack.storage.wire import WireError

@@ -11,8 +11,9 @@ from streampack.formats.tensorflow import graphdef
 from streampack.formats.tensorflow.flatten import flatten
 from streampack.formats.tensorflow.graphdef import Signature, SignatureTensor
 from streampack.formats.tensorflow.graphdef_pb2 import Graph
-from streampack.formats.tensorflow.nodes import FlatNode, Port
+from streampack.formats.tensorflow.nodes import FIXED, FlatNode, Port
 from streampack.formats.tensorflow.ordering import between
+from streampack.formats.tensorflow.state import changed_by
 from streampack.graph.building.wires import Sizes, Wire
 
 # The attributes that give a result's type, the most specific first.
@@ -31,8 +32,6 @@ _TYPE_ATTRIBUTES = (
 _PREDICATES = ("Equal", "NotEqual", "Less", "Greater", "Logical", "Is", "All", "Any")
 _ALWAYS_F32 = ("ResizeBilinear", "ResizeBicubic", "ResizeArea", "CropAndResize")
 _FLOAT = 1
-# The op of a placeholder that was given a value.
-FIXED = "fixed placeholder"
 
 
 class Input(NamedTuple):
@@ -96,13 +95,11 @@ def find_ends(graph: Graph, signature: Signature | None, options: Options) -> En
     inputs = {port: inputs[port] for port in (*signed, *inputs) if port in inputs}
     names = list(options.output_node or signature.outputs) or _likely_outputs(graph, nodes)
     outputs = [_port("--output-node", name, nodes, signature.outputs) for name in names]
+    changes = signature.changes
+    if changes and options.fixed_inputs:  # A value such as training=false can turn the writes off.
+        changes = changed_by(nodes, changes)
     ordered, ends, all_nodes = between(nodes, inputs, outputs)
-    if state := [node.name for node in ordered if node.name in signature.changes]:
-        raise ConversionError(
-            f"the outputs depend on {name_some(state)}, which the signature changes as it runs (at "
-            f"{signature.changes[state[0]]!r}), and a converted model keeps no state. Export a function that "
-            "takes the state as an input and returns it; --weights-only drops the graph"
-        )
+    _refuse_state(ordered, changes)
 
     read = {*ends, *(port for node in all_nodes for port in node.inputs)}
     read.update(port for node in all_nodes for region in node.regions for port in region.results.values())
@@ -124,11 +121,31 @@ def find_ends(graph: Graph, signature: Signature | None, options: Options) -> En
     return Ends(inputs, dict(zip(names, ends, strict=True)), ordered, all_nodes, unusable, notes)
 
 
+def _refuse_state(needed: list[FlatNode], changes: Mapping[str, str]) -> None:
+    if state := [node.name for node in needed if node.name in changes]:
+        remedy = (
+            "Export the model without the random layers that stay on"
+            if all("seed_generator" in name for name in state)
+            else "Export a function that takes the state as an input and returns it"
+        )
+        raise ConversionError(
+            f"the outputs depend on {name_some(state)}, which the signature changes as it runs (at "
+            f"{changes[state[0]]!r}), and a converted model keeps no state. {remedy}; "
+            "--weights-only drops the graph"
+        )
+
+
 def _port(
     option: str, name: str, nodes: Mapping[str, FlatNode], signed: Mapping[str, SignatureTensor]
 ) -> Port:
     """A name of the signature comes before that of a node."""
     port = graphdef.split(signed[name].reference if name in signed else name)
+    if port[0] not in nodes and "..." in port[0]:  # Messages shorten long names in this way.
+        start, _, end = port[0].partition("...")
+        fitting = [node for node in nodes if node.startswith(start) and node.endswith(end)]
+        if len(fitting) > 1:
+            raise UsageError(f"{option}: {name!r} fits several nodes: {name_some(fitting)}")
+        port = fitting[0] if fitting else port[0], port[1]
     if port[0] not in nodes:
         hint = suggestion(port[0], [*signed, *nodes]) or "; 'streampack inspect' shows the likely ones"
         raise UsageError(f"{option}: the graph has no node {name!r}{hint}")

@@ -10,6 +10,7 @@ from streampack.core.errors import ConversionError, UsageError
 from streampack.core.model import Model
 from streampack.formats.tensorflow.nodes import (
     BRANCH_ARGUMENT,
+    FIXED,
     LOOP_ARGUMENT,
     MERGES,
     SWITCHES,
@@ -20,7 +21,7 @@ from streampack.formats.tensorflow.nodes import (
 from streampack.formats.tensorflow.translation import lists
 from streampack.formats.tensorflow.translation.call import TABLE, Call
 from streampack.formats.tensorflow.translation.control import Control, Items
-from streampack.formats.tensorflow.translation.ends import FIXED, Ends
+from streampack.formats.tensorflow.translation.ends import Ends
 from streampack.formats.tensorflow.translation.lists import Item, TensorList
 from streampack.formats.tensorflow.translation.widening import INT32
 from streampack.graph.building.builder import Builder, weight
