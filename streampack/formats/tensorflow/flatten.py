@@ -33,6 +33,7 @@ _LATER_OUTPUTS = {
     "batch_mean": 1,
     "batch_variance": 2,
     "idx": 1,
+    "lengths": 1,
 }
 
 

@@ -1,5 +1,6 @@
 """Loops, conditions and tensor lists, compared with TensorFlow for several inputs each."""
 
+import time
 from random import Random
 
 import keras
@@ -154,6 +155,31 @@ def keeping_some(x, n, w, b):
     return repeat(n, step, tf.TensorArray(tf.float32, 0, dynamic_size=True, element_shape=[40]))[0].stack()
 
 
+def appending(x, n, w, b):
+    items = tf.TensorArray(tf.float32, 0, dynamic_size=True, element_shape=[None, 40])
+    return repeat(n, lambda i, a: [a.write(a.size(), x * b[i])], items)[0].concat()
+
+
+def reading_backwards(x, n, w, b):
+    """The second loop also reads elements that the first has left unset."""
+    (items,) = repeat(n, lambda i, a: [a.write(i, x * b[i])], reserved(x, 7))
+    return repeat(
+        7, lambda i, y: [y / 2 + items.read(6 - i)], x, shape_invariants=(tf.TensorShape([]), x.shape)
+    )
+
+
+def taking_the_shape_of_the_others(x, n, w, b):
+    return repeat(n + 1, lambda i, a: [a.write(i, x)], tf.TensorArray(tf.float32, 9))[0].read(8)
+
+
+def starting_empty(x, n, w, b):
+    def step(i, rows):
+        last = tf.cond(i > 0, lambda: rows[-1], lambda: x[0])
+        return [tf.concat([rows, tf.tanh(last[None] @ w)], 0)]
+
+    return repeat(n, step, tf.zeros([0, 40]), shape_invariants=(tf.TensorShape([]), x.shape))
+
+
 def pushing(x, n, w, b):
     def push(i, items):
         return [ops.TensorListPushBack(input_handle=items, tensor=x[0] > b[i])]
@@ -185,6 +211,7 @@ FUNCTIONS = [
     *(*LOOPS, changing_rank, nested, scaling_a_product, branches, conditions_of_any_kind, looking_up),
     *(transposing_inside_and_after, filling_a_part, filling_every_other, filling_from_one),
     *(reading_what_is_unset, keeping_some, pushing, traced_for_training, switching),
+    *(appending, reading_backwards, taking_the_shape_of_the_others, starting_empty),
 ]
 
 
@@ -274,8 +301,22 @@ def test_the_weights_of_a_loop_can_be_narrowed(tmp_path, options, tolerance):
     assert dtypes == {"int8" if "int8" in options.values() else "float16"}
 
 
-def test_a_list_that_is_filled_in_order_is_not_copied_in_each_turn(tmp_path):
-    assert "ScatterND" not in check(tmp_path, filling)
+@pytest.mark.parametrize("function", [filling, appending])
+def test_a_list_that_is_filled_in_order_is_not_copied_in_each_turn(tmp_path, function):
+    assert "ScatterND" not in check(tmp_path, function)
+
+
+def test_a_list_is_not_copied_for_each_element_that_is_read(tmp_path, out):
+    def function(x, n):
+        (items,) = repeat(n, lambda i, a: [a.write(i, x)], tf.TensorArray(tf.float32, n))
+        return repeat(n, lambda i, y: [y + items.read(i)], x)
+
+    save_function(tmp_path / "saved", function, tf.TensorSpec([1024]), SPECS[1])
+    streampack.build(tmp_path / "saved", out, target="onnx")
+    start = time.process_time()
+    (total,) = run(out / "model.onnx", x0=np.ones(1024, "f4"), x1=np.array(10_000, "i4"))
+    assert (total == 10_001).all()
+    assert time.process_time() - start < 10  # The copies would be 400 GB.
 
 
 def test_each_turn_draws_its_own_random_numbers(tmp_path, out):
@@ -323,6 +364,18 @@ def test_elements_of_different_shapes_give_no_numbers(tmp_path, out):
     streampack.build(tmp_path / "saved", out, target="onnx")
     with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument, match="ScatterND"):
         run(out / "model.onnx", x0=random(0, 2, 3), x1=random(1, 3, 2))
+
+
+def test_a_loop_gives_no_numbers_for_elements_that_only_have_one_size(tmp_path, out):
+    def function(x):
+        items = tf.TensorArray(tf.float32, 2, infer_shape=False)
+        return repeat(2, lambda i, y, a: (tf.transpose(y), a.write(i, y)), x, items)[1].read(1)
+
+    save_function(tmp_path / "saved", function, tf.TensorSpec([None, None]))
+    streampack.build(tmp_path / "saved", out, target="onnx")
+    assert_matches(out, {"x0": WEIGHTS["w"]}, [WEIGHTS["w"].T])
+    with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument, match="Gather"):
+        run(out / "model.onnx", x0=random(0, 2, 3))
 
 
 def nested_loops(path, depth, *, in_condition=False):

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 
+from streampack.formats.tensorflow import graphdef
+from streampack.formats.tensorflow.graphdef_pb2 import Shape
 from streampack.formats.tensorflow.nodes import CASES, LOOPS, FlatNode, Region
 from streampack.formats.tensorflow.translation.forms import Form, crossing, form_of, joined, stand_in
 from streampack.formats.tensorflow.translation.lists import Item, TensorList
@@ -22,9 +24,17 @@ Items = dict[int, Item]
 
 
 class Control:
-    def __init__(self, build: Builder, run: Callable[[Region, Mapping[int, Item]], Items]) -> None:
-        """`run` translates a region with these arguments, and gives its results."""
-        self._build, self._run = build, run
+    def __init__(
+        self,
+        build: Builder,
+        run: Callable[[Region, Mapping[int, Item]], Items],
+        attempt: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`run` translates a region with these arguments, and gives its results.
+
+        Within `attempt`, a fault only ends the block, and is forgotten.
+        """
+        self._build, self._run, self._attempt = build, run, attempt
         self._depth = 0
         # An inner loop is translated again with its outer one. Starting from the forms that it ended with
         # keeps the time from doubling with each level.
@@ -90,11 +100,20 @@ class Control:
         return results
 
     def _loop(self, node: FlatNode, given: Items) -> Items:
+        forms = {at: form_of(given[at], given[at]) for at in node.regions[1].results}
+        forms = {at: joined(form, self._forms.get((node, at), form)) for at, form in forms.items()}
+        # The shapes of the first turn give the best graph. But a branch that only later turns take may not
+        # fit them, such as one that reads the last row of a tensor that starts empty.
+        if (declared := _as_declared(node, forms)) != forms:
+            with self._attempt():
+                return self._loop_from(node, given, forms)
+            self._forms.update(((node, at), form) for at, form in declared.items())
+        return self._loop_from(node, given, declared)
+
+    def _loop_from(self, node: FlatNode, given: Items, forms: dict[int, Form]) -> Items:
         """ONNX's Loop takes the first answer of the condition as an input, and the others from its body."""
         build, body = self._build, node.regions[1]
         starts = self._goes_on(node, given)
-        forms = {at: form_of(given[at], given[at]) for at in body.results}
-        forms = {at: joined(form, self._forms.get((node, at), form)) for at, form in forms.items()}
         # The body is translated for the shapes of the first turn. Any that it changes is then left open,
         # until the shapes that go in are those that come out.
         while True:
@@ -106,7 +125,10 @@ class Control:
                 after |= {at: _without_rows(after[at]) for at in collected}
                 wider = {at: joined(form, form_of(after[at], given[at])) for at, form in forms.items()}
                 if wider == forms:
-                    outputs = [*self._crossing(after, forms), *collected.values()]
+                    # ONNX Runtime only checks that the elements it collects have one size in bytes.
+                    unsure = [at for at, wire in collected.items() if Value(wire).sizes.count(None) > 1]
+                    shapes = [build.shape(Value(collected[at])) for at in unsure]
+                    outputs = [*self._crossing(after, forms), *collected.values(), *shapes]
                     outputs.insert(0, self._goes_on(node, given | after))
                     break
             forms = wider
@@ -114,12 +136,13 @@ class Control:
         counters = [Wire(INT64, (), f"{node.name}/turn"), Wire(BOOL, (), f"{node.name}/goes_on")]
         graph = subgraph(steps, [*counters, *self._crossing(before, forms)], outputs)
         results = _stand_ins(forms, given, node.name)
-        outputs = self._crossing(results, forms)
-        for at, element in collected.items():
-            outputs.append(Wire(element.dtype, (None, *Value(element).sizes), f"{node.name}:{at}"))
-            results[at] = replace(_without_rows(results[at]), rows=outputs[-1])
+        rows = {at: _stacked(element, f"{node.name}:{at}") for at, element in collected.items()}
+        shapes = [_stacked(shape, f"{node.name}/shapes") for shape in shapes]
+        outputs = [*self._crossing(results, forms), *rows.values(), *shapes]
         add_owner(build, "Loop", [None, starts, *self._crossing(given, forms)], {"body": graph}, outputs)
-        return results
+        for at, turns in zip(unsure, shapes, strict=True):
+            rows[at] = _if_all_equal(build, turns, rows[at])
+        return results | {at: replace(_without_rows(results[at]), rows=wire) for at, wire in rows.items()}
 
     def _goes_on(self, loop: FlatNode, variables: Items) -> Wire:
         _shared(variables.values())
@@ -127,6 +150,31 @@ class Control:
 
     def _crossing(self, items: Items, forms: Mapping[int, Form]) -> list[Wire]:
         return [wire for at, form in forms.items() for wire in crossing(self._build, items[at], form)]
+
+
+def _as_declared(loop: FlatNode, forms: dict[int, Form]) -> dict[int, Form]:
+    """The forms without the sizes that the loop itself leaves open."""
+    opened, shapes = dict(forms), loop.attributes.get("output_shapes")
+    for at, shape in enumerate(shapes if isinstance(shapes, list) else []):
+        sizes = graphdef.sizes_of(shape) if isinstance(shape, Shape) else None
+        form = forms.get(at)
+        if form and not form.is_list and form.shape and sizes and len(sizes) == len(form.shape):
+            opened[at] = joined(form, form._replace(shape=sizes))
+    return opened
+
+
+def _stacked(element: Wire, label: str) -> Wire:
+    """The output of a Loop that has the element of each turn."""
+    return Wire(element.dtype, (None, *Value(element).sizes), label)
+
+
+def _if_all_equal(build: Builder, shapes: Wire, rows: Wire) -> Wire:
+    """The rows, through a Gather that fails if the shapes differ."""
+    differences = build("Abs", build("Sub", shapes, build("Slice", shapes, [0], [1], [0])))
+    own = build("Unsqueeze", build("Shape", rows), [0])
+    result = build.reshape(rows, build("Gather", own, build("ReduceSum", differences, keepdims=0)))
+    result.shape = rows.shape
+    return result
 
 
 def _stand_ins(forms: Mapping[int, Form], others: Items, label: str) -> Items:
@@ -163,24 +211,36 @@ def _collected(loop: FlatNode, given: Items, before: Items, after: Items) -> dic
     ONNX's Loop collects those itself. Any other list is copied in each turn that writes to it.
     """
     condition, body = loop.regions
-    readers = Counter([*(port for node in body.nodes for port in node.inputs), *body.results.values()])
+    # Asking for a list's length reads none of its rows.
+    reading = (node for node in body.nodes if node.op != "TensorListLength")
+    readers = Counter([*(port for node in reading for port in node.inputs), *body.results.values()])
     makers = {(node.name, 0): node for node in body.nodes}
     positions = {(name, 0): at for at, name in body.arguments.items()}
+
+    def sets_the_next(write: FlatNode, first: Item) -> bool:
+        starts_empty = isinstance(first, TensorList) and _is(first.length, 0)
+        if write.op != "TensorListSetItem":
+            return write.op == "TensorListPushBack" and starts_empty
+        old, index = write.inputs[:2]
+        if (counter := positions.get(index, -1)) in before:
+            return _counts_turns(given[counter], before[counter], after[counter])
+        size = makers.get(index)
+        return starts_empty and size is not None and (size.op, size.inputs) == ("TensorListLength", [old])
+
     found = {}
     for at, port in body.results.items():
         old, new, write = before[at], after[at], makers.get(port)
         if not (isinstance(old, TensorList) and isinstance(new, TensorList) and write and new.last_written):
             continue
-        if old.rows or positions.get(write.inputs[0]) != at or readers[write.inputs[0]] + readers[port] > 2:
-            continue
-        if write.op == "TensorListSetItem" and (index := positions.get(write.inputs[1], -1)) in before:
-            is_next = _counts_turns(given[index], before[index], after[index])
-        else:
-            first = given[at]
-            is_next = (
-                write.op == "TensorListPushBack" and isinstance(first, TensorList) and _is(first.length, 0)
-            )
-        if is_next and at not in condition.arguments:
+        is_only_written = (
+            positions.get(write.inputs[0]) == at and readers[write.inputs[0]] == readers[port] == 1
+        )
+        if (
+            is_only_written
+            and not old.rows
+            and at not in condition.arguments
+            and sets_the_next(write, given[at])
+        ):
             found[at] = new.last_written
     return found
 

@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from streampack.core.dtypes import DType
 from streampack.formats.tensorflow.translation.call import Call, filled
 from streampack.formats.tensorflow.translation.widening import INT32
-from streampack.graph.building.builder import INT64, Builder
+from streampack.graph.building.builder import INT64, Builder, Operand
 from streampack.graph.building.folding import described
 from streampack.graph.building.wires import Sizes, UnsupportedError, Value, Wire
+
+_PAST_THE_END = 2**62
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,7 @@ class TensorList:
     rows: Wire | None = None
     # It has a row for each element, and the right sizes.
     is_full: bool = False
+    # The element that the op which made this list has set.
     last_written: Wire | None = None
 
 
@@ -69,20 +72,28 @@ def _all_rows(build: Builder, items: TensorList, sizes: Wire | None) -> Wire:
         if sizes is None or -1 in (build.known(sizes) or ()):
             raise UnsupportedError("it reads a list before any element is set, and their shape is unknown")
         return filled(build, zero, build.join(items.length, sizes))
-    known, shape = Value(rows).sizes[1:], build.shape(Value(rows))
-    count, own = build("Gather", shape, [0]), build("Gather", shape, list(range(1, 1 + len(known))))
+    known, count = Value(rows).sizes[1:], build("Gather", build.shape(Value(rows)), [0])
+    own = _row_sizes(build, rows, sizes)
     if None in known:
-        if sizes is None or sizes.shape != (len(known),):
-            sizes = build.constant([-1] * len(known))  # An empty list then fails, as in TensorFlow.
-        stated = [None if size == -1 else size for size in build.known(sizes) or ()]
-        known = _agreed(known, tuple(stated))
-        own = build("Where", build("Equal", count, 0), sizes, own)
+        if sizes and sizes.shape == (len(known),):
+            known = _agreed(known, tuple(None if size == -1 else size for size in build.known(sizes) or ()))
         rows = build("Reshape", rows, build.join(count, own), allowzero=1)
     missing = filled(build, zero, build.join(build("Sub", items.length, count), own))
     result = build("Concat", rows, missing, axis=0)
     if not result.is_constant:
         result.shape = (*(build.known(items.length) or [None]), *known)
     return result
+
+
+def _row_sizes(build: Builder, rows: Wire, sizes: Wire | None) -> Wire:
+    """The sizes of a row. If there is none when the model runs, those of `rows` may be wrong: `sizes` count."""
+    known, shape = Value(rows).sizes[1:], build.shape(Value(rows))
+    own = build("Gather", shape, list(range(1, 1 + len(known))))
+    if None not in known:
+        return own
+    if sizes is None or sizes.shape != (len(known),):
+        sizes = build.constant([-1] * len(known))  # An empty list then fails, as in TensorFlow.
+    return build("Where", build("Equal", build("Gather", shape, [0]), 0), sizes, own)
 
 
 def _agreed(first: Sizes, second: Sizes) -> Sizes:
@@ -119,26 +130,62 @@ def _push_back(call: Call, items: TensorList) -> TensorList:
     return _written(call.build, longer, items.length, call[0])
 
 
-def _resize(call: Call, items: TensorList) -> TensorList:
-    build, length = call.build, _count(call.build, call[0])
-    rows = items.rows and build("Slice", items.rows, [0], build.indexes(length), [0])
-    if rows and items.rows and not rows.is_constant:
+def _rows(build: Builder, items: TensorList, start: Operand, stop: Operand) -> Wire | None:
+    """Those between the two indexes that the list has."""
+    if items.rows is None:
+        return None
+    rows = build("Slice", items.rows, build.indexes(start), build.indexes(stop), [0])
+    if not rows.is_constant:
         rows.shape = (None, *Value(items.rows).sizes[1:])
-    return replace(items, length=length, rows=rows, is_full=False)
+    return rows
 
 
-def _stack(call: Call, items: TensorList) -> Wire:
-    """Also serves the ops that read a part, whose last input is the shape of an element too."""
+def _resize(call: Call, items: TensorList) -> TensorList:
+    length = _count(call.build, call[0])
+    return replace(items, length=length, rows=_rows(call.build, items, 0, length), is_full=False)
+
+
+def _sizes(call: Call, items: TensorList, asked: Value) -> Wire | None:
+    """What the list and the op that reads it know together of an element's shape."""
     build, dtype = call.build, call.dtype("element_dtype")
     if dtype != items.dtype:
         raise UnsupportedError(f"it reads {dtype.name} from a list of {items.dtype.name}")
-    first, second = items.element_shape, _element_shape(build, call[-1])
-    sizes = build("Max", first, second) if first and second and first.shape != (0,) else first or second
-    return _all_rows(build, items, sizes)
+    first, second = items.element_shape, _element_shape(build, asked)
+    return build("Max", first, second) if first and second and first.shape != (0,) else first or second
+
+
+def _stack(call: Call, items: TensorList) -> Wire:
+    return _all_rows(call.build, items, _sizes(call, items, call[-1]))
 
 
 def _gather(call: Call, items: TensorList) -> Wire:
     return call.build("Gather", _stack(call, items), call.build.cast(call[0], INT64), axis=0)
+
+
+def _get_item(call: Call, items: TensorList) -> Wire:
+    """Only this element is filled in, or a loop that reads a list would copy all of it in each turn."""
+    if items.is_full:
+        return _gather(call, items)
+    build, index = call.build, _count(call.build, call[0])
+    one = replace(items, length=build.constant(1), rows=_rows(build, items, index, build("Add", index, 1)))
+    sizes = _sizes(call, items, call[-1])
+    sizes = _row_sizes(build, items.rows, sizes) if items.rows else sizes
+    # An index outside the list makes the Gather fail, as TensorFlow does.
+    is_outside = build("Or", build("Less", index, 0), build("GreaterOrEqual", index, items.length))
+    return build("Gather", _all_rows(build, one, sizes), build.cast(is_outside, INT64), axis=0)
+
+
+def _concatenate(call: Call, items: TensorList) -> Wire:
+    build, sizes = call.build, _sizes(call, items, call[0])
+    if sizes:  # An empty list needs no first size of its elements.
+        first, others = build("Slice", sizes, [0], [1]), build("Slice", sizes, [1], [_PAST_THE_END])
+        sizes = build.join(build("Where", build("Equal", items.length, 0), 0, first), others)
+    rows = Value(_all_rows(build, items, sizes))
+    if rows.rank < 2:
+        raise UnsupportedError("the elements of its list are scalars")
+    shape = build.shape(rows)
+    count = build("Mul", build("Gather", shape, 0), build("Gather", shape, 1))
+    return build.reshape(rows, build.join(count, build("Slice", shape, [2], [_PAST_THE_END])))
 
 
 MAKERS: dict[str, _Maker] = {
@@ -147,8 +194,9 @@ MAKERS: dict[str, _Maker] = {
     "TensorListReserve": _empty,
 }
 USERS: dict[str, _User] = {
+    "TensorListConcatV2": _concatenate,
     "TensorListGather": _gather,
-    "TensorListGetItem": _gather,
+    "TensorListGetItem": _get_item,
     "TensorListLength": lambda call, items: call.build.cast(items.length, INT32),
     "TensorListPushBack": _push_back,
     "TensorListResize": _resize,

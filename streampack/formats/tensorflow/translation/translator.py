@@ -1,8 +1,8 @@
 """Translating the nodes of a graph in their order, each with the function for its op."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class _IncompleteError(Exception):
 class Translator:
     def __init__(self, model: Model, ends: Ends, build: Builder) -> None:
         self.model, self.ends, self.build = model, ends, build
-        self.control = Control(build, self._run_region)
+        self.control = Control(build, self._run_region, self._attempt)
         # A node that depends on a failed one is not translated. Only its op is looked up.
         self.faults = Faults()
         self._allowance, self._level = _MOST_REPEATS * len(ends.all_nodes), 0
@@ -86,6 +86,15 @@ class Translator:
         if len(results) < len(region.results):
             raise _IncompleteError if self.faults else UnsupportedError("one of its results has no value")
         return results
+
+    @contextmanager
+    def _attempt(self) -> Iterator[None]:
+        faults, self.faults = self.faults, Faults()
+        try:
+            with suppress(_IncompleteError):
+                yield
+        finally:
+            self.faults = faults
 
     def check_op(self, node: FlatNode) -> None:
         if not (node.regions or node.op in TABLE or node.op in _OWN_OPS):
