@@ -5,6 +5,7 @@ from random import Random
 
 import keras
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import tensorflow as tf
@@ -199,6 +200,12 @@ def mapping(x, n, w, b):
     return tf.map_fn(lambda row: tf.scan(lambda total, y: total / 2 + y, row), x), counts
 
 
+def scanning(x, n, w, b):
+    """The first runs no turn if n is 0, and neither does the second, whose list has an element by then."""
+    rows, step = w[: n + 1, None] * x, lambda total, y: total / 2 + y
+    return tf.scan(step, w[:n], b, reverse=True), tf.scan(step, rows), tf.scan(step, rows, reverse=True)
+
+
 def traced_for_training(x, n, w, b):
     with tf.GradientTape() as tape:
         (y,) = nested(x, n, w, b)
@@ -301,9 +308,12 @@ def test_the_weights_of_a_loop_can_be_narrowed(tmp_path, options, tolerance):
     assert dtypes == {"int8" if "int8" in options.values() else "float16"}
 
 
-@pytest.mark.parametrize("function", [filling, appending])
+@pytest.mark.parametrize("function", [filling, appending, scanning])
 def test_a_list_that_is_filled_in_order_is_not_copied_in_each_turn(tmp_path, function):
-    assert "ScatterND" not in check(tmp_path, function)
+    check(tmp_path, function)
+    graph = onnx.load(tmp_path / "out/model.onnx", load_external_data=False).graph
+    inner = {step.op_type for node in graph.node for item in node.attribute for step in item.g.node}
+    assert inner and "ScatterND" not in inner
 
 
 def test_a_list_is_not_copied_for_each_element_that_is_read(tmp_path, out):

@@ -1,16 +1,16 @@
 """If, Case and While, as ONNX's If and Loop."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from streampack.formats.tensorflow import graphdef
 from streampack.formats.tensorflow.graphdef_pb2 import Shape
 from streampack.formats.tensorflow.nodes import CASES, LOOPS, FlatNode, Region
+from streampack.formats.tensorflow.translation.collecting import collected_lists, stacked, without_rows
 from streampack.formats.tensorflow.translation.forms import Form, crossing, form_of, joined, stand_in
-from streampack.formats.tensorflow.translation.lists import Item, TensorList
+from streampack.formats.tensorflow.translation.lists import Item, Items
 from streampack.formats.tensorflow.translation.widening import BOOL
 from streampack.graph.building.builder import INT64, Builder
 from streampack.graph.building.subgraphs import add_owner, subgraph
@@ -18,9 +18,6 @@ from streampack.graph.building.wires import Step, UnsupportedError, Value, Wire
 
 # ONNX's parser stops at 100 nested messages, and each subgraph takes three.
 MAX_DEPTH = 30
-
-# By their position among the inputs or the outputs of an If or a While.
-Items = dict[int, Item]
 
 
 class Control:
@@ -121,14 +118,12 @@ class Control:
             before = _stand_ins(forms, given, f"{node.name}/in")
             with self._inside(steps, given):
                 after = self._run(body, given | before)
-                collected = _collected(node, given, before, after)
-                after |= {at: _without_rows(after[at]) for at in collected}
+                collected = collected_lists(node, given, before, after)
+                after |= {at: without_rows(after[at]) for at in collected}
                 wider = {at: joined(form, form_of(after[at], given[at])) for at, form in forms.items()}
                 if wider == forms:
-                    # ONNX Runtime only checks that the elements it collects have one size in bytes.
-                    unsure = [at for at, wire in collected.items() if Value(wire).sizes.count(None) > 1]
-                    shapes = [build.shape(Value(collected[at])) for at in unsure]
-                    outputs = [*self._crossing(after, forms), *collected.values(), *shapes]
+                    parts = {at: write.parts(build) for at, write in collected.items()}
+                    outputs = [*self._crossing(after, forms), *chain(*parts.values())]
                     outputs.insert(0, self._goes_on(node, given | after))
                     break
             forms = wider
@@ -136,13 +131,12 @@ class Control:
         counters = [Wire(INT64, (), f"{node.name}/turn"), Wire(BOOL, (), f"{node.name}/goes_on")]
         graph = subgraph(steps, [*counters, *self._crossing(before, forms)], outputs)
         results = _stand_ins(forms, given, node.name)
-        rows = {at: _stacked(element, f"{node.name}:{at}") for at, element in collected.items()}
-        shapes = [_stacked(shape, f"{node.name}/shapes") for shape in shapes]
-        outputs = [*self._crossing(results, forms), *rows.values(), *shapes]
+        stacks = {at: [stacked(wire, f"{node.name}:{at}") for wire in wires] for at, wires in parts.items()}
+        outputs = [*self._crossing(results, forms), *chain(*stacks.values())]
         add_owner(build, "Loop", [None, starts, *self._crossing(given, forms)], {"body": graph}, outputs)
-        for at, turns in zip(unsure, shapes, strict=True):
-            rows[at] = _if_all_equal(build, turns, rows[at])
-        return results | {at: replace(_without_rows(results[at]), rows=wire) for at, wire in rows.items()}
+        for at, write in collected.items():
+            results[at] = write.finished(build, without_rows(results[at]), stacks[at])
+        return results
 
     def _goes_on(self, loop: FlatNode, variables: Items) -> Wire:
         _shared(variables.values())
@@ -161,20 +155,6 @@ def _as_declared(loop: FlatNode, forms: dict[int, Form]) -> dict[int, Form]:
         if form and not form.is_list and form.shape and sizes and len(sizes) == len(form.shape):
             opened[at] = joined(form, form._replace(shape=sizes))
     return opened
-
-
-def _stacked(element: Wire, label: str) -> Wire:
-    """The output of a Loop that has the element of each turn."""
-    return Wire(element.dtype, (None, *Value(element).sizes), label)
-
-
-def _if_all_equal(build: Builder, shapes: Wire, rows: Wire) -> Wire:
-    """The rows, through a Gather that fails if the shapes differ."""
-    differences = build("Abs", build("Sub", shapes, build("Slice", shapes, [0], [1], [0])))
-    own = build("Unsqueeze", build("Shape", rows), [0])
-    result = build.reshape(rows, build("Gather", own, build("ReduceSum", differences, keepdims=0)))
-    result.shape = rows.shape
-    return result
 
 
 def _stand_ins(forms: Mapping[int, Form], others: Items, label: str) -> Items:
@@ -203,60 +183,3 @@ def _truth(build: Builder, item: Item) -> Wire:
     result = build("Greater", count, 0)
     result.shape = ()
     return result
-
-
-def _collected(loop: FlatNode, given: Items, before: Items, after: Items) -> dict[int, Wire]:
-    """The lists that start unset and get their next element in each turn, each with that element.
-
-    ONNX's Loop collects those itself. Any other list is copied in each turn that writes to it.
-    """
-    condition, body = loop.regions
-    # Asking for a list's length reads none of its rows.
-    reading = (node for node in body.nodes if node.op != "TensorListLength")
-    readers = Counter([*(port for node in reading for port in node.inputs), *body.results.values()])
-    makers = {(node.name, 0): node for node in body.nodes}
-    positions = {(name, 0): at for at, name in body.arguments.items()}
-
-    def sets_the_next(write: FlatNode, first: Item) -> bool:
-        starts_empty = isinstance(first, TensorList) and _is(first.length, 0)
-        if write.op != "TensorListSetItem":
-            return write.op == "TensorListPushBack" and starts_empty
-        old, index = write.inputs[:2]
-        if (counter := positions.get(index, -1)) in before:
-            return _counts_turns(given[counter], before[counter], after[counter])
-        size = makers.get(index)
-        return starts_empty and size is not None and (size.op, size.inputs) == ("TensorListLength", [old])
-
-    found = {}
-    for at, port in body.results.items():
-        old, new, write = before[at], after[at], makers.get(port)
-        if not (isinstance(old, TensorList) and isinstance(new, TensorList) and write and new.last_written):
-            continue
-        is_only_written = (
-            positions.get(write.inputs[0]) == at and readers[write.inputs[0]] == readers[port] == 1
-        )
-        if (
-            is_only_written
-            and not old.rows
-            and at not in condition.arguments
-            and sets_the_next(write, given[at])
-        ):
-            found[at] = new.last_written
-    return found
-
-
-def _counts_turns(first: Item, old: Item, new: Item) -> bool:
-    if not (isinstance(first, Value) and isinstance(old, Value) and isinstance(new, Value)):
-        return False
-    step = new.wire.maker
-    others = [wire for wire in step.inputs if wire is not old.wire] if step and step.op == "Add" else []
-    return _is(first.wire, 0) and len(others) == 1 and _is(others[0], 1)
-
-
-def _is(wire: Wire | None, number: int) -> bool:
-    return wire is not None and wire.shape == () and wire.array is not None and wire.array.item() == number
-
-
-def _without_rows(item: Item) -> TensorList:
-    assert isinstance(item, TensorList)
-    return replace(item, rows=None, is_full=False)

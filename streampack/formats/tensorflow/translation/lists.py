@@ -32,6 +32,8 @@ class TensorList:
 
 
 Item = Value | TensorList
+# By their position among the inputs or the outputs of an If or a While.
+Items = dict[int, Item]
 # These take the call of an op, whose list input is passed apart from the others.
 _Maker = Callable[[Call], TensorList]
 _User = Callable[[Call, TensorList], Wire | TensorList]
@@ -85,15 +87,18 @@ def _all_rows(build: Builder, items: TensorList, sizes: Wire | None) -> Wire:
     return result
 
 
-def _row_sizes(build: Builder, rows: Wire, sizes: Wire | None) -> Wire:
-    """The sizes of a row. If there is none when the model runs, those of `rows` may be wrong: `sizes` count."""
-    known, shape = Value(rows).sizes[1:], build.shape(Value(rows))
-    own = build("Gather", shape, list(range(1, 1 + len(known))))
+def _own_sizes(build: Builder, rows: Wire) -> Wire:
+    return build("Gather", build.shape(Value(rows)), list(range(1, Value(rows).rank)))
+
+
+def _row_sizes(build: Builder, rows: Wire, otherwise: Wire | None) -> Wire:
+    """The sizes of a row, or the others if there is no row when the model runs."""
+    known, own = Value(rows).sizes[1:], _own_sizes(build, rows)
     if None not in known:
         return own
-    if sizes is None or sizes.shape != (len(known),):
-        sizes = build.constant([-1] * len(known))  # An empty list then fails, as in TensorFlow.
-    return build("Where", build("Equal", build("Gather", shape, [0]), 0), sizes, own)
+    if otherwise is None or otherwise.shape != (len(known),):
+        otherwise = build.constant([-1] * len(known))  # An empty list then fails, as in TensorFlow.
+    return build("Where", build("Equal", build("Gather", build.shape(Value(rows)), [0]), 0), otherwise, own)
 
 
 def _agreed(first: Sizes, second: Sizes) -> Sizes:
@@ -116,6 +121,23 @@ def _written(build: Builder, items: TensorList, index: Wire, value: Value) -> Te
     if not rows.is_constant:
         rows.shape = (*(build.known(items.length) or [None]), *sizes)
     return replace(items, rows=rows, is_full=True, last_written=element)
+
+
+def placed(build: Builder, items: TensorList, indexes: Wire, elements: Wire) -> TensorList:
+    """Set the elements at distinct indexes, in a list that is full or has no rows. There may be none."""
+    count, sizes = build("Gather", build.shape(Value(elements)), [0]), Value(elements).sizes[1:]
+    if rows := items.rows:
+        sizes = _agreed(Value(rows).sizes[1:], sizes)
+        own = _row_sizes(build, elements, _own_sizes(build, rows))
+        elements = build("Reshape", elements, build.join(count, own), allowzero=1)
+    else:
+        # Without an element the sizes may be wrong, so then the list gets no row.
+        length = build("Where", build("Equal", count, 0), 0, items.length)
+        own = _own_sizes(build, elements)
+        rows = filled(build, build.constant(0, items.dtype), build.join(length, own))
+    rows = build("ScatterND", rows, build("Unsqueeze", build.cast(indexes, INT64), [1]), elements)
+    rows.shape = (None, *sizes)
+    return replace(items, rows=rows)
 
 
 def _set_item(call: Call, items: TensorList) -> TensorList:

@@ -20,9 +20,9 @@ from streampack.formats.tensorflow.nodes import (
 )
 from streampack.formats.tensorflow.translation import lists
 from streampack.formats.tensorflow.translation.call import TABLE, Call
-from streampack.formats.tensorflow.translation.control import Control, Items
+from streampack.formats.tensorflow.translation.control import Control
 from streampack.formats.tensorflow.translation.ends import Ends
-from streampack.formats.tensorflow.translation.lists import Item, TensorList
+from streampack.formats.tensorflow.translation.lists import Item, Items, TensorList
 from streampack.formats.tensorflow.translation.widening import INT32
 from streampack.graph.building.builder import Builder, weight
 from streampack.graph.building.folding import described
