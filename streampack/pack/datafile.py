@@ -39,7 +39,7 @@ def open_checked(folder: Path, manifest: Manifest) -> int:
             if size < commit.end:
                 raise PackError(f"{path} is truncated: it has {size} bytes of {commit.end}")
             if os.pread(descriptor, MARK_SIZE, commit.end - MARK_SIZE) != mark(commit):
-                raise PackError(f"{path} is damaged or belongs to another build: its mark does not match")
+                raise PackError(f"{path} is damaged or belongs to another build: its end mark does not match")
         except BaseException:
             os.close(descriptor)
             raise

@@ -1,6 +1,8 @@
 """A TensorFlow graph as one set of nodes, with its functions inlined."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 from streampack.core.errors import ConversionError
@@ -9,6 +11,7 @@ from streampack.formats.tensorflow.frames import raise_loops
 from streampack.formats.tensorflow.graphdef_pb2 import Function, Graph, Node
 from streampack.formats.tensorflow.nodes import (
     BRANCH_ARGUMENT,
+    CASES,
     CONDITIONS,
     LOOP_ARGUMENT,
     LOOPS,
@@ -30,6 +33,7 @@ _LATER_OUTPUTS = {
     "batch_mean": 1,
     "batch_variance": 2,
     "idx": 1,
+    "lengths": 1,
 }
 
 
@@ -47,7 +51,7 @@ def flatten(graph: Graph) -> dict[str, FlatNode]:
     pending = [(node, 0) for node in nodes.values()]
     while pending:
         call, depth = pending.pop()
-        if call.op in (*CONDITIONS, *LOOPS) and call.inputs and not call.regions:
+        if call.op in (*CONDITIONS, *CASES, *LOOPS) and call.inputs and not call.regions:
             pending += [(inner, depth) for inner in _add_regions(call, nodes)]
         callee = call.attributes.get("f") if call.op in _CALLS else None
         if function := functions.get(getattr(callee, "name", call.op)):
@@ -71,25 +75,34 @@ def _is_pivot(node: FlatNode, nodes: Mapping[str, FlatNode]) -> bool:
 
 
 def _add_regions(owner: FlatNode, nodes: dict[str, FlatNode]) -> list[FlatNode]:
-    """Give an If or a While its regions, each of which is one call. Returns those calls."""
+    """Give an If, a Case or a While its regions, each of which is one call. Returns those calls."""
     is_loop, calls = owner.op in LOOPS, []
     outputs = owner.inputs if is_loop else owner.attributes.get("Tout")
-    for side in ("cond", "body") if is_loop else ("else", "then"):
+    for side, callee in _callees(owner).items():
         name, arguments = f"{owner.name}/{side}", {}
-        # The first input of an If is its condition.
-        for position in range(not is_loop, len(owner.inputs)):
+        # The first input of an If or a Case only chooses the branch.
+        for position in range(0 if is_loop else 1, len(owner.inputs)):
             op, port = (
                 (LOOP_ARGUMENT, (owner.name, position))
                 if is_loop
                 else (BRANCH_ARGUMENT, owner.inputs[position])
             )
             arguments[position] = add_node(nodes, FlatNode(f"{name}/argument{position}", op, [port])).name
-        callee = {"f": owner.attributes.get(side if is_loop else f"{side}_branch")}
         inputs = [(argument, 0) for argument in arguments.values()]
-        calls.append(call := add_node(nodes, FlatNode(name, _CALLS[0], inputs, callee)))
+        calls.append(call := add_node(nodes, FlatNode(name, _CALLS[0], inputs, {"f": callee})))
         count = 1 if side == "cond" else len(outputs) if isinstance(outputs, list) else 0
         owner.regions += (Region(arguments, {index: (call.name, index) for index in range(count)}),)
     return calls
+
+
+def _callees(owner: FlatNode) -> dict[str, Any]:
+    """The function of each region, by a name for that region."""
+    if owner.op in LOOPS:
+        return {side: owner.attributes.get(side) for side in ("cond", "body")}
+    if owner.op in CONDITIONS:
+        return {side: owner.attributes.get(f"{side}_branch") for side in ("else", "then")}
+    listed = owner.attributes.get("branches")
+    return {f"branch{at}": callee for at, callee in enumerate(listed if isinstance(listed, list) else [])}
 
 
 def _data_inputs(node: Node) -> list[str]:
@@ -118,27 +131,47 @@ def _inline(
     while any(prefix + name in nodes for name in ops):
         prefix += "_"
 
-    def port(reference: str) -> Port:
-        name, _, rest = reference.partition(":")
-        output, _, index = rest.partition(":")
-        if name not in ops:
-            return arguments.get(name, (f"{prefix}{reference}", 0))
+    def place(name: str, output: str) -> int:
         callee = functions.get(ops[name])
         outputs = [argument.name for argument in callee.signature.output_arg] if callee else []
-        first = (
-            outputs.index(output)
-            if output in outputs
-            else _LATER_OUTPUTS.get(output, 3 * output.startswith("reserve"))
-        )
-        return prefix + name, first + graphdef.split(f":{index}")[1]
+        if output in outputs:
+            return outputs.index(output)
+        return _LATER_OUTPUTS.get(output, 3 * output.startswith("reserve"))
 
-    inner = [
-        _flat(node, prefix + node.name, f"{signature.name}/{node.name}", map(port, _data_inputs(node)), given)
-        for node in function.node_def
-    ]
+    # The file does not give the order of an op's outputs. If we would take several for the first, each gets
+    # a node of its own, or --input-node would feed one value to them all.
+    firsts: dict[str, set[str]] = defaultdict(set)
+    for reference in chain(function.ret.values(), *map(_data_inputs, function.node_def)):
+        name, output, _ = _parts(reference)
+        if name in ops and not place(name, output):
+            firsts[name].add(output)
+    apart = {name: sorted(outputs) for name, outputs in firsts.items() if len(outputs) > 1}
+
+    def port(reference: str) -> Port:
+        name, output, index = _parts(reference)
+        if name not in ops:
+            return arguments.get(name, (f"{prefix}{reference}", 0))
+        if output in apart.get(name, ()):
+            return f"{prefix}{name}:{output}", index
+        return prefix + name, place(name, output) + index
+
+    inner = []
+    for node in function.node_def:
+        for ending in ["", *(f":{output}" for output in apart.get(node.name, ()))]:
+            name, tensor = prefix + node.name + ending, f"{signature.name}/{node.name}"
+            inner.append(_flat(node, name, tensor, map(port, _data_inputs(node)), given))
+            if ending:
+                inner[-1].attributes.pop("_output_shapes", None)
     nodes.update((node.name, node) for node in inner)
     call.op, call.inputs = (
         "IdentityN",
         [port(function.ret.get(argument.name, "")) for argument in signature.output_arg],
     )
     return inner
+
+
+def _parts(reference: str) -> tuple[str, str, int]:
+    """Inside a function, a reference has a node, the name of one of its outputs, and an index within that."""
+    name, _, rest = reference.partition(":")
+    output, _, index = rest.partition(":")
+    return name, output, graphdef.split(f":{index}")[1]

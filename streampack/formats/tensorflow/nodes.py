@@ -7,12 +7,15 @@ from typing import Any
 from streampack.core.errors import ConversionError
 
 CONDITIONS = ("If", "StatelessIf")
+CASES = ("Case", "StatelessCase")
 LOOPS = ("While", "StatelessWhile")
 SWITCHES = ("Switch", "RefSwitch")
 MERGES = ("Merge", "RefMerge")
 # Our own ops, through which values enter a region. The input of the first is the value that its If gets.
 # That of the second is the loop's port for the same variable.
 BRANCH_ARGUMENT, LOOP_ARGUMENT = "argument of a branch", "variable of a loop"
+# The op of a placeholder that was given a value.
+FIXED = "fixed placeholder"
 # These ops pass their inputs through: output n is input n.
 PASSING = (
     *("Identity", "IdentityN", "StopGradient", "PreventGradient", "PlaceholderWithDefault", "Snapshot"),
@@ -33,7 +36,8 @@ class FlatNode:
     attributes: dict[str, Any] = field(default_factory=dict)
     # For a constant, its name in the model.
     tensor: str = ""
-    # An If has its else and its then branch here, and a While its condition and its body.
+    # An If has its else and its then branch here, a Case its branches, and a While its condition and its
+    # body.
     regions: "tuple[Region, ...]" = ()
     # Once such a node has lost the inputs that nothing needs, the former position of each that is left.
     positions: tuple[int, ...] = ()

@@ -139,7 +139,10 @@ def test_a_foreign_data_file_gives_no_session(tmp_path, out, runtime):
     assert "not the file" in result.stdout
     flip_byte(data_file(out), data_file(out).stat().st_size - 1)
     result = subprocess.run([program, out, "y", tmp_path / "y"], capture_output=True, text=True, check=False)
-    assert (result.returncode, result.stdout) == (1, "the data file belongs to another build\n")
+    assert (result.returncode, result.stdout) == (
+        1,
+        "the data file belongs to another build, which this program was not compiled for\n",
+    )
 
 
 def test_the_example_in_the_docs(download, tmp_path, runtime, need_tool):

@@ -1,13 +1,16 @@
-"""If and While, as ONNX's If and Loop."""
+"""If, Case and While, as ONNX's If and Loop."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from itertools import chain
 
-from streampack.formats.tensorflow.nodes import FlatNode, Region
+from streampack.formats.tensorflow import graphdef
+from streampack.formats.tensorflow.graphdef_pb2 import Shape
+from streampack.formats.tensorflow.nodes import CASES, LOOPS, FlatNode, Region
+from streampack.formats.tensorflow.translation.collecting import collected_lists, stacked, without_rows
 from streampack.formats.tensorflow.translation.forms import Form, crossing, form_of, joined, stand_in
-from streampack.formats.tensorflow.translation.lists import Item, TensorList
+from streampack.formats.tensorflow.translation.lists import Item, Items
 from streampack.formats.tensorflow.translation.widening import BOOL
 from streampack.graph.building.builder import INT64, Builder
 from streampack.graph.building.subgraphs import add_owner, subgraph
@@ -16,14 +19,19 @@ from streampack.graph.building.wires import Step, UnsupportedError, Value, Wire
 # ONNX's parser stops at 100 nested messages, and each subgraph takes three.
 MAX_DEPTH = 30
 
-# By their position among the inputs or the outputs of an If or a While.
-Items = dict[int, Item]
-
 
 class Control:
-    def __init__(self, build: Builder, run: Callable[[Region, Mapping[int, Item]], Items]) -> None:
-        """`run` translates a region with these arguments, and gives its results."""
-        self._build, self._run = build, run
+    def __init__(
+        self,
+        build: Builder,
+        run: Callable[[Region, Mapping[int, Item]], Items],
+        attempt: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """`run` translates a region with these arguments, and gives its results.
+
+        Within `attempt`, a fault only ends the block, and is forgotten.
+        """
+        self._build, self._run, self._attempt = build, run, attempt
         self._depth = 0
         # An inner loop is translated again with its outer one. Starting from the forms that it ended with
         # keeps the time from doubling with each level.
@@ -46,15 +54,38 @@ class Control:
             for wire in unranked:
                 wire.shape = None
 
-    def branch(self, node: FlatNode, given: Items) -> Items:
-        build, condition = self._build, _truth(self._build, given[0])
+    def translate(self, node: FlatNode, given: Items) -> Items:
+        if node.op in LOOPS:
+            return self._loop(node, given)
+        build, branches = self._build, [partial(self._run, region, given) for region in node.regions]
+        if node.op not in CASES:
+            return self._either(node, given, _truth(build, given[0]), branches)
+        if not isinstance(given[0], Value) or given[0].shape not in ((), None):
+            raise UnsupportedError("its index is no scalar")
+        # An index outside the branches takes the last one.
+        index = build.cast(given[0], INT64)
+        index = build("Where", build("Less", index, 0), len(branches), index)
+
+        def among(start: int, stop: int) -> Items:
+            """Halving keeps the Ifs of a long Case within the limit of depth."""
+            if (middle := (start + stop) // 2) == start:
+                return branches[start]()
+            halves = partial(among, start, middle), partial(among, middle, stop)
+            return self._either(node, given, build("Greater", index, middle - 1), halves)
+
+        return among(0, len(branches))
+
+    def _either(
+        self, node: FlatNode, given: Items, condition: Wire, branches: Sequence[Callable[[], Items]]
+    ) -> Items:
+        """`branches` translate what follows if the condition is false, and if it is true."""
         if condition.array is not None:
-            return self._run(node.regions[bool(condition.array)], given)
+            return branches[bool(condition.array)]()
         steps: tuple[list[Step], ...] = ([], [])
         sides = []
-        for region, own in zip(node.regions, steps, strict=True):
+        for branch, own in zip(branches, steps, strict=True):
             with self._inside(own, given):
-                sides.append(self._run(region, given))
+                sides.append(branch())
         first, second = sides
         forms = {at: joined(form_of(item, item), form_of(second[at], item)) for at, item in first.items()}
         graphs = {}
@@ -62,15 +93,24 @@ class Control:
             with self._inside(own, given):
                 graphs[name] = subgraph(own, [], self._crossing(results, forms))
         results = _stand_ins(forms, first, node.name)
-        add_owner(build, "If", [condition], graphs, self._crossing(results, forms))
+        add_owner(self._build, "If", [condition], graphs, self._crossing(results, forms))
         return results
 
-    def loop(self, node: FlatNode, given: Items) -> Items:
+    def _loop(self, node: FlatNode, given: Items) -> Items:
+        forms = {at: form_of(given[at], given[at]) for at in node.regions[1].results}
+        forms = {at: joined(form, self._forms.get((node, at), form)) for at, form in forms.items()}
+        # The shapes of the first turn give the best graph. But a branch that only later turns take may not
+        # fit them, such as one that reads the last row of a tensor that starts empty.
+        if (declared := _as_declared(node, forms)) != forms:
+            with self._attempt():
+                return self._loop_from(node, given, forms)
+            self._forms.update(((node, at), form) for at, form in declared.items())
+        return self._loop_from(node, given, declared)
+
+    def _loop_from(self, node: FlatNode, given: Items, forms: dict[int, Form]) -> Items:
         """ONNX's Loop takes the first answer of the condition as an input, and the others from its body."""
         build, body = self._build, node.regions[1]
         starts = self._goes_on(node, given)
-        forms = {at: form_of(given[at], given[at]) for at in body.results}
-        forms = {at: joined(form, self._forms.get((node, at), form)) for at, form in forms.items()}
         # The body is translated for the shapes of the first turn. Any that it changes is then left open,
         # until the shapes that go in are those that come out.
         while True:
@@ -78,11 +118,12 @@ class Control:
             before = _stand_ins(forms, given, f"{node.name}/in")
             with self._inside(steps, given):
                 after = self._run(body, given | before)
-                collected = _collected(node, given, before, after)
-                after |= {at: _without_rows(after[at]) for at in collected}
+                collected = collected_lists(node, given, before, after)
+                after |= {at: without_rows(after[at]) for at in collected}
                 wider = {at: joined(form, form_of(after[at], given[at])) for at, form in forms.items()}
                 if wider == forms:
-                    outputs = [*self._crossing(after, forms), *collected.values()]
+                    parts = {at: write.parts(build) for at, write in collected.items()}
+                    outputs = [*self._crossing(after, forms), *chain(*parts.values())]
                     outputs.insert(0, self._goes_on(node, given | after))
                     break
             forms = wider
@@ -90,11 +131,11 @@ class Control:
         counters = [Wire(INT64, (), f"{node.name}/turn"), Wire(BOOL, (), f"{node.name}/goes_on")]
         graph = subgraph(steps, [*counters, *self._crossing(before, forms)], outputs)
         results = _stand_ins(forms, given, node.name)
-        outputs = self._crossing(results, forms)
-        for at, element in collected.items():
-            outputs.append(Wire(element.dtype, (None, *Value(element).sizes), f"{node.name}:{at}"))
-            results[at] = replace(_without_rows(results[at]), rows=outputs[-1])
+        stacks = {at: [stacked(wire, f"{node.name}:{at}") for wire in wires] for at, wires in parts.items()}
+        outputs = [*self._crossing(results, forms), *chain(*stacks.values())]
         add_owner(build, "Loop", [None, starts, *self._crossing(given, forms)], {"body": graph}, outputs)
+        for at, write in collected.items():
+            results[at] = write.finished(build, without_rows(results[at]), stacks[at])
         return results
 
     def _goes_on(self, loop: FlatNode, variables: Items) -> Wire:
@@ -103,6 +144,17 @@ class Control:
 
     def _crossing(self, items: Items, forms: Mapping[int, Form]) -> list[Wire]:
         return [wire for at, form in forms.items() for wire in crossing(self._build, items[at], form)]
+
+
+def _as_declared(loop: FlatNode, forms: dict[int, Form]) -> dict[int, Form]:
+    """The forms without the sizes that the loop itself leaves open."""
+    opened, shapes = dict(forms), loop.attributes.get("output_shapes")
+    for at, shape in enumerate(shapes if isinstance(shapes, list) else []):
+        sizes = graphdef.sizes_of(shape) if isinstance(shape, Shape) else None
+        form = forms.get(at)
+        if form and not form.is_list and form.shape and sizes and len(sizes) == len(form.shape):
+            opened[at] = joined(form, form._replace(shape=sizes))
+    return opened
 
 
 def _stand_ins(forms: Mapping[int, Form], others: Items, label: str) -> Items:
@@ -131,48 +183,3 @@ def _truth(build: Builder, item: Item) -> Wire:
     result = build("Greater", count, 0)
     result.shape = ()
     return result
-
-
-def _collected(loop: FlatNode, given: Items, before: Items, after: Items) -> dict[int, Wire]:
-    """The lists that start unset and get their next element in each turn, each with that element.
-
-    ONNX's Loop collects those itself. Any other list is copied in each turn that writes to it.
-    """
-    condition, body = loop.regions
-    readers = Counter([*(port for node in body.nodes for port in node.inputs), *body.results.values()])
-    makers = {(node.name, 0): node for node in body.nodes}
-    positions = {(name, 0): at for at, name in body.arguments.items()}
-    found = {}
-    for at, port in body.results.items():
-        old, new, write = before[at], after[at], makers.get(port)
-        if not (isinstance(old, TensorList) and isinstance(new, TensorList) and write and new.last_written):
-            continue
-        if old.rows or positions.get(write.inputs[0]) != at or readers[write.inputs[0]] + readers[port] > 2:
-            continue
-        if write.op == "TensorListSetItem" and (index := positions.get(write.inputs[1], -1)) in before:
-            is_next = _counts_turns(given[index], before[index], after[index])
-        else:
-            first = given[at]
-            is_next = (
-                write.op == "TensorListPushBack" and isinstance(first, TensorList) and _is(first.length, 0)
-            )
-        if is_next and at not in condition.arguments:
-            found[at] = new.last_written
-    return found
-
-
-def _counts_turns(first: Item, old: Item, new: Item) -> bool:
-    if not (isinstance(first, Value) and isinstance(old, Value) and isinstance(new, Value)):
-        return False
-    step = new.wire.maker
-    others = [wire for wire in step.inputs if wire is not old.wire] if step and step.op == "Add" else []
-    return _is(first.wire, 0) and len(others) == 1 and _is(others[0], 1)
-
-
-def _is(wire: Wire | None, number: int) -> bool:
-    return wire is not None and wire.shape == () and wire.array is not None and wire.array.item() == number
-
-
-def _without_rows(item: Item) -> TensorList:
-    assert isinstance(item, TensorList)
-    return replace(item, rows=None, is_full=False)

@@ -1,8 +1,8 @@
 """Translating the nodes of a graph in their order, each with the function for its op."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -10,8 +10,8 @@ from streampack.core.errors import ConversionError, UsageError
 from streampack.core.model import Model
 from streampack.formats.tensorflow.nodes import (
     BRANCH_ARGUMENT,
+    FIXED,
     LOOP_ARGUMENT,
-    LOOPS,
     MERGES,
     SWITCHES,
     FlatNode,
@@ -20,9 +20,9 @@ from streampack.formats.tensorflow.nodes import (
 )
 from streampack.formats.tensorflow.translation import lists
 from streampack.formats.tensorflow.translation.call import TABLE, Call
-from streampack.formats.tensorflow.translation.control import Control, Items
-from streampack.formats.tensorflow.translation.ends import FIXED, Ends
-from streampack.formats.tensorflow.translation.lists import Item, TensorList
+from streampack.formats.tensorflow.translation.control import Control
+from streampack.formats.tensorflow.translation.ends import Ends
+from streampack.formats.tensorflow.translation.lists import Item, Items, TensorList
 from streampack.formats.tensorflow.translation.widening import INT32
 from streampack.graph.building.builder import Builder, weight
 from streampack.graph.building.folding import described
@@ -49,7 +49,7 @@ class _IncompleteError(Exception):
 class Translator:
     def __init__(self, model: Model, ends: Ends, build: Builder) -> None:
         self.model, self.ends, self.build = model, ends, build
-        self.control = Control(build, self._run_region)
+        self.control = Control(build, self._run_region, self._attempt)
         # A node that depends on a failed one is not translated. Only its op is looked up.
         self.faults = Faults()
         self._allowance, self._level = _MOST_REPEATS * len(ends.all_nodes), 0
@@ -86,6 +86,15 @@ class Translator:
         if len(results) < len(region.results):
             raise _IncompleteError if self.faults else UnsupportedError("one of its results has no value")
         return results
+
+    @contextmanager
+    def _attempt(self) -> Iterator[None]:
+        faults, self.faults = self.faults, Faults()
+        try:
+            with suppress(_IncompleteError):
+                yield
+        finally:
+            self.faults = faults
 
     def check_op(self, node: FlatNode) -> None:
         if not (node.regions or node.op in TABLE or node.op in _OWN_OPS):
@@ -156,9 +165,8 @@ class _Scope:
             name, index = next(port for port in ports if not self.value(port))
             raise UnsupportedError(f"it reads {name}:{index}, which is not translated")
         if node.regions:
-            control = self._translator.control
-            translate = control.loop if node.op in LOOPS else control.branch
-            for position, item in translate(node, dict(zip(node.positions, items, strict=True))).items():
+            given = dict(zip(node.positions, items, strict=True))
+            for position, item in self._translator.control.translate(node, given).items():
                 self.keep((node.name, position), item)
         elif node.op == BRANCH_ARGUMENT and items:  # An output of the model lies inside this branch.
             self.keep((node.name, 0), items[0])
