@@ -1,6 +1,5 @@
 """--depfile: the files that a build read, as a rule for make, Ninja, CMake or Meson."""
 
-import glob
 import os
 import re
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from streampack.commands.side_files import SideFile
 from streampack.core import registry
 from streampack.core.errors import OutputError, os_errors_as
 from streampack.core.options import Options
-from streampack.formats.huggingface import trainer
+from streampack.formats import checkpoints
 from streampack.pack.stamps import Stamps
 from streampack.storage.remote.urls import Url, path_of
 
@@ -45,7 +44,10 @@ def _dependencies(inputs: Inputs, options: Options, folder: Path) -> Iterator[Pa
     given = [source.path for source in inputs.all if source.arrays is None]
     series = [source.series for source in inputs.all if source.series]
     candidates = [
-        candidate for path in series if not isinstance(path, Url) for candidate in _candidates(path)
+        candidate
+        for path in series
+        if not isinstance(path, Url)
+        for candidate in checkpoints.candidates(path)
     ]
     for path in (*read, *given, *series, *candidates, *registry.target(options.target).setup_files(options)):
         if not isinstance(path, Url):
@@ -57,17 +59,6 @@ def _dependencies(inputs: Inputs, options: Options, folder: Path) -> Iterator[Pa
             yield from (place.parent for place in places if place.is_symlink())
     for store in (path for path in read if not isinstance(path, Url) and path.is_dir()):
         yield from store.absolute().rglob("*")
-
-
-def _candidates(series: Path) -> Iterator[Path]:
-    """The places where a later checkpoint can appear or be completed, unseen by the series' folder."""
-    if series.is_dir():
-        yield from trainer.checkpoints_in(series)
-        return
-    root = next(folder for folder in series.absolute().parents if folder.exists())
-    pattern = series.absolute().relative_to(root)
-    for part in (pattern, *pattern.parents[:-1]):
-        yield from (root / name for name in glob.glob(str(part), root_dir=root))
 
 
 def _prerequisite(path: Path) -> bytes:

@@ -5,7 +5,7 @@ import glob
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -149,3 +149,14 @@ def written_last(source: Source) -> Path | None:
     if source.series and trainer.is_checkpoint(checkpoint.name):
         return checkpoint / trainer.STATE
     return source.entries[0] if source.entries[0].name == METADATA else None
+
+
+def candidates(series: Path) -> Iterator[Path]:
+    """The places where a later checkpoint can appear or be completed, unseen by the series' folder."""
+    if series.is_dir():
+        yield from trainer.checkpoints_in(series)
+        return
+    root = next(folder for folder in series.absolute().parents if folder.exists())
+    pattern = series.absolute().relative_to(root)
+    for part in (pattern, *pattern.parents[:-1]):
+        yield from (root / name for name in glob.glob(str(part), root_dir=root))

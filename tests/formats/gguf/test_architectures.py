@@ -187,7 +187,9 @@ def test_bert_gives_the_embeddings_of_transformers(tmp_path, llama_cpp, pooling)
 
     text = "The quick brown fox, 1234"
     options = "--embd-normalize", -1, "--embd-output-format", "array", "-fa", "off", "-t", 1
-    (found,) = json.loads(llama_cpp("embedding", "-m", path, "-p", text, *options))
+    # llama.cpp prints on a thread of its own, and on a busy machine it can exit before that has finished.
+    attempts = (llama_cpp("embedding", "-m", path, "-p", text, *options) for _ in range(10))
+    (found,) = json.loads(next(printed for printed in attempts if printed.rstrip().endswith("]]")))
     ids = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json")).encode(text)
     with torch.no_grad():
         states = model(torch.tensor([ids])).last_hidden_state[0].numpy()
@@ -210,7 +212,7 @@ def test_bert_gives_the_embeddings_of_transformers(tmp_path, llama_cpp, pooling)
         ("llama", {"num_key_value_heads": 4}, r"k_proj.weight' has the shape \[32, 64\].* \[64, 64\]"),
         ("llama", {"hidden_size": "64"}, "hidden_size is '64', and should be"),
         ("llama", {"attention_bias": True}, "lacks .*bias"),
-        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "quantized already"),
+        ("llama", {"quantization_config": {"quant_method": "fp8"}}, "no codes that it fits"),
         ("llama with biases", {"tie_word_embeddings": False}, "lacks 'lm_head.weight'"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("gemma2", {"query_pre_attn_scalar": 50}, "query_pre_attn_scalar is 50"),
