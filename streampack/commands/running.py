@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from streampack.commands.build import build
 from streampack.commands.reports import OutputDeviation
+from streampack.core import registry
 from streampack.core.errors import ConversionError, OutputError, UsageError, os_errors_as
+from streampack.core.option import Option
 from streampack.core.options import Options
 from streampack.formats import running, sources
 from streampack.formats.sources import Source
@@ -48,12 +50,14 @@ def compare_outputs(
 
 @contextmanager
 def _exact_copy(source: Source, options: Options) -> Iterator[Path]:
-    """It is cut as the build was, and keeps every dtype."""
+    """It is read and cut as the build's source was, and keeps every dtype."""
     with os_errors_as(OutputError, "cannot make a temporary folder"):
         scratch = TemporaryDirectory(prefix="streampack-")
     with scratch as folder:
-        cut: dict[str, Any] = {"input_node": options.input_node, "output_node": options.output_node}
-        build(source.path, folder, target=running.REFERENCE_TARGET, **cut)
+        reading: list[Option[Any]] = [Options.input_node, Options.output_node]
+        reading += [option for owner in registry.built_in() for option in owner.reading_options]
+        given = {option.name: options[option] for option in reading if options.is_given(option)}
+        build(source.path, folder, target=running.REFERENCE_TARGET, **given)
         yield Path(folder)
 
 

@@ -208,6 +208,8 @@ def test_choosing_a_signature(saved, out):
     assert cli("inspect", saved, "--signature", "decode").stdout.count("[40, 40]") == 1
     assert [info.name for info in streampack.inspect(saved, signature="decode").tensors] == ["v"]
     assert streampack.verify(out, source=saved).ok
+    ran = streampack.verify(out, source=saved, run=True)
+    assert ran.ok and {output.name: output.differing for output in ran.outputs} == {"more": 0, "text": 0}
     assert cli("diff", saved, out).returncode == 0
     with pytest.raises(UsageError, match=r"no signature 'decoder'.*did you mean 'decode'"):
         streampack.build(saved, out, signature="decoder")
