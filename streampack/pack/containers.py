@@ -74,9 +74,10 @@ def open_container(folder: Path, file: File, extents: Sequence[Extent]) -> Itera
         except FileNotFoundError:
             descriptor = os.open(path := folder / file.name, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            if (size := os.fstat(descriptor).st_size) < file.size:
+            # An asset that is shorter has more likely been edited.
+            if (size := os.fstat(descriptor).st_size) < file.size and not file.is_asset:
                 raise PackError(f"{path} is truncated: it has {size} bytes of {file.size}")
-            if size > file.size or _checksum_around(descriptor, size, extents) != file.checksum:
+            if size != file.size or _checksum_around(descriptor, size, extents) != file.checksum:
                 raise PackError(f"{path} was edited or is out of date")
             yield path, descriptor
         finally:

@@ -9,7 +9,7 @@ from streampack.core.errors import DeltaError, PackError
 from streampack.core.fingerprints import CHUNK
 from streampack.engine.checking import StoredPack, container_blob
 from streampack.engine.workers import Workers
-from streampack.pack.containers import extents_by_file, staged_path
+from streampack.pack.containers import extents_by_file
 from streampack.pack.manifest import has_data_file, options_of
 from streampack.pack.manifest_pb2 import Extent, File, Manifest
 from streampack.pack.ownership import checksum_of, is_behind_a_link, link_checksum
@@ -39,12 +39,6 @@ class Build:
                 raise self.wrong_file(wrong[0])
             paths = {n: self.folder / f.name for n, f in enumerate(files) if not is_link(self.manifest, f)}
             return {number: FileText(path, path.stat().st_size) for number, path in paths.items()}
-        for asset in (file for file in files if file.is_asset):
-            if (
-                checksum_of(self.folder / asset.name) != asset.checksum
-                and not staged_path(self.folder, asset).exists()
-            ):
-                raise self.wrong_file(asset)
         return {
             number: FileText(Path(container_blob(self.folder, file, extents).path), file.size, extents)
             for number, (file, extents) in enumerate(zip(files, extents_by_file(self.manifest), strict=True))
