@@ -57,11 +57,11 @@ def _parsers(formats: Sequence[Format], *, only_build: bool = False) -> tuple[Pa
     )
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
+    of_formats = {job: words for owner in formats for job, words in owner.examples.items()}
+    examples = EXAMPLES | {"build": of_formats | EXAMPLES["build"]}
+
     def command(name: str, summary: str) -> ArgumentParser:
-        of_formats = {
-            job: words for owner in formats for job, words in owner.examples.items() if name == "build"
-        }
-        description = described(name, summary, of_formats | EXAMPLES[name])
+        description = described(name, summary, examples[name])
         sub = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
         sub.add_argument("--json", action="store_true", help="print the result as one line of JSON")
         sub.add_argument("--quiet", action=BooleanOptionalAction, help="print only errors")

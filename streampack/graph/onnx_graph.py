@@ -45,10 +45,8 @@ class OnnxGraph(Graph):
     def outline(self) -> Outline:
         from streampack.graph.walk import op_counts
 
-        body = self.proto.graph
-        weights = {tensor.name for tensor in body.initializer}
-        inputs = [_port(info) for info in body.input if info.name not in weights]
-        return Outline(op_counts(self.proto), inputs, list(map(_port, body.output)))
+        inputs, outputs = required_inputs(self.proto), self.proto.graph.output
+        return Outline(op_counts(self.proto), list(map(_port, inputs)), list(map(_port, outputs)))
 
     def users(self, tensors: Sequence[str]) -> dict[str, list[str]]:
         from streampack.graph.users import users
@@ -89,6 +87,12 @@ def onnx_graph(model: Model) -> OnnxGraph:
     """The graph of a model that is known to be in ONNX's ops."""
     assert isinstance(model.graph, OnnxGraph)
     return model.graph
+
+
+def required_inputs(model: "ModelProto") -> "list[ValueInfoProto]":
+    """An input with an initializer has a default."""
+    defaults = {tensor.name for tensor in model.graph.initializer}
+    return [info for info in model.graph.input if info.name not in defaults]
 
 
 def _port(info: "ValueInfoProto") -> Port:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from onnx import ModelProto, ValueInfoProto
 
 from streampack.graph.element_types import FROM_ONNX
+from streampack.graph.onnx_graph import required_inputs
 
 
 class Value(NamedTuple):
@@ -16,10 +17,10 @@ class Value(NamedTuple):
 
 def signature(serialized: bytes) -> tuple[list[Value], list[Value]]:
     """As in ONNX Runtime, an input that has an initializer is left out."""
-    graph = ModelProto.FromString(serialized).graph
-    weights = {tensor.name for tensor in graph.initializer}
-    weights.update(sparse.values.name for sparse in graph.sparse_initializer)
-    return [_value(info) for info in graph.input if info.name not in weights], list(map(_value, graph.output))
+    model = ModelProto.FromString(serialized)
+    sparse = {tensor.values.name for tensor in model.graph.sparse_initializer}
+    inputs = [_value(info) for info in required_inputs(model) if info.name not in sparse]
+    return inputs, list(map(_value, model.graph.output))
 
 
 def _value(info: ValueInfoProto) -> Value:

@@ -14,16 +14,11 @@ from streampack.core.errors import SourceError, UsageError, name_some, os_errors
 from streampack.core.option import path_text
 from streampack.core.spelling import suggestion
 from streampack.formats.numpy import NPY_MAGIC
+from streampack.graph.onnx_graph import required_inputs
 
 Feeds = dict[str, NDArray[Any]]
 # What np.savez calls an array that was given no name.
 _UNNAMED = "arr_0"
-
-
-def required_inputs(model: ModelProto) -> list[ValueInfoProto]:
-    """An input with an initializer has a default."""
-    defaults = {tensor.name for tensor in model.graph.initializer}
-    return [info for info in model.graph.input if info.name not in defaults]
 
 
 def dtype_of(info: ValueInfoProto) -> np.dtype[Any]:

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from onnx import ModelProto, ValueInfoProto
 
 from streampack.core.errors import UsageError, shortened
-from streampack.formats.onnx.running.feeds import Feeds, dtype_of, required_inputs
+from streampack.formats.onnx.running.feeds import Feeds, dtype_of
 from streampack.graph import dataflow, walk
+from streampack.graph.onnx_graph import required_inputs
 
 ADVICE = "give your own with --run INPUTS.npz"
 
